@@ -1,0 +1,161 @@
+//! The verdict for a network operation. `bpf/net.bpf.c` reaches the same one.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Policy;
+use crate::rule::{Action, Address, NetRule, Protocol};
+
+/// The network rules of one task.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct NetAccess {
+    /// What may be done.
+    pub allow: Vec<NetRule>,
+    /// Exceptions, which beat any allow.
+    pub deny: Vec<NetRule>,
+}
+
+/// Something that a workload does with an address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NetOp {
+    /// Connects, or sends a datagram.
+    Connect,
+    /// Binds a socket.
+    Bind,
+    /// Listens on the address that a socket has; port 0 if it has none.
+    Listen,
+}
+
+/// Whether a network operation may go ahead.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum NetVerdict {
+    /// It may.
+    Allowed,
+    /// It may not, until this rule allows it.
+    Lacks(NetRule),
+    /// It may not, because of this exception.
+    Excepted(NetRule),
+}
+
+/// Ports, as ranges that do not touch, in order.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PortSet(Vec<RangeInclusive<u16>>);
+
+impl PortSet {
+    /// Whether every port is in the set.
+    pub fn is_everything(&self) -> bool {
+        self.0 == [0..=u16::MAX]
+    }
+
+    /// Each port.
+    pub fn iter(&self) -> impl Iterator<Item = u16> {
+        self.0.iter().cloned().flatten()
+    }
+}
+
+impl NetAccess {
+    /// The network rules of `policy`.
+    pub fn of(policy: &Policy) -> Self {
+        Self { allow: policy.allow.net.clone(), deny: policy.deny.net.clone() }
+    }
+
+    /// Whether any rule allows `action` over `protocol`, anywhere.
+    pub fn ever_allows(&self, action: Action, protocol: Protocol) -> bool {
+        self.allow.iter().any(|rule| rule.is_about(action, protocol))
+    }
+
+    /// Whether a socket of `protocol` can be of any use.
+    pub fn uses(&self, protocol: Protocol) -> bool {
+        self.ever_allows(Action::Connect, protocol) || self.ever_allows(Action::Bind, protocol)
+    }
+
+    /// Whether every operation is allowed.
+    pub fn is_open(&self) -> bool {
+        let open = |action, protocol| {
+            self.allow.iter().any(|rule| {
+                let everywhere = NetRule { protocol: rule.protocol, ..NetRule::everywhere(action) };
+                rule.is_about(action, protocol) && *rule == everywhere
+            })
+        };
+        let both = |protocol| open(Action::Connect, protocol) && open(Action::Bind, protocol);
+        self.deny.is_empty() && Protocol::ALL.into_iter().all(both)
+    }
+
+    /// Judges `operation` on `address`.
+    pub fn judge(&self, operation: NetOp, protocol: Protocol, address: SocketAddr) -> NetVerdict {
+        let (ip, port) = (address.ip().to_canonical(), address.port());
+        let implicit = operation == NetOp::Bind && ip.is_unspecified() && port == 0;
+        if implicit && self.ever_allows(Action::Connect, protocol) {
+            return NetVerdict::Allowed;
+        }
+        let action = if operation == NetOp::Connect { Action::Connect } else { Action::Bind };
+        let denies = |rule: &&NetRule| {
+            rule.is_about(action, protocol)
+                && rule.ports.contains(&port)
+                && overlaps(&rule.address, ip)
+        };
+        if let Some(rule) = self.deny.iter().find(denies) {
+            return NetVerdict::Excepted(rule.clone());
+        }
+        // A rule for port 0 covers whichever port the kernel chose for it.
+        let any_port = |rule: &NetRule| operation == NetOp::Listen && rule.ports.contains(&0);
+        let allows = |rule: &NetRule| {
+            rule.is_about(action, protocol)
+                && (rule.ports.contains(&port) || any_port(rule))
+                && contains(&rule.address, ip)
+        };
+        if self.allow.iter().any(allows) {
+            return NetVerdict::Allowed;
+        }
+        let (protocol, address) = (Some(protocol), Address::Net(ip.into()));
+        NetVerdict::Lacks(NetRule { action, protocol, address, ports: port..=port })
+    }
+
+    /// The ports at which `action` is allowed for some address: as near as Landlock can get.
+    pub fn ports(&self, action: Action, protocol: Protocol) -> PortSet {
+        let about = |rule: &&NetRule| rule.is_about(action, protocol);
+        let indices =
+            |rule: &NetRule| usize::from(*rule.ports.start())..=usize::from(*rule.ports.end());
+        let implicit = action == Action::Bind && self.ever_allows(Action::Connect, protocol);
+        if !implicit && !self.ever_allows(action, protocol) {
+            return PortSet(Vec::new());
+        }
+        let mut open = vec![false; 1 << 16];
+        for rule in self.allow.iter().filter(about) {
+            open[indices(rule)].fill(true);
+        }
+        for rule in self.deny.iter().filter(about).filter(|rule| rule.address == Address::Any) {
+            open[indices(rule)].fill(false);
+        }
+        open[0] |= implicit;
+
+        let mut ranges: Vec<RangeInclusive<u16>> = Vec::new();
+        for port in (0..=u16::MAX).filter(|port| open[usize::from(*port)]) {
+            match ranges.last_mut() {
+                Some(last) if *last.end() + 1 == port => *last = *last.start()..=port,
+                _ => ranges.push(port..=port),
+            }
+        }
+        PortSet(ranges)
+    }
+}
+
+fn contains(address: &Address, ip: IpAddr) -> bool {
+    match address {
+        Address::Any => true,
+        Address::Net(net) => net.contains(&ip),
+    }
+}
+
+/// Whether using `ip` could use one of `address`.
+///
+/// `0.0.0.0` stands for any address of the node: binding it binds them all, and connecting to it
+/// reaches one of them. `::` does the same for both families.
+fn overlaps(address: &Address, ip: IpAddr) -> bool {
+    match address {
+        Address::Net(net) if ip.is_unspecified() => ip.is_ipv6() || net.addr().is_ipv4(),
+        _ => contains(address, ip),
+    }
+}

@@ -1,0 +1,131 @@
+//! The rule grammar. Every rule prints as text that parses back to it.
+
+mod dev;
+mod file;
+mod ipc;
+mod net;
+
+use std::fmt;
+use std::ops::Range;
+
+pub use dev::{DevAccess, DevKind, DevNumbers, DevRule, DevTarget};
+pub use file::{FileRule, Flag, RulePath};
+pub use ipc::{IpcKind, IpcRule};
+pub use net::{Action, Address, NetRule, Protocol};
+
+pub use crate::diagnostic::Fault;
+use crate::diagnostic::suggest;
+
+/// A kind of rule.
+pub trait Rule: Sized + fmt::Display {
+    /// Parses one rule.
+    fn parse(text: Text<'_>) -> Result<Self, Fault>;
+}
+
+/// Parses the rules of a value, each with its place in it.
+pub fn parse_list<R: Rule>(value: &str) -> Vec<Result<(R, Range<usize>), Fault>> {
+    let mut rules = Vec::new();
+    let mut rest = Text::new(value);
+    while !rest.is_empty() {
+        let from = file::quoted_end(rest.text).unwrap_or(0);
+        let end =
+            rest.text[from..].find([';', '\n', '\r']).map_or(rest.text.len(), |end| from + end);
+        let item = rest.slice(0..end);
+        if !item.is_empty() {
+            rules.push(R::parse(item).map(|rule| (rule, item.span())));
+        }
+        rest = rest.from((end + 1).min(rest.text.len()));
+    }
+    rules
+}
+
+/// Part of a value, without the spaces around it, that knows its place in the whole.
+#[derive(Debug, Clone, Copy)]
+pub struct Text<'a> {
+    text: &'a str,
+    start: usize,
+}
+
+impl<'a> Text<'a> {
+    /// All of `text`.
+    pub fn new(text: &'a str) -> Self {
+        Self { text, start: 0 }.from(0)
+    }
+
+    fn is_empty(self) -> bool {
+        self.text.is_empty()
+    }
+
+    fn span(self) -> Range<usize> {
+        self.start..self.start + self.text.len()
+    }
+
+    fn slice(self, range: Range<usize>) -> Self {
+        let part = &self.text[range.clone()];
+        Self {
+            text: part.trim(),
+            start: self.start + range.start + (part.len() - part.trim_start().len()),
+        }
+    }
+
+    fn from(self, start: usize) -> Self {
+        self.slice(start..self.text.len())
+    }
+
+    /// What is on either side of the one-byte separator at `at`.
+    fn around(self, at: usize) -> (Self, Self) {
+        (self.slice(0..at), self.from(at + 1))
+    }
+
+    /// The first word, and the rest.
+    fn word(self) -> (Self, Self) {
+        let end = self.text.find(char::is_whitespace).unwrap_or(self.text.len());
+        (self.slice(0..end), self.from(end))
+    }
+
+    /// The parts between commas, less the empty ones.
+    fn items(self) -> impl Iterator<Item = Self> {
+        let mut start = 0;
+        let parts = self.text.split(',').map(move |part| {
+            let item = self.slice(start..start + part.len());
+            start += part.len() + 1;
+            item
+        });
+        parts.filter(|item| !item.is_empty())
+    }
+
+    pub(crate) fn fault(self, message: impl Into<String>, help: impl Into<String>) -> Fault {
+        Fault::new(self.span(), message, help)
+    }
+
+    /// The value that `table` gives this word, in any letter case.
+    pub(crate) fn keyword<T: Copy>(self, what: &str, table: &[(&str, T)]) -> Result<T, Fault> {
+        let found = table.iter().find(|(name, _)| name.eq_ignore_ascii_case(self.text));
+        found.map(|(_, value)| *value).ok_or_else(|| {
+            let message = match self.text {
+                "" => format!("the {what} is missing"),
+                word => format!("unknown {what} `{word}`"),
+            };
+            self.fault(message, suggest(self.text, table.iter().map(|(name, _)| *name)))
+        })
+    }
+
+    /// Digits alone: `str::parse` would take a sign too.
+    fn number<T: std::str::FromStr>(self) -> Option<T> {
+        let digits = self.text.bytes().all(|byte| byte.is_ascii_digit());
+        self.text.parse().ok().filter(|_| digits)
+    }
+}
+
+/// The word that `table` has for `value`.
+fn name_of<T: PartialEq>(table: &[(&'static str, T)], value: &T) -> &'static str {
+    let entry = table.iter().find(|(_, known)| known == value);
+    entry.map_or("?", |(name, _)| name)
+}
+
+/// Whether `name` can name a policy: letters, digits, `-`, `_` and `.`, a letter or digit first.
+pub(crate) fn is_policy_name(name: &str) -> bool {
+    name.len() <= 63
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}

@@ -1,0 +1,71 @@
+use wasmlsm_policy::{LogMode, Policy};
+
+use crate::{assert_refused, policy, texts};
+
+#[test]
+fn no_annotation_of_ours_allows_nothing() {
+    let foreign = [("example.org/fs-allow", "/:*"), ("fs-allow", "/:*")];
+    assert_eq!(Policy::from_annotations(foreign, None), Ok(Policy::default()));
+}
+
+#[test]
+fn rules_from_every_key_add_up() {
+    let inline = "policy-inline={allow: {fs: ['/b:R']}, deny: {net: 'connect tcp *:25'}}";
+    let sum = policy(&["fs-allow=/a:R", inline, "policy=container", "log=Node"]).unwrap();
+    assert_eq!(texts(&sum.allow.fs), ["/:*", "/b:R", "/a:R"]);
+    assert_eq!(texts(&sum.deny.net), ["connect tcp *:25"]);
+    assert_eq!(sum.log, LogMode::Node);
+}
+
+#[test]
+fn unknown_and_unbuilt_keys_are_refused() {
+    for (annotation, expected) in [
+        ("fs-alow=/a:R", "unknown key `wasmlsm.io/fs-alow`; did you mean `fs-allow`?"),
+        ("fs-review=/a", "is not supported"),
+        ("mode=audit", "is not supported"),
+        ("policy-inline=taint: {net: []}", "`taint` is not supported"),
+        ("policy=../x.yaml", "is not the name of a policy"),
+        ("log=stdout", "unknown value `stdout`"),
+    ] {
+        assert_refused(policy(&[annotation]), expected);
+    }
+    assert!(policy(&["mode=enforce", "policy=none"]).is_ok());
+}
+
+#[test]
+fn an_allow_that_reads_like_an_exception_shows_the_deny_to_write() {
+    for (rules, deny) in [
+        ("/data:rw;/data/conf:ro", "`fs-deny=/data/conf:write`"),
+        ("/data/conf/:ro;/data:rw", "`fs-deny=/data/conf/:write`"),
+        ("/data:rw;/data:ro", "`fs-deny=/data:write`"),
+        ("/data:rw;/data/in:rw,-D", "`fs-deny=/data/in:D`"),
+        ("/data:rw;/data/*.conf:R", "`fs-deny=/data/*.conf:write`"),
+        ("/*/**/x:rw;/a/b/c/x/y:R", "`fs-deny=/a/b/c/x/y:write`"),
+        ("/work:rw;conf:ro", "`fs-deny=conf:write`"),
+    ] {
+        assert_refused(policy(&[&format!("fs-allow={rules}")]), deny);
+    }
+}
+
+#[test]
+fn an_allow_that_adds_something_or_misleads_nobody_is_fine() {
+    for rules in [
+        "/data:ro;/data/out:rw",
+        "/data:write;/data/a:R",
+        "/data:read;/data/a:R",
+        "/data:rw;/database:ro",
+        "/data:R;/data:rw",
+        "/data/*.log:rw;/data/*:R",
+        "/data/**:rw;/data:ro",
+        "/:*;/proc/cpuinfo:R",
+    ] {
+        assert!(policy(&[&format!("fs-allow={rules}")]).is_ok(), "{rules}");
+    }
+    assert!(policy(&["policy=container", "fs-allow=/data:ro"]).is_ok());
+}
+
+#[test]
+fn hostile_text_is_shown_on_one_line_without_escapes() {
+    let message = policy(&["fs-allow=/a:\u{1b}[2J"]).unwrap_err();
+    assert!(message.contains(r"\u001b[2J") && !message.contains('\u{1b}'), "{message}");
+}

@@ -1,0 +1,29 @@
+//! The policy crate, through its public functions.
+
+mod annotations;
+mod documents;
+mod grammar;
+mod plans;
+mod round_trip;
+mod verdicts;
+
+use wasmlsm_policy::Policy;
+
+/// The policy for `KEY=VALUE` pairs, or its errors as a client shows them.
+fn policy(pairs: &[&str]) -> Result<Policy, String> {
+    let pairs: Vec<_> = (pairs.iter().map(|pair| pair.split_once('=').unwrap()))
+        .map(|(key, value)| (format!("wasmlsm.io/{key}"), value))
+        .collect();
+    let pairs = pairs.iter().map(|(key, value)| (key.as_str(), *value));
+    Policy::from_annotations(pairs, Some("/work".as_ref())).map_err(|errors| errors.to_string())
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, String>, expected: &str) {
+    let message = result.unwrap_err();
+    assert!(message.contains(expected), "`{expected}` is not in: {message}");
+}
+
+fn texts<R: ToString>(rules: &[R]) -> Vec<String> {
+    rules.iter().map(R::to_string).collect()
+}

@@ -1,0 +1,58 @@
+use wasmlsm_policy::Workload::{Native, Wasm};
+use wasmlsm_policy::{Plan, Support, Workload};
+
+use crate::{assert_refused, policy};
+
+fn plan(pairs: &[&str], workload: Workload, abi: u32, bpf: bool) -> Result<Plan, String> {
+    let bpf = if bpf { Ok(()) } else { Err("it is off".into()) };
+    let support = Support { landlock: Ok(abi), bpf };
+    Plan::new(policy(pairs).unwrap(), workload, &support).map_err(|refusal| refusal.to_string())
+}
+
+#[test]
+fn old_landlock_refuses_what_it_cannot_hold() {
+    assert_refused(plan(&[], Wasm, 1, true), "Linux 5.19");
+    assert_refused(plan(&["fs-allow=/a:W,-Trunc"], Wasm, 2, true), "`-Trunc` needs Landlock ABI 3");
+    assert_refused(plan(&["fs-allow=/a:*,-Ioctl"], Wasm, 4, true), "`-Ioctl` needs Landlock ABI 5");
+    assert!(plan(&["fs-allow=/a:W,-Trunc"], Wasm, 3, false).is_ok());
+    assert!(plan(&["fs-allow=/a:*,-W"], Wasm, 2, false).is_ok());
+}
+
+#[test]
+fn rules_that_need_the_bpf_lsm_are_refused_without_it() {
+    for rule in ["fs-deny=/a:R", "fs-allow=/a:append", "dev-deny=null", "ipc-allow=unix"] {
+        assert!(plan(&[rule], Wasm, 6, true).unwrap().is_registered());
+        assert_refused(plan(&[rule], Wasm, 6, false), &format!("`{rule}` cannot be enforced"));
+        assert_refused(plan(&[rule, "bpf=off"], Wasm, 6, true), "`bpf=off` turns it off");
+    }
+    assert_refused(plan(&["bpf=required"], Wasm, 6, false), "it is off");
+}
+
+#[test]
+fn a_task_is_registered_only_when_a_rule_gains_from_it() {
+    let registered = |pairs: &[&str]| plan(pairs, Wasm, 6, true).unwrap().is_registered();
+    assert!(!registered(&["fs-allow=/a:rw", "fs-deny=/a/b:*; /a/c:write", "dev-allow=terminal"]));
+    assert!(!registered(&["policy=container"]));
+    assert!(!registered(&["net-allow=connect tcp *:80", "bpf=off"]));
+    assert!(registered(&["net-allow=connect tcp *:80"]));
+    assert!(registered(&["policy=container", "net-deny=connect tcp 10.0.0.1:*"]));
+    assert!(registered(&["policy-inline=name: web"]));
+    assert!(registered(&["bpf=required"]));
+}
+
+#[test]
+fn a_native_program_without_bpf_gets_only_the_network_rules_that_landlock_can_say() {
+    let tcp = ["net-allow=connect tcp *:80"];
+    let udp = ["net-allow=connect any *:53"];
+    let address = ["net-allow=connect tcp 10.0.0.1:80"];
+    assert!(plan(&tcp, Native, 4, false).is_ok());
+    assert!(plan(&udp, Native, 10, false).is_ok());
+    assert!(plan(&["policy=container"], Native, 2, false).is_ok());
+    assert!(plan(&address, Wasm, 2, false).is_ok());
+    assert!(plan(&address, Native, 2, true).is_ok());
+    assert_refused(plan(&tcp, Native, 3, false), "ABI 4 would do too");
+    assert_refused(plan(&udp, Native, 9, false), "ABI 10 would do too");
+    assert_refused(plan(&address, Native, 11, false), "Landlock knows only `*:PORTS`");
+    let excepted = ["policy=container", "net-deny=connect tcp 10.0.0.1:*"];
+    assert_refused(plan(&excepted, Native, 11, false), "`net-deny=connect tcp 10.0.0.1:*`");
+}
