@@ -1,0 +1,189 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Devices by number, and exceptions to file rules.
+//
+// An exception is known by its mount. The shim binds each excepted path over itself, so the
+// exception follows a renamed parent, and the kernel refuses to link or move a file out of it.
+#include "maps.h"
+
+#define FMODE_READ 0x1
+#define FMODE_WRITE 0x2
+#define OPENED_TO_EXECUTE 0x20
+#define O_APPEND 02000
+#define F_SETFL 4
+#define MAP_SHARED 0x1
+#define RENAME_EXCHANGE 0x2
+#define RENAME_WHITEOUT 0x4
+#define MAX_MOUNTS 65536
+
+HASH_MAP(file_policies, __u64, struct file_policy, MAX_TASKS);
+// The rights that are refused.
+HASH_MAP(mount_limits, struct mount_key, __u32, MAX_MOUNTS);
+
+static __always_inline __u32 limits_at(struct vfsmount *visible) {
+    struct mount *mount = (void *)visible - bpf_core_field_offset(struct mount, mnt);
+    struct mount_key key = {bpf_get_current_cgroup_id(), BPF_CORE_READ(mount, mnt_id)};
+    __u32 *limits = bpf_map_lookup_elem(&mount_limits, &key);
+    return limits ? *limits : 0;
+}
+
+// A probe's result is a plain number, on which the verifier allows the arithmetic above.
+static __always_inline __u32 limits_of_path(const struct path *path) {
+    return own_entry(&file_policies) ? limits_at(BPF_CORE_READ(path, mnt)) : 0;
+}
+
+static __always_inline __u32 limits_of_file(struct file *file) {
+    return own_entry(&file_policies) ? limits_at(BPF_CORE_READ(file, f_path.mnt)) : 0;
+}
+
+static __always_inline int refuse_if(__u32 rights) {
+    return rights ? -EACCES : 0;
+}
+
+static __always_inline __u32 to_make(__u32 mode) {
+    switch (mode & S_IFMT) {
+    case S_IFDIR:
+        return RIGHT_MAKE_DIR;
+    case S_IFLNK:
+        return RIGHT_MAKE_SYMLINK;
+    case S_IFSOCK:
+        return RIGHT_MAKE_SOCKET;
+    case S_IFIFO:
+        return RIGHT_MAKE_FIFO;
+    case S_IFCHR:
+        return RIGHT_MAKE_CHAR;
+    case S_IFBLK:
+        return RIGHT_MAKE_BLOCK;
+    default:
+        return RIGHT_MAKE_FILE;
+    }
+}
+
+static __always_inline __u32 to_remove(__u32 mode) {
+    return (mode & S_IFMT) == S_IFDIR ? RIGHT_REMOVE_DIR : RIGHT_REMOVE_FILE;
+}
+
+static __always_inline bool is_device(__u32 type) {
+    return type == S_IFCHR || type == S_IFBLK;
+}
+
+SEC("lsm/file_open")
+int BPF_PROG(on_open, struct file *file) {
+    struct file_policy *policy = own_entry(&file_policies);
+    if (!policy)
+        return 0;
+    __u32 type = file->f_inode->i_mode & S_IFMT;
+    __u32 wanted = 0;
+    if (file->f_mode & FMODE_READ)
+        wanted |= type == S_IFDIR ? RIGHT_LIST : RIGHT_READ;
+    if (file->f_mode & FMODE_WRITE)
+        wanted |= file->f_flags & O_APPEND ? RIGHT_APPEND : RIGHT_WRITE;
+    if (file->f_flags & OPENED_TO_EXECUTE)
+        wanted |= RIGHT_EXECUTE;
+    if (wanted & limits_at(BPF_CORE_READ(file, f_path.mnt)))
+        return -EACCES;
+    if (!is_device(type))
+        return 0;
+
+    // Access mode 3 opens a device for its ioctls alone, which can do both.
+    if (!wanted)
+        wanted = RIGHT_READ | RIGHT_WRITE;
+    __u32 number = file->f_inode->i_rdev;
+    for (__u32 index = 0; index < MAX_DEV_RULES && index < policy->count; index++) {
+        struct dev_rule *rule = &policy->rules[index];
+        if (rule->type == type && (number & rule->mask) == rule->number && (rule->rights & wanted))
+            return -EACCES;
+    }
+    return 0;
+}
+
+// A file that is open for writing where RIGHT_WRITE is refused was opened to append. These three
+// hooks and seccomp keep it that way.
+
+SEC("lsm/file_fcntl")
+int BPF_PROG(on_fcntl, struct file *file, unsigned int command, unsigned long flags) {
+    if (command != F_SETFL || (flags & O_APPEND) || !(file->f_mode & FMODE_WRITE))
+        return 0;
+    return refuse_if(limits_of_file(file) & RIGHT_WRITE);
+}
+
+SEC("lsm/mmap_file")
+int BPF_PROG(on_mmap, struct file *file, unsigned long asked, unsigned long protection,
+             unsigned long flags) {
+    // The protection is no guide, since mprotect() can change it.
+    if (!file || !(flags & MAP_SHARED) || !(file->f_mode & FMODE_WRITE))
+        return 0;
+    return refuse_if(limits_of_file(file) & RIGHT_WRITE);
+}
+
+SEC("lsm/file_ioctl")
+int BPF_PROG(on_ioctl, struct file *file) {
+    __u32 limits = limits_of_file(file);
+    if (is_device(file->f_inode->i_mode & S_IFMT))
+        return refuse_if(limits & RIGHT_IOCTL);
+    // File systems have ioctls that swap or free a file's blocks.
+    return file->f_mode & FMODE_WRITE ? refuse_if(limits & RIGHT_WRITE) : 0;
+}
+
+SEC("lsm/path_truncate")
+int BPF_PROG(on_truncate, const struct path *path) {
+    return refuse_if(limits_of_path(path) & RIGHT_TRUNCATE);
+}
+
+// From Linux 6.2. Before, ftruncate() and O_TRUNC come to the hook above.
+SEC("lsm/file_truncate")
+int BPF_PROG(on_ftruncate, struct file *file) {
+    return refuse_if(limits_of_file(file) & RIGHT_TRUNCATE);
+}
+
+SEC("lsm/path_mknod")
+int BPF_PROG(on_mknod, const struct path *folder, struct dentry *name, unsigned short mode) {
+    return refuse_if(limits_of_path(folder) & to_make(mode));
+}
+
+SEC("lsm/path_mkdir")
+int BPF_PROG(on_mkdir, const struct path *folder) {
+    return refuse_if(limits_of_path(folder) & RIGHT_MAKE_DIR);
+}
+
+SEC("lsm/path_symlink")
+int BPF_PROG(on_symlink, const struct path *folder) {
+    return refuse_if(limits_of_path(folder) & RIGHT_MAKE_SYMLINK);
+}
+
+SEC("lsm/path_unlink")
+int BPF_PROG(on_unlink, const struct path *folder) {
+    return refuse_if(limits_of_path(folder) & RIGHT_REMOVE_FILE);
+}
+
+SEC("lsm/path_rmdir")
+int BPF_PROG(on_rmdir, const struct path *folder) {
+    return refuse_if(limits_of_path(folder) & RIGHT_REMOVE_DIR);
+}
+
+// Links and renames stay within one mount, so one set of limits is both ends'.
+
+SEC("lsm/path_link")
+int BPF_PROG(on_link, struct dentry *old, const struct path *folder) {
+    __u32 wanted = to_make(old->d_inode->i_mode);
+    if (BPF_CORE_READ(old, d_parent) != BPF_CORE_READ(folder, dentry))
+        wanted |= RIGHT_REFER;
+    return refuse_if(limits_of_path(folder) & wanted);
+}
+
+SEC("lsm/path_rename")
+int BPF_PROG(on_rename, const struct path *from, struct dentry *old, const struct path *to,
+             struct dentry *new, unsigned int flags) {
+    __u32 limits = limits_of_path(from);
+    if (!limits)
+        return 0;
+    __u32 moved = old->d_inode->i_mode;
+    __u32 replaced = BPF_CORE_READ(new, d_inode, i_mode);
+    __u32 wanted = to_remove(moved) | to_make(moved);
+    if (replaced)
+        wanted |= to_remove(replaced) | (flags & RENAME_EXCHANGE ? to_make(replaced) : 0);
+    if (flags & RENAME_WHITEOUT)
+        wanted |= RIGHT_MAKE_CHAR;
+    if (BPF_CORE_READ(from, dentry) != BPF_CORE_READ(to, dentry))
+        wanted |= RIGHT_REFER;
+    return refuse_if(limits & wanted);
+}

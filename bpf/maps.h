@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// What user space writes for each task. crates/confine/src/bpf/layout.rs is its twin, and a test
+// compares the two.
+//
+// Every key starts with a cgroup id, in every version, so that any shim can collect any other's
+// dead entries.
+#pragma once
+
+#include "kernel.h"
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+#define MAX_TASKS 4096
+#define MAX_NET_RULES 256
+#define MAX_DEV_RULES 64
+#define MAX_IPC_RULES 64
+
+// Entries take memory only while they exist.
+#define HASH_MAP(name, key_type, value_type, entries)                                              \
+    struct {                                                                                       \
+        __uint(type, BPF_MAP_TYPE_HASH);                                                           \
+        __uint(map_flags, BPF_F_NO_PREALLOC);                                                      \
+        __uint(max_entries, entries);                                                              \
+        __type(key, key_type);                                                                     \
+        __type(value, value_type);                                                                 \
+    } name SEC(".maps")
+
+// The current task's entry in a map that is keyed by cgroup id.
+static __always_inline void *own_entry(void *map) {
+    __u64 cgroup = bpf_get_current_cgroup_id();
+    return bpf_map_lookup_elem(map, &cgroup);
+}
+
+enum net_flag {
+    NET_DENY = 1 << 0,
+    NET_CONNECT = 1 << 1,
+    NET_BIND = 1 << 2,
+    NET_TCP = 1 << 3,
+    NET_UDP = 1 << 4,
+    NET_V4 = 1 << 5,
+    NET_V6 = 1 << 6,
+};
+
+// Addresses are in network order, an IPv4 one in the first four bytes.
+struct net_rule {
+    __u64 address[2];
+    __u64 mask[2];
+    __u16 low;
+    __u16 high;
+    __u32 flags;
+};
+
+struct net_policy {
+    __u32 count;
+    // NET_TCP and NET_UDP, if some rule allows connecting over them.
+    __u32 connects;
+    struct net_rule rules[MAX_NET_RULES];
+};
+
+// The bits of `Rights` in crates/policy.
+enum right {
+    RIGHT_READ = 1 << 0,
+    RIGHT_WRITE = 1 << 1,
+    RIGHT_APPEND = 1 << 2,
+    RIGHT_TRUNCATE = 1 << 3,
+    RIGHT_EXECUTE = 1 << 4,
+    RIGHT_IOCTL = 1 << 5,
+    RIGHT_LIST = 1 << 6,
+    RIGHT_MAKE_FILE = 1 << 7,
+    RIGHT_MAKE_DIR = 1 << 8,
+    RIGHT_MAKE_SYMLINK = 1 << 9,
+    RIGHT_MAKE_SOCKET = 1 << 10,
+    RIGHT_MAKE_FIFO = 1 << 11,
+    RIGHT_MAKE_CHAR = 1 << 12,
+    RIGHT_MAKE_BLOCK = 1 << 13,
+    RIGHT_REMOVE_FILE = 1 << 14,
+    RIGHT_REMOVE_DIR = 1 << 15,
+    RIGHT_REFER = 1 << 16,
+};
+
+// Denies `rights` on the devices of `type` whose kernel number, under `mask`, is `number`.
+struct dev_rule {
+    __u32 type;
+    __u32 number;
+    __u32 mask;
+    __u32 rights;
+};
+
+struct file_policy {
+    __u32 count;
+    struct dev_rule rules[MAX_DEV_RULES];
+};
+
+struct mount_key {
+    __u64 cgroup;
+    __u64 mount;
+};
+
+enum ipc_flag {
+    IPC_DENY = 1 << 0,
+    IPC_UNIX = 1 << 1,
+    IPC_SIGNAL = 1 << 2,
+    IPC_SYSV = 1 << 3,
+    IPC_MQ = 1 << 4,
+    IPC_PTRACE = 1 << 5,
+};
+
+struct ipc_rule {
+    // A hash of the peer's name and scope; 0 for anyone.
+    __u64 peer;
+    // Bit N - 1 for signal N.
+    __u64 signals;
+    __u64 flags;
+};
+
+struct ipc_policy {
+    __u32 count;
+    // The mount namespace of the shim, by which the node's own processes are known.
+    __u32 node;
+    // Whether what no rule allows is denied.
+    __u64 closed;
+    struct ipc_rule rules[MAX_IPC_RULES];
+};

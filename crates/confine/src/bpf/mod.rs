@@ -1,0 +1,108 @@
+//! The BPF LSM: node-wide programs, loaded once and pinned, that know a task by its cgroup.
+//!
+//! No process holds them, so they outlive shims and containerd. A task's entries are removed only
+//! once its cgroup is gone.
+
+mod layout;
+mod pins;
+mod programs;
+mod support;
+
+use std::os::unix::fs::MetadataExt;
+
+use libbpf_rs::{MapCore, MapFlags};
+pub use pins::{Version, collect, status, unload};
+use programs::Family;
+pub use programs::version;
+pub use support::{Keep, probe};
+use wasmlsm_policy::{NetAccess, Plan, Rights};
+use zerocopy::IntoBytes;
+
+use crate::error::Doing;
+use crate::{Error, Result};
+
+/// The mounts that one task may have limits on, so that none can use up the node's share.
+const MAX_MOUNTS_PER_TASK: usize = 1024;
+
+/// A task, as the programs are told about it.
+#[derive(Debug, Clone, Copy)]
+pub struct Registration<'a> {
+    /// The id of its cgroup, which must hold nothing else.
+    pub cgroup: u64,
+    /// Its rules.
+    pub plan: &'a Plan,
+    /// [`Confinement::mount_limits`](crate::files::Confinement).
+    pub mount_limits: &'a [(u64, Rights)],
+    /// The pod or containerd namespace within which policy names mean something.
+    pub scope: &'a str,
+}
+
+/// Loads the programs that `task` needs, unless they are loaded, and puts it under them.
+///
+/// If this fails, some entries may have been made; [`collect`] removes them with the cgroup.
+pub fn register(task: Registration<'_>) -> Result<()> {
+    let policy = task.plan.policy();
+    let key = task.cgroup.as_bytes();
+    let network = NetAccess::of(policy);
+    if task.mount_limits.len() > MAX_MOUNTS_PER_TASK {
+        return Err(layout::too_many("paths with `append` or an exception", MAX_MOUNTS_PER_TASK));
+    }
+
+    let pins = pins::lock()?;
+    let insert = |family, map: &str, key: &[u8], value: &[u8]| {
+        pins.ensure(family)?;
+        let handle = pins.map(map)?;
+        let is_full = |error: &libbpf_rs::Error| error.to_string().contains("(os error 7)");
+        let mut result = handle.update(key, value, MapFlags::NO_EXIST);
+        if result.as_ref().is_err_and(is_full) {
+            pins.collect()?;
+            result = handle.update(key, value, MapFlags::NO_EXIST);
+        }
+        match result {
+            Err(error) if is_full(&error) => Err(Error::refused(
+                format!("the BPF LSM's map `{map}`"),
+                format!("it is full, with {} entries", handle.max_entries()),
+                "stop some tasks on this node",
+            )),
+            result => {
+                result.map_err(std::io::Error::other).doing(&format!("add the task to `{map}`"))
+            }
+        }
+    };
+
+    // First, since `collect` starts from this map.
+    insert(Family::Guard, pins::TASKS, key, &[1])?;
+    if !network.is_open() {
+        insert(Family::Net, "net_policies", key, layout::net_policy(&network)?.as_bytes())?;
+    }
+    if !policy.deny.dev.is_empty() || !task.mount_limits.is_empty() {
+        insert(
+            Family::File,
+            "file_policies",
+            key,
+            layout::file_policy(&policy.deny.dev)?.as_bytes(),
+        )?;
+        for (mount, limits) in task.mount_limits {
+            let key = layout::MountKey { cgroup: task.cgroup, mount: *mount };
+            insert(Family::File, "mount_limits", key.as_bytes(), limits.bits().as_bytes())?;
+        }
+    }
+    if policy.name.is_some() || policy.has_ipc_rules() {
+        let name = policy.name.as_ref().map_or(0, |name| layout::peer(task.scope, name));
+        insert(Family::Ipc, pins::PEERS, key, name.as_bytes())?;
+    }
+    if policy.has_ipc_rules() {
+        let node = std::fs::metadata("/proc/self/ns/mnt").doing("identify the mount namespace")?;
+        let node = u32::try_from(node.ino()).map_err(std::io::Error::other);
+        let rules =
+            layout::ipc_policy(policy, task.scope, node.doing("identify the mount namespace")?)?;
+        insert(Family::Ipc, "ipc_policies", key, rules.as_bytes())?;
+    }
+    Ok(())
+}
+
+/// Loads and pins every program, so that no task has to wait for that.
+pub fn load() -> Result<()> {
+    let pins = pins::lock()?;
+    Family::ALL.into_iter().try_for_each(|family| pins.ensure(family))
+}

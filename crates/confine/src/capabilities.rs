@@ -1,0 +1,31 @@
+//! The capabilities that a task gives up on top of what its spec says.
+
+use rustix::thread::CapabilitySet;
+use wasmlsm_policy::Plan;
+
+use crate::Result;
+use crate::error::Doing;
+
+/// Drops what the plan does not keep. With `no_new_privs` set, no `execve` brings it back.
+pub fn limit(plan: &Plan) -> Result<()> {
+    let listed = plan.policy().capabilities.map_or(u64::MAX, |listed| listed.0);
+    let mut kept = CapabilitySet::from_bits_retain(listed);
+    if !plan.every_socket() {
+        // With it, a source route sends a packet elsewhere than the address that was judged.
+        kept -= CapabilitySet::NET_RAW;
+    }
+    let mut sets = rustix::thread::capabilities(None).doing("read the capabilities")?;
+    if sets.effective.contains(CapabilitySet::SETPCAP) {
+        for capability in CapabilitySet::all().difference(kept).iter_names().map(|(_, own)| own) {
+            match rustix::thread::remove_capability_from_bounding_set(capability) {
+                // One that this kernel does not know.
+                Err(rustix::io::Errno::INVAL) => {}
+                result => result.doing("drop a capability from the bounding set")?,
+            }
+        }
+    }
+    sets.effective &= kept;
+    sets.permitted &= kept;
+    sets.inheritable &= kept;
+    rustix::thread::set_capabilities(None, sets).doing("drop capabilities")
+}

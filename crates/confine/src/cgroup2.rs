@@ -1,0 +1,122 @@
+//! The cgroup v2 group by which the BPF LSM knows a task.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Doing, checked};
+use crate::{Error, Result};
+
+const UNIFIED: &str = "/sys/fs/cgroup";
+const HYBRID: &str = "/sys/fs/cgroup/unified";
+
+/// The node's cgroup v2 hierarchy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Hierarchy {
+    /// It is the only one.
+    Unified,
+    /// It is beside those of v1, which hold the controllers.
+    Hybrid,
+}
+
+impl Hierarchy {
+    /// The hierarchy, unless the node has only cgroup v1.
+    pub fn find() -> Option<Self> {
+        let is_v2 = |own: &Self| {
+            rustix::fs::statfs(own.root()).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
+        };
+        [Self::Unified, Self::Hybrid].into_iter().find(is_v2)
+    }
+
+    /// Where it is mounted.
+    pub fn root(self) -> &'static Path {
+        Path::new(if self == Self::Unified { UNIFIED } else { HYBRID })
+    }
+
+    /// The group that `pid` is in.
+    pub fn group_of(self, pid: i32) -> Result<PathBuf> {
+        let list = PathBuf::from(format!("/proc/{pid}/cgroup"));
+        let groups = fs::read_to_string(&list).doing_to("read", &list)?;
+        let path = groups.lines().find_map(|line| line.strip_prefix("0::/"));
+        Ok(self
+            .root()
+            .join(path.ok_or(io::ErrorKind::NotFound).doing_to("find cgroup v2 in", &list)?))
+    }
+
+    /// Gives `pid` a group that it shares with nobody and that can have no children, and returns
+    /// its id. On a hybrid node the container runtime has made none, so `name` is made.
+    pub fn isolate(self, pid: i32, name: &Path) -> Result<u64> {
+        if self == Self::Hybrid {
+            let group = self.group(name);
+            fs::create_dir_all(&group).doing_to("make the cgroup", &group)?;
+            fs::write(group.join("cgroup.procs"), pid.to_string()).doing_to("join", &group)?;
+        }
+        let group = self.group_of(pid)?;
+        let members = fs::read_to_string(group.join("cgroup.procs")).doing_to("list", &group)?;
+        // libcontainer's go-between may still be on its way out.
+        let is_stranger = |member: &str| {
+            let name = fs::read_to_string(format!("/proc/{member}/comm"));
+            member != pid.to_string() && name.is_ok_and(|name| !name.starts_with("youki:"))
+        };
+        if group == self.root() || members.lines().any(is_stranger) {
+            let item = format!("the cgroup {}", group.display());
+            return Err(Error::refused(item, "other processes are in it", "give the task its own"));
+        }
+        fs::write(group.join("cgroup.max.descendants"), "0").doing_to("limit", &group)?;
+        Ok(group.metadata().doing_to("identify", &group)?.ino())
+    }
+
+    /// Removes what [`Self::isolate`] made for `name`, once its processes are gone.
+    pub fn release(self, name: &Path) -> Result<()> {
+        let group = self.group(name);
+        if self == Self::Unified || group == self.root() {
+            return Ok(());
+        }
+        match fs::remove_dir(&group) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result.doing_to("remove the cgroup", &group),
+        }
+    }
+
+    fn group(self, name: &Path) -> PathBuf {
+        let name = wasmlsm_policy::path::absolute(Path::new("/"), name);
+        self.root().iter().chain(name.iter().skip(1)).collect()
+    }
+
+    /// A test of whether the group with some id has been removed. In doubt, it has not.
+    pub(crate) fn obituary(self) -> Result<impl Fn(u64) -> bool> {
+        const FILEID_KERNFS: i32 = 0xfe;
+        #[repr(C)]
+        struct Handle {
+            bytes: u32,
+            kind: i32,
+            id: u64,
+        }
+        let root = fs::File::open(self.root()).doing_to("open", self.root())?;
+        Ok(move |id| {
+            let handle = Handle { bytes: 8, kind: FILEID_KERNFS, id };
+            let flags = libc::O_PATH | libc::O_CLOEXEC;
+            // SAFETY: `handle` is a `struct file_handle` with the 8 bytes that it announces, and
+            // outlives the call, which only reads it.
+            let opened = unsafe {
+                libc::syscall(
+                    libc::SYS_open_by_handle_at,
+                    root.as_raw_fd(),
+                    &raw const handle,
+                    flags,
+                )
+            };
+            match checked(opened).map(i32::try_from) {
+                Ok(Ok(fd)) => {
+                    // SAFETY: the kernel has just given us this descriptor, and nothing else has it.
+                    drop(unsafe { OwnedFd::from_raw_fd(fd) });
+                    false
+                }
+                Ok(Err(_)) => false,
+                Err(error) => error.raw_os_error() == Some(libc::ESTALE),
+            }
+        })
+    }
+}

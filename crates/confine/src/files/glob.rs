@@ -1,0 +1,75 @@
+//! Expands the pattern of a rule, once.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use wasmlsm_policy::FileKind;
+use wasmlsm_policy::path::Segment;
+
+use super::tree::{Tree, is_missing};
+
+/// The most folder entries that one pattern may have looked at.
+const MAX_ENTRIES: usize = 1_000_000;
+
+/// The paths that match `segments`, as the guest would write them.
+///
+/// No pattern matches one of `closed`, or `**` goes through a link: only a name does.
+pub(super) fn expand(
+    tree: &Tree,
+    segments: &[Segment],
+    closed: &[&Path],
+) -> io::Result<BTreeSet<PathBuf>> {
+    let mut matches = BTreeSet::new();
+    let mut seen = BTreeSet::new();
+    let mut entries = 0;
+    let mut pending = vec![(PathBuf::from("/"), 0)];
+    while let Some((path, at)) = pending.pop() {
+        let Some(segment) = segments.get(at) else {
+            matches.insert(path);
+            continue;
+        };
+        if let Segment::Name(name) = segment {
+            pending.push((path.join(name), at + 1));
+            continue;
+        }
+        if !seen.insert((path.clone(), at)) {
+            continue;
+        }
+        let is_last = at + 1 == segments.len();
+        if *segment == Segment::Deep && !is_last {
+            pending.push((path.clone(), at + 1));
+        }
+        for (name, is_folder) in list(tree, &path, closed)? {
+            entries += 1;
+            if entries > MAX_ENTRIES {
+                return Err(io::Error::other(format!("it searches over {MAX_ENTRIES} names")));
+            }
+            if *segment == Segment::Deep && is_folder {
+                pending.push((path.join(&name), at));
+            }
+            if (*segment != Segment::Deep || is_last) && segment.matches(&name.to_string_lossy()) {
+                pending.push((path.join(&name), at + 1));
+            }
+        }
+    }
+    Ok(matches)
+}
+
+/// The names in `folder`, each with whether it is a folder itself.
+fn list(tree: &Tree, folder: &Path, closed: &[&Path]) -> io::Result<Vec<(OsString, bool)>> {
+    let folder = match tree.resolve(folder) {
+        Ok(found) if found.kind == FileKind::Dir => found.path,
+        Err(error) if !is_missing(&error) => return Err(error),
+        _ => return Ok(Vec::new()),
+    };
+    let mut names = Vec::new();
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        if !closed.contains(&&*entry.path()) {
+            names.push((entry.file_name(), entry.file_type()?.is_dir()));
+        }
+    }
+    Ok(names)
+}

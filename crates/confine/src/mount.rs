@@ -1,0 +1,92 @@
+//! The mount calls that we make. All of them go by file descriptor, so no link is followed.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
+
+use crate::Result;
+use crate::error::{Doing, checked};
+
+/// A mount of `path` that is attached nowhere and that nothing can be changed through.
+///
+/// Whoever holds a file of it cannot `chmod` that file and open it again for writing.
+pub fn detached_read_only(path: &Path) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let tree = rustix::mount::open_tree(CWD, path, flags).doing_to("bind", path)?;
+    let change = Change {
+        set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
+        clear: libc::MOUNT_ATTR_NOEXEC,
+        ..Change::default()
+    };
+    change.apply(tree.as_fd()).doing_to("make a read-only mount of", path)?;
+    Ok(tree)
+}
+
+/// A handle on `path`, which must have no link in it.
+pub(crate) fn pin(path: &Path) -> Result<OwnedFd> {
+    open_plain(path, OFlags::PATH).doing_to("open", path)
+}
+
+/// Opens `path` unless it has a link in it.
+pub(crate) fn open_plain(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let flags = flags | OFlags::CLOEXEC;
+    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// A detached copy of what `name` in `folder` shows, with the mounts beneath it.
+pub(crate) fn copy_tree(folder: BorrowedFd<'_>, name: &str) -> rustix::io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    rustix::mount::open_tree(folder, name, flags)
+}
+
+/// Puts the detached `tree` over `path`.
+pub(crate) fn attach(tree: BorrowedFd<'_>, path: &Path) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    rustix::mount::move_mount(tree, "", pin(path)?, "", flags).doing_to("mount over", path)
+}
+
+/// A new, empty, detached file system on which no device can be opened.
+pub(crate) fn tmpfs(mode: &str) -> rustix::io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_set_string(&context, "mode", mode)?;
+    rustix::mount::fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)
+}
+
+/// A change to a mount and all beneath it.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Change {
+    pub set: u64,
+    pub clear: u64,
+    pub propagation: u64,
+}
+
+impl Change {
+    pub const READ_ONLY: Self = Self { set: libc::MOUNT_ATTR_RDONLY, clear: 0, propagation: 0 };
+
+    pub fn apply(self, tree: BorrowedFd<'_>) -> std::io::Result<()> {
+        let attributes: [u64; 4] = [self.set, self.clear, self.propagation, 0];
+        let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+        // SAFETY: the path is a C string, and `attributes` has the layout and the stated size of
+        // `struct mount_attr`. Both outlive the call, which only reads them.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                tree.as_raw_fd(),
+                c"".as_ptr(),
+                flags,
+                attributes.as_ptr(),
+                size_of_val(&attributes),
+            )
+        };
+        checked(result).map(drop)
+    }
+}

@@ -1,0 +1,173 @@
+//! The mounts of a namespace, and the several paths at which one file can appear in them.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Doing;
+use crate::{Error, Result};
+
+/// One line of `mountinfo`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Mount {
+    pub id: u64,
+    pub root: Location,
+    pub point: PathBuf,
+    pub writable: bool,
+    pub fs_type: String,
+}
+
+/// A place in a file system, whatever it is mounted on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Location {
+    device: String,
+    path: OsString,
+}
+
+/// The mounts that can be reached from this process's root.
+#[derive(Debug)]
+pub(crate) struct MountTable(Vec<Mount>);
+
+impl Location {
+    /// Where `path` is, for a process that can see `/proc`.
+    pub fn of(path: &Path) -> Result<Self> {
+        let path = path.canonicalize().doing_to("resolve", path)?;
+        let table = std::fs::read("/proc/self/mountinfo").doing("read the mount table")?;
+        MountTable(parse(&table)?).locate(&path)
+    }
+}
+
+impl MountTable {
+    /// The mounts that no other covers. `proc` is a `/proc` in which this process appears.
+    pub fn read(proc: BorrowedFd<'_>) -> Result<Self> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(proc, "self/mountinfo", flags, Mode::empty());
+        let mut table = Vec::new();
+        let mut file = File::from(file.doing("open the mount table")?);
+        file.read_to_end(&mut table).doing("read the mount table")?;
+        let mut mounts = parse(&table)?;
+        mounts.retain(|mount| match mount_id(&mount.point) {
+            Ok(id) => id == mount.id,
+            // A file system that does not answer is still there.
+            Err(error) => !matches!(error, Errno::NOENT | Errno::NOTDIR),
+        });
+        Ok(Self(mounts))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.0.iter()
+    }
+
+    /// The mount that `path`, which has no link in it, is on.
+    pub fn holding(&self, path: &Path) -> Result<&Mount> {
+        let id = mount_id(path).doing_to("find the mount of", path)?;
+        let unlisted = std::io::Error::other("it is not in the mount table");
+        self.iter().find(|mount| mount.id == id).ok_or(unlisted).doing_to("find the mount of", path)
+    }
+
+    pub fn locate(&self, path: &Path) -> Result<Location> {
+        let Mount { root, point, .. } = self.holding(path)?;
+        let inside = rebase(path, point, Path::new(&root.path));
+        let inside = inside.ok_or(Errno::STALE).doing_to("find the mount of", path)?;
+        Ok(Location { device: root.device.clone(), path: inside.into() })
+    }
+
+    /// Every path at which `location` itself appears.
+    pub fn paths_of(&self, location: &Location) -> Vec<PathBuf> {
+        let appears = |mount: &Mount| {
+            let path =
+                rebase(Path::new(&location.path), Path::new(&mount.root.path), &mount.point)?;
+            (mount_id(&path) == Ok(mount.id)).then_some(path)
+        };
+        self.on_device(location).filter_map(appears).collect()
+    }
+
+    /// Every path at which `location`, or a part of it, appears.
+    pub fn paths_into(&self, location: &Location) -> Vec<PathBuf> {
+        let is_part = |mount: &&Mount| {
+            let root = Path::new(&mount.root.path);
+            root != location.path && root.starts_with(&location.path)
+        };
+        let parts = self.on_device(location).filter(is_part).map(|mount| mount.point.clone());
+        self.paths_of(location).into_iter().chain(parts).collect()
+    }
+
+    fn on_device(&self, location: &Location) -> impl Iterator<Item = &Mount> {
+        self.iter().filter(|mount| mount.root.device == location.device)
+    }
+}
+
+fn mount_id(path: &Path) -> rustix::io::Result<u64> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+    Ok(rustix::fs::statx(CWD, path, flags, StatxFlags::MNT_ID)?.stx_mnt_id)
+}
+
+/// `path` with its start `from` replaced by `to`.
+fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
+}
+
+fn parse(table: &[u8]) -> Result<Vec<Mount>> {
+    let lines = table.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    lines
+        .map(|line| {
+            parse_line(line).ok_or_else(|| Error::Os {
+                action: "read the mount table".into(),
+                error: std::io::Error::other(format!("odd line `{}`", line.escape_ascii())),
+            })
+        })
+        .collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
+    let [id, _parent, device, root, point, options, rest @ ..] = fields[..].as_ref() else {
+        return None;
+    };
+    let text = |field| std::str::from_utf8(field).ok();
+    let fs_type = rest.iter().skip_while(|field| **field != b"-").nth(1)?;
+    Some(Mount {
+        id: text(id)?.parse().ok()?,
+        root: Location { device: text(device)?.into(), path: unescape(root)? },
+        point: unescape(point)?.into(),
+        writable: options.starts_with(b"rw"),
+        fs_type: String::from_utf8_lossy(fs_type).into(),
+    })
+}
+
+/// The kernel writes white space and `\` as `\` and three octal digits.
+fn unescape(field: &[u8]) -> Option<OsString> {
+    let mut parts = field.split(|byte| *byte == b'\\');
+    let mut bytes = parts.next()?.to_vec();
+    for part in parts {
+        let (octal, rest) = part.split_at_checked(3)?;
+        bytes.push(u8::from_str_radix(std::str::from_utf8(octal).ok()?, 8).ok()?);
+        bytes.extend(rest);
+    }
+    Some(OsString::from_vec(bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_with_spaces_and_optional_fields_are_read() {
+        let line = br"36 35 98:0 /a\134b /my\040data ro,noatime shared:1 master:2 - ext4 /dev/x rw";
+        let root = Location { device: "98:0".into(), path: r"/a\b".into() };
+        let (point, fs_type) = ("/my data".into(), "ext4".into());
+        assert_eq!(parse(line).unwrap(), [Mount { id: 36, root, point, writable: false, fs_type }]);
+    }
+
+    #[test]
+    fn a_line_that_cannot_be_read_is_not_passed_over() {
+        assert!(parse(b"36 35 98:0 / /data rw\n").is_err());
+    }
+}
