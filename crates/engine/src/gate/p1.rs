@@ -1,0 +1,194 @@
+//! WASI 0.1: Wasmtime's imports, with those that reach a file shadowed by gated ones.
+
+use std::os::unix::fs::FileTypeExt;
+
+use wasmlsm_policy::FileKind;
+use wasmtime::component::Resource;
+use wasmtime::{AsContextMut, Caller, Engine, Extern, Linker, Result};
+use wasmtime_wasi::filesystem::Descriptor;
+use wasmtime_wasi::p1::types::{Errno, Fdflags, Lookupflags, Oflags, Rights};
+use wasmtime_wasi::p1::wasi_snapshot_preview1::{self as wasi, WasiSnapshotPreview1};
+use wasmtime_wasi::p1::{self, WasiP1Ctx};
+use wasmtime_wasi::{I32Exit, WasiView};
+use wiggle::{GuestMemory, GuestPtr};
+
+use super::files::{Open, Outcome, Verdict};
+use crate::host::ModuleHost;
+
+const MODULE: &str = "wasi_snapshot_preview1";
+const SUCCESS: i32 = Errno::Success as i32;
+
+/// Defines the import `$name` as `$body`, which has the host's state and the guest's memory.
+macro_rules! define {
+    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$host:ident, $memory:ident| $body:expr) => {
+        $linker.func_wrap_async(MODULE, stringify!($name), |mut caller: Caller<'_, ModuleHost>, ($($arg,)*): ($($type,)*)| {
+            Box::new(async move {
+                let ($host, mut $memory) = enter(&mut caller)?;
+                $body
+            })
+        })?
+    };
+}
+
+/// Defines the import `$name` as Wasmtime's, if `$verdict` allows it.
+macro_rules! guard {
+    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$files:ident, $text:ident| $verdict:expr) => {
+        define!($linker, $name($($arg: $type),*), |host, memory| {
+            let ($files, $text) = (&host.files, |start, length| text(&memory, start, length));
+            let pass = match $verdict {
+                Ok(pass) => pass,
+                Err(code) => return Ok(Errno::from(code) as i32),
+            };
+            let errno = wasi::$name(&mut host.wasi, &mut memory, $($arg),*).await?;
+            host.files.ended(&pass, outcome(errno));
+            Ok(errno)
+        })
+    };
+}
+
+#[rustfmt::skip]
+pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
+    let mut linker = Linker::new(engine);
+    p1::add_to_linker_async(&mut linker, |host: &mut ModuleHost| &mut host.wasi)?;
+    linker.allow_shadowing(true);
+
+    guard!(linker, fd_readdir(fd: i32, buffer: i32, length: i32, cookie: i64, used: i32),
+        |files, _text| files.list(id(fd)));
+    guard!(linker, fd_filestat_set_size(fd: i32, size: i64),
+        |files, _text| files.resize(id(fd)));
+    guard!(linker, fd_filestat_set_times(fd: i32, accessed: i64, modified: i64, which: i32),
+        |files, _text| files.set_times(id(fd), None));
+    guard!(linker, path_filestat_set_times(fd: i32, lookup: i32, path: i32, length: i32, accessed: i64, modified: i64, which: i32),
+        |files, text| files.set_times(id(fd), Some((text(path, length), follows(lookup)))));
+    guard!(linker, path_create_directory(fd: i32, path: i32, length: i32),
+        |files, text| files.make((id(fd), text(path, length)), FileKind::Dir));
+    guard!(linker, path_symlink(target: i32, target_length: i32, fd: i32, path: i32, length: i32),
+        |files, text| files.make((id(fd), text(path, length)), FileKind::Symlink));
+    guard!(linker, path_unlink_file(fd: i32, path: i32, length: i32),
+        |files, text| files.remove((id(fd), text(path, length))));
+    guard!(linker, path_remove_directory(fd: i32, path: i32, length: i32),
+        |files, text| files.remove((id(fd), text(path, length))));
+    guard!(linker, path_rename(fd: i32, path: i32, length: i32, to_fd: i32, to: i32, to_length: i32),
+        |files, text| files.rename((id(fd), text(path, length)), (id(to_fd), text(to, to_length))));
+    guard!(linker, path_link(fd: i32, lookup: i32, path: i32, length: i32, to_fd: i32, to: i32, to_length: i32),
+        |files, text| files.link((id(fd), text(path, length)), (id(to_fd), text(to, to_length))));
+
+    define!(linker, path_open(fd: i32, lookup: i32, path: i32, length: i32, how: i32, rights: i64, inherited: i64, flags: i32, out: i32), |host, memory| {
+        let open = open_request(lookup, how, rights, flags);
+        let verdict: Verdict = host.files.open((id(fd), text(&memory, path, length)), open);
+        let pass = match verdict {
+            Ok(pass) => pass,
+            Err(code) => return Ok(Errno::from(code) as i32),
+        };
+        let errno = match host.files.open_to_append(&pass, open) {
+            None => wasi::path_open(&mut host.wasi, &mut memory, fd, lookup, path, length, how, rights, inherited, flags, out).await?,
+            Some(Err(code)) => Errno::from(code) as i32,
+            Some(Ok(file)) => match adopt(&mut host.wasi, host.files.root(), file).await? {
+                Some(fd) => memory.write(GuestPtr::new(id(out)), fd).map(|()| SUCCESS)?,
+                None => Errno::Notcapable as i32,
+            },
+        };
+        host.files.ended(&pass, outcome(errno));
+        if errno == SUCCESS {
+            host.files.opened(memory.read(GuestPtr::new(id(out)))?, pass.path);
+        }
+        Ok(errno)
+    });
+    define!(linker, fd_close(fd: i32), |host, memory| {
+        host.files.closed(id(fd));
+        wasi::fd_close(&mut host.wasi, &mut memory, fd).await
+    });
+    define!(linker, fd_renumber(from: i32, to: i32), |host, memory| {
+        let errno = wasi::fd_renumber(&mut host.wasi, &mut memory, from, to).await?;
+        if errno == SUCCESS {
+            let path = host.files.closed(id(from));
+            host.files.opened(id(to), path);
+        }
+        Ok(errno)
+    });
+    // Wasmtime's own makes a trap of any status from 126 up.
+    linker.func_wrap(MODULE, "proc_exit", |status: i32| -> Result<()> { Err(I32Exit(status & 0xff).into()) })?;
+    Ok(linker)
+}
+
+fn enter<'a>(
+    caller: &'a mut Caller<'_, ModuleHost>,
+) -> Result<(&'a mut ModuleHost, GuestMemory<'a>)> {
+    let fuel = caller.as_context_mut().hostcall_fuel();
+    let Some(Extern::Memory(memory)) = caller.get_export("memory") else {
+        wasmtime::bail!("WASI needs the module to export its `memory`");
+    };
+    let (memory, host) = memory.data_and_store_mut(caller);
+    host.wasi.set_hostcall_fuel(fuel);
+    Ok((host, GuestMemory::Unshared(memory)))
+}
+
+fn id(value: i32) -> u32 {
+    value.cast_unsigned()
+}
+
+/// A string in the guest's memory, or an empty one if Wasmtime is going to refuse it.
+fn text<'a>(memory: &'a GuestMemory<'_>, start: i32, length: i32) -> &'a str {
+    memory.as_str(GuestPtr::new((id(start), id(length)))).ok().flatten().unwrap_or_default()
+}
+
+fn follows(lookup: i32) -> bool {
+    id(lookup) & Lookupflags::SYMLINK_FOLLOW.bits() != 0
+}
+
+fn open_request(lookup: i32, how: i32, rights: i64, flags: i32) -> Open {
+    let asks = |flag: Oflags| how & i32::from(flag.bits()) != 0;
+    let rights = Rights::from_bits_retain(rights.cast_unsigned());
+    Open {
+        follow: follows(lookup),
+        create: asks(Oflags::CREAT),
+        exclusive: asks(Oflags::CREAT) && asks(Oflags::EXCL),
+        truncate: asks(Oflags::TRUNC),
+        directory: asks(Oflags::DIRECTORY),
+        read: rights.contains(Rights::FD_READ),
+        write: rights.contains(Rights::FD_WRITE),
+        append: flags & i32::from(Fdflags::APPEND.bits()) != 0,
+    }
+}
+
+fn outcome(errno: i32) -> Outcome {
+    match Errno::try_from(errno) {
+        Ok(Errno::Success) => Outcome::Done,
+        Ok(Errno::Acces | Errno::Rofs) => Outcome::Refused,
+        _ => Outcome::Failed,
+    }
+}
+
+/// Gives `file` a descriptor number.
+///
+/// Wasmtime's table of those is private, so it is made to open `/dev/null`, and `file` then takes
+/// the place of that in the table of resources.
+async fn adopt(wasi: &mut WasiP1Ctx, root: Option<u32>, file: Descriptor) -> Result<Option<u32>> {
+    let Some(root) = root else { return Ok(None) };
+    let mut name = *b"dev/null";
+    let mut memory = GuestMemory::Unshared(&mut name);
+    // The first call of any kind fills the table with stdio and the preopens.
+    let _ = wasi.fd_prestat_get(&mut memory, root.into());
+    let next = wasi.ctx().table.push(())?;
+    let slot = Resource::<Descriptor>::new_borrow(next.rep());
+    wasi.ctx().table.delete(next)?;
+
+    let (lookup, how, rights) = (Lookupflags::empty(), Oflags::empty(), Rights::FD_WRITE);
+    let path = GuestPtr::new((0, 8));
+    let opened = wasi.path_open(
+        &mut memory,
+        root.into(),
+        lookup,
+        path,
+        how,
+        rights,
+        rights,
+        Fdflags::APPEND,
+    );
+    let Ok(fd) = opened.await else { return Ok(None) };
+    let held = wasi.ctx().table.get_mut(&slot)?;
+    let is_null = matches!(&*held, Descriptor::File(own) if own.file.metadata()?.file_type().is_char_device());
+    wasmtime::ensure!(is_null, "Wasmtime did not use the free slot of its table");
+    *held = file;
+    Ok(Some(fd.into()))
+}

@@ -1,0 +1,39 @@
+//! WASI 0.2: Wasmtime's interfaces, with those that reach a file or the network wrapped.
+
+mod files;
+mod sockets;
+
+use wasmtime::component::{HasSelf, Linker};
+use wasmtime::{Engine, Result};
+use wasmtime_wasi::p2::bindings::filesystem::{preopens, types};
+use wasmtime_wasi::p2::bindings::sockets::{ip_name_lookup, tcp_create_socket, udp_create_socket};
+
+use crate::host::ComponentHost;
+
+pub(crate) fn linker(engine: &Engine) -> Result<Linker<ComponentHost>> {
+    type Gated = HasSelf<ComponentHost>;
+    let mut linker = Linker::new(engine);
+    wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    linker.allow_shadowing(true);
+    types::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
+    preopens::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
+    tcp_create_socket::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
+    udp_create_socket::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
+    ip_name_lookup::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
+    Ok(linker)
+}
+
+/// Implements methods of `$trait` by calling Wasmtime's, through the view `$view`.
+macro_rules! unchanged {
+    ($trait:path, $view:ident, $(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&mut self, $($arg: $type),*) -> $result {
+            <_ as $trait>::$name(&mut self.$view(), $($arg),*)
+        }
+    )*};
+    ($trait:path, $view:ident, $(async fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        async fn $name(&mut self, $($arg: $type),*) -> $result {
+            <_ as $trait>::$name(&mut self.$view(), $($arg),*).await
+        }
+    )*};
+}
+use unchanged;

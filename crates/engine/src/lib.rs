@@ -1,0 +1,19 @@
+//! Wasmtime as a runwasi engine, with a gate before every file and network call of the guest.
+//!
+//! The gate is ordinary runtime code, and the kernel's layers do not rely on it. It makes rules
+//! exact where they cannot, and it is how a denial gets its message.
+
+pub mod cache;
+mod code;
+mod compiler;
+mod gate;
+mod host;
+mod sandbox;
+
+pub use code::Code;
+pub use compiler::WasmCompiler;
+pub use gate::{Gate, Reporter};
+pub use sandbox::{TRAP_STATUS, WasmSandbox, World};
+
+/// The version of Wasmtime in this build.
+pub const WASMTIME_VERSION: &str = env!("WASMTIME_VERSION");

@@ -1,0 +1,139 @@
+//! runwasi's [`Sandbox`]: instantiates linked code and calls its entrypoint.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use containerd_shim_wasm::sandbox::Sandbox;
+use containerd_shim_wasm::sandbox::context::RuntimeContext;
+use wasmlsm_policy::Preopen;
+use wasmtime::component::types::ComponentItem;
+use wasmtime::component::{self, Val as ComponentVal};
+use wasmtime::{ExternType, InstancePre, Store, Val};
+use wasmtime_wasi::I32Exit;
+use wasmtime_wasi::p2::bindings::CommandPre;
+
+use crate::code::Linked;
+use crate::host::{ComponentHost, ModuleHost};
+use crate::{Code, Gate};
+
+/// The exit status after a trap: that of a native program that aborts.
+pub const TRAP_STATUS: i32 = 134;
+/// What runwasi calls the entrypoint when `path#function` names none.
+const DEFAULT_FUNCTION: &str = "_start";
+
+/// What a guest is given.
+#[derive(Debug)]
+pub struct World {
+    /// What judges its calls.
+    pub gate: Arc<Gate>,
+    /// Its folders, `/` first.
+    pub preopens: Vec<Preopen>,
+    /// Its working directory.
+    pub cwd: String,
+}
+
+/// A guest that is ready to run. The default, which runwasi asks for, has none and runs nothing.
+#[derive(Default)]
+pub struct WasmSandbox(Option<(Code, Arc<World>)>);
+
+impl WasmSandbox {
+    /// `code` in `world`. None of it runs yet, not even a start function.
+    pub fn new(code: Code, world: World) -> Self {
+        Self(Some((code, Arc::new(world))))
+    }
+
+    fn guest(&self) -> Result<&(Code, Arc<World>)> {
+        self.0.as_ref().context("this sandbox was made without code")
+    }
+}
+
+impl Sandbox for WasmSandbox {
+    async fn can_handle(&self, context: &impl RuntimeContext) -> Result<()> {
+        let function = context.entrypoint().func;
+        let callable: Vec<_> = match &self.guest()?.0.0 {
+            Linked::Module(linked) => (linked.module().exports())
+                .filter(
+                    |export| matches!(export.ty(), ExternType::Func(ty) if ty.params().len() == 0),
+                )
+                .map(|export| export.name().to_owned())
+                .collect(),
+            Linked::Component(linked) => {
+                if function == DEFAULT_FUNCTION && CommandPre::new(linked.clone()).is_ok() {
+                    return Ok(());
+                }
+                (linked.component().component_type().exports(linked.engine()))
+                    .filter(|(_, export)| {
+                        matches!(&export.ty, ComponentItem::ComponentFunc(ty) if ty.params().len() == 0)
+                    })
+                    .map(|(name, _)| name.to_owned())
+                    .collect()
+            }
+        };
+        if callable.contains(&function) {
+            return Ok(());
+        }
+        let others = match &callable[..callable.len().min(8)] {
+            [] => "build it as a WASI command".into(),
+            names => format!("name one of these after `#`: {}", names.join(", ")),
+        };
+        bail!("it exports no function `{function}` that takes no arguments; {others}")
+    }
+
+    async fn run_wasi(&self, context: &impl RuntimeContext) -> Result<i32> {
+        let (code, world) = self.guest()?;
+        let function = context.entrypoint().func;
+        let outcome = match &code.0 {
+            Linked::Module(linked) => {
+                run_module(linked, ModuleHost::new(world, context)?, &function).await
+            }
+            Linked::Component(linked) => {
+                run_component(linked, ComponentHost::new(world, context)?, &function).await
+            }
+        };
+        world.gate.reporter().finish();
+        Ok(outcome.unwrap_or_else(|error| match error.downcast_ref() {
+            Some(I32Exit(status)) => *status,
+            None => {
+                world.gate.reporter().trap(&error);
+                TRAP_STATUS
+            }
+        }))
+    }
+}
+
+async fn run_module(
+    linked: &InstancePre<ModuleHost>,
+    host: ModuleHost,
+    name: &str,
+) -> wasmtime::Result<i32> {
+    let mut store = Store::new(linked.module().engine(), host);
+    let instance = linked.instantiate_async(&mut store).await?;
+    // A reactor's constructors, which a command runs itself.
+    let initialize = Some("_initialize").filter(|own| ![DEFAULT_FUNCTION, own].contains(&name));
+    for name in initialize.into_iter().chain([name]) {
+        if let Some(function) = instance.get_func(&mut store, name) {
+            let mut results = vec![Val::I32(0); function.ty(&store).results().len()];
+            function.call_async(&mut store, &[], &mut results).await?;
+        }
+    }
+    Ok(0)
+}
+
+async fn run_component(
+    linked: &component::InstancePre<ComponentHost>,
+    host: ComponentHost,
+    name: &str,
+) -> wasmtime::Result<i32> {
+    let mut store = Store::new(linked.engine(), host);
+    if name == DEFAULT_FUNCTION {
+        let command = CommandPre::new(linked.clone())?.instantiate_async(&mut store).await?;
+        return Ok(command.wasi_cli_run().call_run(&mut store).await?.is_err().into());
+    }
+    let instance = linked.instantiate_async(&mut store).await?;
+    let Some(function) = instance.get_func(&mut store, name) else {
+        wasmtime::bail!("there is no function `{name}`");
+    };
+    let mut results = vec![ComponentVal::Bool(false); function.ty(&store).results().len()];
+    function.call_async(&mut store, &[], &mut results).await?;
+    Ok(matches!(results[..], [ComponentVal::Result(Err(_))]).into())
+}
