@@ -1,0 +1,185 @@
+//! A task's folder, as containerd made it: the spec and the root file system.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use containerd_shim::protos::api::Mount;
+use oci_spec::runtime::{Hooks, Linux, LinuxNamespaceType, Process, Spec};
+use rustix::mount::UnmountFlags;
+use serde::{Deserialize, Serialize};
+use wasmlsm_confine::files::Volume;
+
+use crate::cgroups::Cgroup;
+
+const SPEC: &str = "config.json";
+const ROOTFS: &str = "rootfs";
+/// It exists from when there may be something to tear down until that is done.
+const OWN_FOLDER: &str = "wasmlsm";
+const POD: &str = "io.kubernetes.cri.sandbox-id";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Bundle {
+    pub id: String,
+    pub path: PathBuf,
+    pub cgroup: Cgroup,
+    #[serde(with = "as_json")]
+    pub spec: Spec,
+}
+
+impl Bundle {
+    pub fn load(id: &str, namespace: &str, path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path)?;
+        let file = path.join(SPEC);
+        let spec = fs::read(&file).map_err(anyhow::Error::from);
+        let spec = spec.and_then(|text| Ok(serde_json::from_slice::<Spec>(&text)?));
+        let spec = spec.with_context(|| format!("cannot read {}", file.display()))?;
+        let named = spec.linux().as_ref().and_then(|linux| linux.cgroups_path().as_deref());
+        let cgroup = Cgroup::new(named, namespace, id)?;
+        Ok(Self { id: id.into(), path, cgroup, spec })
+    }
+
+    /// The pod of the bundle at `path`.
+    pub fn group(path: &Path) -> Option<String> {
+        #[derive(Deserialize)]
+        struct Annotated {
+            annotations: HashMap<String, String>,
+        }
+        let mut spec: Annotated = serde_json::from_slice(&fs::read(path.join(SPEC)).ok()?).ok()?;
+        spec.annotations.remove(POD)
+    }
+
+    pub fn own_folder(path: &Path) -> PathBuf {
+        path.join(OWN_FOLDER)
+    }
+
+    pub fn pid_file(&self) -> PathBuf {
+        Self::own_folder(&self.path).join("init.pid")
+    }
+
+    pub fn process(&self) -> Result<&Process> {
+        self.spec.process().as_ref().context("the spec has no process")
+    }
+
+    pub fn linux(&self) -> Result<&Linux> {
+        self.spec.linux().as_ref().context("the spec is not for Linux")
+    }
+
+    pub fn hooks(&self) -> Hooks {
+        self.spec.hooks().clone().unwrap_or_default()
+    }
+
+    pub fn annotations(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value))
+    }
+
+    pub fn pod(&self) -> Option<&str> {
+        self.annotations().find(|(key, _)| *key == POD).map(|(_, pod)| pod)
+    }
+
+    /// Whether the task gets a new namespace of `kind`, and neither joins one nor keeps the node's.
+    pub fn has_own(&self, kind: LinuxNamespaceType) -> bool {
+        let mut namespaces =
+            self.spec.linux().iter().flat_map(|linux| linux.namespaces()).flatten();
+        namespaces.any(|own| {
+            own.typ() == kind && own.path().as_ref().is_none_or(|path| path.as_os_str().is_empty())
+        })
+    }
+
+    /// What the node calls the container's user `uid`.
+    pub fn node_uid(&self, uid: u32) -> u32 {
+        let mut mappings =
+            self.spec.linux().iter().flat_map(|linux| linux.uid_mappings()).flatten();
+        let mapped = mappings.find_map(|range| {
+            let offset =
+                uid.checked_sub(range.container_id()).filter(|offset| *offset < range.size())?;
+            range.host_id().checked_add(offset)
+        });
+        mapped.unwrap_or(uid)
+    }
+
+    pub fn volumes(&self) -> Result<Vec<Volume>> {
+        let volume = |mount: &oci_spec::runtime::Mount| {
+            let is_bind = |word: &String| word == "bind" || word == "rbind";
+            let binds = mount.typ().iter().chain(mount.options().iter().flatten()).any(is_bind);
+            let source =
+                mount.source().as_ref().filter(|_| binds).map(|source| self.path.join(source));
+            Ok(Volume::new(mount.destination(), source.as_deref())?)
+        };
+        self.spec.mounts().iter().flatten().map(volume).collect()
+    }
+
+    /// Checks that the task will have things of its own to confine, and mounts its root.
+    pub fn claim(&self, rootfs: &[Mount]) -> Result<()> {
+        ensure!(
+            self.has_own(LinuxNamespaceType::Mount),
+            "the spec gives the task no mount namespace of its own, which its file rules need; add one"
+        );
+        self.cgroup.check_vacant()?;
+        let own = Self::own_folder(&self.path);
+        fs::create_dir(&own).with_context(|| format!("cannot make {}", own.display()))?;
+        self.adapt_spec().context("cannot rewrite the spec")?;
+        for mount in rootfs {
+            let target = self.path.join(ROOTFS);
+            if !mount.target.is_empty() {
+                bail!(
+                    "the snapshotter wants a mount at {} within the root; use another one",
+                    mount.target
+                );
+            }
+            fs::create_dir_all(&target)?;
+            containerd_shim::mount::mount_rootfs(
+                Some(&mount.type_),
+                Some(&mount.source),
+                &mount.options,
+                target,
+            )
+            .with_context(|| format!("cannot mount the root file system ({})", mount.type_))?;
+        }
+        Ok(())
+    }
+
+    /// libcontainer reads the spec from the file. It must get the cgroup as we name it, and no
+    /// `startContainer` hook: it would tell those that the container is still being made.
+    fn adapt_spec(&self) -> Result<()> {
+        let cgroup = self.cgroup.path();
+        if self.hooks().start_container().is_none()
+            && self.linux()?.cgroups_path().as_deref() == Some(cgroup)
+        {
+            return Ok(());
+        }
+        let (file, staged) = (self.path.join(SPEC), Self::own_folder(&self.path).join(SPEC));
+        let mut spec: serde_json::Value = serde_json::from_slice(&fs::read(&file)?)?;
+        spec["linux"]["cgroupsPath"] = serde_json::to_value(cgroup)?;
+        if let Some(hooks) = spec.get_mut("hooks").and_then(|hooks| hooks.as_object_mut()) {
+            hooks.remove("startContainer");
+        }
+        fs::write(&staged, serde_json::to_vec(&spec)?)?;
+        Ok(fs::rename(staged, file)?)
+    }
+
+    pub fn unmount_root(&self) {
+        // Until there is nothing left to unmount.
+        while rustix::mount::unmount(self.path.join(ROOTFS), UnmountFlags::DETACH).is_ok() {}
+    }
+}
+
+/// The spec's types leave out empty fields, which only a self-describing format can carry.
+pub mod as_json {
+    use serde::de::DeserializeOwned;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+    pub fn serialize<T: Serialize, S: Serializer>(
+        value: &T,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        serde_json::to_string(value).map_err(ser::Error::custom)?.serialize(serializer)
+    }
+
+    pub fn deserialize<'a, T: DeserializeOwned, D: Deserializer<'a>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        serde_json::from_str(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}

@@ -1,0 +1,174 @@
+//! A task's use of resources, in the messages that containerd has for each cgroup version.
+
+use anyhow::{Context, Result};
+use containerd_shim::protos::cgroups::metrics as v1;
+use containerd_shim::protos::protobuf::well_known_types::any::Any;
+use containerd_shim::protos::protobuf::{Message as _, MessageField};
+use libcgroups::common::CgroupManager;
+use libcgroups::stats::{self, BlkioDeviceStat, MemoryData, Stats};
+use prost::Message;
+
+use super::{Cgroup, is_unified};
+
+impl Cgroup {
+    pub fn metrics(&self) -> Result<Any> {
+        let (version, value) = if is_unified() {
+            ("v2", self.version_2()?.encode_to_vec())
+        } else {
+            (
+                "v1",
+                version_1(&self.manager()?.stats().context("cannot read the task's cgroups")?)
+                    .write_to_bytes()?,
+            )
+        };
+        Ok(Any {
+            type_url: format!("io.containerd.cgroups.{version}.Metrics"),
+            value,
+            ..Any::default()
+        })
+    }
+
+    /// A controller that the group lacks reads as zero.
+    fn version_2(&self) -> Result<Metrics> {
+        let folder = self.folder();
+        let read = |name| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
+        let single = |name| stats::parse_single_value(&folder.join(name)).unwrap_or(0);
+        let cpu = std::fs::read_to_string(folder.join("cpu.stat"))
+            .context("cannot read the task's cgroup")?;
+        let (memory, events) = (read("memory.stat"), read("memory.events"));
+        let device = |line: &str| {
+            let (major, minor) = line.split(' ').next()?.split_once(':')?;
+            let pairs = line.replace(' ', "\n").replace('=', " ");
+            Some(IoEntry {
+                major: major.parse().ok()?,
+                minor: minor.parse().ok()?,
+                ..IoEntry::read(&pairs)
+            })
+        };
+        Ok(Metrics {
+            pids: Some(Pids { current: single("pids.current"), limit: single("pids.max") }),
+            cpu: Some(Cpu::read(&cpu)),
+            memory: Some(Memory {
+                usage: single("memory.current"),
+                usage_limit: single("memory.max"),
+                swap_usage: single("memory.swap.current"),
+                swap_limit: single("memory.swap.max"),
+                max_usage: single("memory.peak"),
+                ..Memory::read(&memory)
+            }),
+            io: Some(Io { usage: read("io.stat").lines().filter_map(device).collect() }),
+            memory_events: Some(MemoryEvents::read(&events)),
+        })
+    }
+}
+
+fn version_1(stats: &Stats) -> v1::Metrics {
+    let Stats { cpu, pids, blkio, memory, .. } = stats;
+    let entry = |data: &MemoryData| {
+        let MemoryData { usage, max_usage: max, fail_count: failcnt, limit } = *data;
+        MessageField::some(v1::MemoryEntry { limit, usage, max, failcnt, ..Default::default() })
+    };
+    let devices = |list: &[BlkioDeviceStat]| {
+        let device = |own: &BlkioDeviceStat| {
+            let op = own.op_type.clone().unwrap_or_default();
+            v1::BlkIOEntry {
+                op,
+                major: own.major,
+                minor: own.minor,
+                value: own.value,
+                ..Default::default()
+            }
+        };
+        list.iter().map(device).collect()
+    };
+    let count = |name: &str| memory.stats.get(name).copied().unwrap_or(0);
+
+    let mut metrics = v1::Metrics::new();
+    let own = metrics.mut_pids();
+    (own.current, own.limit) = (pids.current, pids.limit);
+    let own = metrics.mut_cpu().mut_usage();
+    // The kernel gives these two in hundredths of a second.
+    (own.user, own.kernel) =
+        (cpu.usage.usage_user * 10_000_000, cpu.usage.usage_kernel * 10_000_000);
+    (own.total, own.per_cpu) = (cpu.usage.usage_total, cpu.usage.per_core_usage_total.clone());
+    let own = metrics.mut_cpu().mut_throttling();
+    (own.periods, own.throttled_periods) =
+        (cpu.throttling.periods, cpu.throttling.throttled_periods);
+    own.throttled_time = cpu.throttling.throttled_time;
+    let own = metrics.mut_blkio();
+    (own.io_service_bytes_recursive, own.io_serviced_recursive) =
+        (devices(&blkio.service_bytes), devices(&blkio.serviced));
+    metrics.set_memory(v1::MemoryStat {
+        cache: count("cache"),
+        rss: count("rss"),
+        mapped_file: count("mapped_file"),
+        pg_fault: count("pgfault"),
+        pg_maj_fault: count("pgmajfault"),
+        inactive_file: count("inactive_file"),
+        active_file: count("active_file"),
+        hierarchical_memory_limit: count("hierarchical_memory_limit"),
+        total_cache: count("total_cache"),
+        total_rss: count("total_rss"),
+        total_pg_fault: count("total_pgfault"),
+        total_pg_maj_fault: count("total_pgmajfault"),
+        total_inactive_file: count("total_inactive_file"),
+        total_active_file: count("total_active_file"),
+        usage: entry(&memory.memory),
+        swap: entry(&memory.memswap),
+        kernel: entry(&memory.kernel),
+        kernel_tcp: entry(&memory.kernel_tcp),
+        ..Default::default()
+    });
+    metrics
+}
+
+/// Declares messages of `io.containerd.cgroups.v2`, which `containerd-shim` 0.8 lacks, that hold
+/// only numbers. `read` takes each from the line of a cgroup file that has its name.
+macro_rules! counters {
+    ($($name:ident { $($field:ident = $tag:literal),* $(,)? })*) => {$(
+        #[derive(Clone, PartialEq, Message)]
+        struct $name { $(#[prost(uint64, tag = $tag)] $field: u64,)* }
+
+        impl $name {
+            #[allow(dead_code)]
+            fn read(text: &str) -> Self {
+                let value = |name| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+                Self { $($field: value(stringify!($field)).unwrap_or(0),)* }
+            }
+        }
+    )*};
+}
+
+counters! {
+    Pids { current = "1", limit = "2" }
+    Cpu { usage_usec = "1", user_usec = "2", system_usec = "3", nr_periods = "4", nr_throttled = "5", throttled_usec = "6" }
+    Memory {
+        anon = "1", file = "2", kernel_stack = "3", slab = "4", sock = "5", shmem = "6",
+        file_mapped = "7", file_dirty = "8", file_writeback = "9", anon_thp = "10",
+        inactive_anon = "11", active_anon = "12", inactive_file = "13", active_file = "14",
+        unevictable = "15", pgfault = "18", pgmajfault = "19", usage = "32", usage_limit = "33",
+        swap_usage = "34", swap_limit = "35", max_usage = "36",
+    }
+    IoEntry { major = "1", minor = "2", rbytes = "3", wbytes = "4", rios = "5", wios = "6" }
+    MemoryEvents { low = "1", high = "2", max = "3", oom = "4", oom_kill = "5" }
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Io {
+    #[prost(message, repeated, tag = "1")]
+    usage: Vec<IoEntry>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Metrics {
+    #[prost(message, optional, tag = "1")]
+    pids: Option<Pids>,
+    #[prost(message, optional, tag = "2")]
+    cpu: Option<Cpu>,
+    #[prost(message, optional, tag = "4")]
+    memory: Option<Memory>,
+    #[prost(message, optional, tag = "6")]
+    io: Option<Io>,
+    #[prost(message, optional, tag = "8")]
+    memory_events: Option<MemoryEvents>,
+}

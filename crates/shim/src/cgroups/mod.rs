@@ -1,0 +1,221 @@
+//! A task's cgroups, of either version and under either driver.
+
+mod metrics;
+pub mod oom;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use libcgroups::common::{
+    self, AnyCgroupManager, CgroupConfig, CgroupManager, ControllerOpt, FreezerState,
+};
+use oci_spec::runtime::LinuxResources;
+use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
+use wasmlsm_confine::cgroup2::Hierarchy;
+
+const ROOT: &str = "/sys/fs/cgroup";
+/// How long killed processes may take to leave.
+const DEATH: Duration = Duration::from_secs(5);
+
+/// An absolute path, or `slice:prefix:name` if systemd is to make the group.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cgroup(PathBuf);
+
+fn is_unified() -> bool {
+    Hierarchy::find() == Some(Hierarchy::Unified)
+}
+
+impl Cgroup {
+    /// The group that a spec has `named`. Clients say which driver they use only by its form.
+    pub fn new(named: Option<&Path>, namespace: &str, id: &str) -> Result<Self> {
+        let default = Path::new(namespace).join(id);
+        let named = named.filter(|named| !named.as_os_str().is_empty()).unwrap_or(&default);
+        let path = match named.to_string_lossy().split(':').collect::<Vec<_>>()[..] {
+            [slice, _, _] if !slice.contains('/') && is_unified() => return Ok(Self(named.into())),
+            // Under cgroup v1, libcontainer does not talk to systemd. The group goes where its unit would.
+            [slice, prefix, name] if !slice.contains('/') => {
+                slice_path(slice).join(format!("{prefix}-{name}.scope"))
+            }
+            _ => named.into(),
+        };
+        let path = wasmlsm_policy::path::absolute(Path::new("/"), &path);
+        ensure!(path.parent().is_some(), "the task cannot have the root cgroup; name another");
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn is_systemd(&self) -> bool {
+        self.0.is_relative()
+    }
+
+    fn manager(&self) -> Result<AnyCgroupManager> {
+        let container_name =
+            self.0.to_string_lossy().rsplit([':', '/']).next().unwrap_or_default().into();
+        let config = CgroupConfig {
+            cgroup_path: self.0.clone(),
+            systemd_cgroup: self.is_systemd(),
+            container_name,
+        };
+        common::create_cgroup_manager(config)
+            .with_context(|| format!("cannot manage the cgroup {}", self.0.display()))
+    }
+
+    /// The folder whose `cgroup.procs` lists the task.
+    fn folder(&self) -> PathBuf {
+        let inside = match self.0.to_string_lossy().split(':').collect::<Vec<_>>()[..] {
+            [slice, prefix, name] if self.is_systemd() => {
+                slice_path(slice).join(format!("{prefix}-{name}.scope"))
+            }
+            _ => self.0.iter().skip(1).collect(),
+        };
+        Path::new(ROOT).join(if is_unified() { "" } else { "devices" }).join(inside)
+    }
+
+    pub fn pids(&self) -> Result<Vec<i32>> {
+        let folder = self.folder();
+        match common::get_all_pids(&folder) {
+            Err(_) if !folder.exists() => Ok(Vec::new()),
+            pids => Ok(pids?.into_iter().map(|pid| pid.as_raw()).collect()),
+        }
+    }
+
+    /// Whatever is in the group is killed with the task, and shares its rules.
+    pub fn check_vacant(&self) -> Result<()> {
+        ensure!(
+            self.pids()?.is_empty(),
+            "the cgroup {} has processes in it; give the task its own",
+            self.0.display()
+        );
+        Ok(())
+    }
+
+    pub fn signal_all(&self, signal: Signal) -> Result<()> {
+        // Only this cannot be outrun by forking.
+        if signal == Signal::KILL
+            && is_unified()
+            && fs::write(self.folder().join("cgroup.kill"), "1").is_ok()
+        {
+            return Ok(());
+        }
+        for pid in self.pids()?.into_iter().filter_map(Pid::from_raw) {
+            // It may have ended meanwhile.
+            let _ = rustix::process::kill_process(pid, signal);
+        }
+        Ok(())
+    }
+
+    pub fn freeze(&self, frozen: bool) -> Result<()> {
+        Ok(self.manager()?.freeze(if frozen {
+            FreezerState::Frozen
+        } else {
+            FreezerState::Thawed
+        })?)
+    }
+
+    /// Makes the group with `resources`, and moves `pid` into it.
+    pub fn enclose(&self, pid: Pid, resources: &LinuxResources) -> Result<()> {
+        let manager = self.manager()?;
+        manager.add_task(nix::unistd::Pid::from_raw(pid.as_raw_pid()))?;
+        apply(&manager, resources)
+    }
+
+    pub fn update(
+        &self,
+        mut resources: LinuxResources,
+        original: Option<&LinuxResources>,
+    ) -> Result<()> {
+        // Under cgroup v2 every update replaces the device rules.
+        resources.set_devices(
+            original.filter(|_| is_unified()).and_then(|original| original.devices().clone()),
+        );
+        apply(&self.manager()?, &resources).context("cannot update the task's limits")
+    }
+
+    pub fn kill_and_remove(&self) -> Result<()> {
+        let deadline = Instant::now() + DEATH;
+        while !self.pids()?.is_empty() {
+            ensure!(
+                Instant::now() < deadline,
+                "processes in the cgroup {} do not die",
+                self.0.display()
+            );
+            self.signal_all(Signal::KILL)?;
+            let _ = self.freeze(false);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        // systemd removes an empty scope by itself.
+        if !self.is_systemd() || self.folder().exists() {
+            let removed = self.manager()?.remove();
+            removed.with_context(|| format!("cannot remove the cgroup {}", self.0.display()))?;
+        }
+        Hierarchy::find().map_or(Ok(()), |hierarchy| Ok(hierarchy.release(&self.0)?))
+    }
+}
+
+fn apply(manager: &AnyCgroupManager, resources: &LinuxResources) -> Result<()> {
+    Ok(manager.apply(&ControllerOpt {
+        resources,
+        disable_oom_killer: false,
+        oom_score_adj: None,
+        freezer_state: None,
+    })?)
+}
+
+/// `a-b.slice` is in `a.slice`.
+fn slice_path(slice: &str) -> PathBuf {
+    let name = if slice.is_empty() { "system" } else { slice.trim_end_matches(".slice") };
+    let ends = name.match_indices('-').map(|(at, _)| at).chain([name.len()]);
+    ends.filter(|_| name != "-").map(|end| format!("{}.slice", &name[..end])).collect()
+}
+
+/// The folders of the groups that `pid` is in, each with its controllers (none for cgroup v2).
+fn groups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
+    let list = fs::read_to_string(format!("/proc/{pid}/cgroup"))
+        .context("cannot read the task's cgroups")?;
+    let group = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        let root = match controllers.trim_start_matches("name=") {
+            "" => Hierarchy::find()?.root().into(),
+            name => Path::new(ROOT).join(name),
+        };
+        root.exists().then(|| (controllers.to_owned(), root.join(path)))
+    };
+    Ok(list.lines().filter_map(group).collect())
+}
+
+/// Moves `pid` into every group that `leader` is in.
+pub fn follow(leader: i32, pid: Pid) -> Result<()> {
+    let own = groups_of(pid.as_raw_pid())?;
+    for (_, folder) in groups_of(leader)?.into_iter().filter(|group| !own.contains(group)) {
+        let joined = fs::write(folder.join("cgroup.procs"), pid.to_string());
+        joined.with_context(|| format!("cannot join the cgroup {}", folder.display()))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slice_is_inside_those_that_its_name_starts_with() {
+        assert_eq!(
+            slice_path("kubepods-pod1.slice"),
+            Path::new("kubepods.slice/kubepods-pod1.slice")
+        );
+        assert_eq!(slice_path(""), Path::new("system.slice"));
+        assert_eq!(slice_path("-.slice"), Path::new(""));
+    }
+
+    #[test]
+    fn a_task_never_gets_the_root_cgroup() {
+        assert!(Cgroup::new(Some(Path::new("/a/..")), "ns", "id").is_err());
+        assert_eq!(Cgroup::new(None, "ns", "id").unwrap().path(), Path::new("/ns/id"));
+    }
+}

@@ -1,0 +1,136 @@
+//! libcontainer: it builds the container, and calls us in its init before and after Start.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{c_char, c_int};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use containerd_shimkit::zygote::WireFd;
+use libcontainer::container::builder::ContainerBuilder;
+use libcontainer::container::{Container, ContainerStatus};
+use libcontainer::syscall::syscall::SyscallType;
+use libcontainer::workload::{
+    Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
+};
+use oci_spec::runtime::Spec;
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::Bundle;
+use crate::channel::Channel;
+use crate::inside::{self, Confined};
+use crate::worker::Job;
+use crate::{hooks, lifecycle};
+
+/// What a new process starts with.
+#[derive(Serialize, Deserialize)]
+pub struct Ends {
+    pub channel: WireFd<OwnedFd>,
+    pub stdio: [WireFd<OwnedFd>; 3],
+}
+
+/// Builds the container. It ends only when init has been confined, or has given up.
+#[derive(Serialize, Deserialize)]
+pub struct Build(pub Bundle, pub Ends);
+
+impl Job for Build {
+    type Output = ();
+
+    fn perform(self) -> Result<()> {
+        let Self(bundle, Ends { channel, stdio }) = self;
+        let [stdin, stdout, stderr] = stdio.map(WireFd::into_inner);
+        look_users_up_in_files_only()?;
+        let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
+            .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
+            .with_pid_file(Some(bundle.pid_file()))?
+            .with_stdin(stdin)
+            .with_stdout(stdout)
+            .with_stderr(stderr);
+        let (path, systemd) = (bundle.path.clone(), bundle.cgroup.is_systemd());
+        let init =
+            Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
+        let builder =
+            builder.with_executor(Callbacks(Rc::new(init))).as_init(path).with_systemd(systemd);
+        hooks::quoting_stderr(|| builder.build().map(drop).map_err(|error| causes(&error)))
+            .context("cannot build the container")
+    }
+}
+
+/// Lets init go on, and runs the `poststart` hooks.
+#[derive(Serialize, Deserialize)]
+pub struct Start(pub Bundle);
+
+impl Job for Start {
+    type Output = ();
+
+    fn perform(self) -> Result<()> {
+        let state = Bundle::own_folder(&self.0.path).join("state").join(&self.0.id);
+        hooks::quoting_stderr(|| Container::load(state)?.start().map_err(|error| causes(&error)))
+            .context("cannot start the container")
+    }
+}
+
+/// libcontainer's errors, of which some repeat their cause and some leave it out.
+fn causes(error: &libcontainer::error::LibcontainerError) -> anyhow::Error {
+    let mut text = error.to_string();
+    let mut cause = std::error::Error::source(error);
+    while let Some(next) = cause {
+        if !text.contains(&next.to_string()) {
+            text += &format!(": {next}");
+        }
+        cause = next.source();
+    }
+    anyhow!(text)
+}
+
+/// The user's home is looked up in the container, before any confinement. There, `nsswitch.conf`
+/// could have glibc load a library of the image.
+pub fn look_users_up_in_files_only() -> Result<()> {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    // SAFETY: both are C strings that live for ever, and a worker has no other thread.
+    let result = unsafe { __nss_configure_lookup(c"passwd".as_ptr(), c"files".as_ptr()) };
+    ensure!(result == 0, "cannot configure the lookup of users");
+    // Before glibc 2.34, `files` is itself a library. This loads the node's.
+    libcontainer::utils::get_user_home(0);
+    Ok(())
+}
+
+struct Init {
+    bundle: Bundle,
+    channel: Channel,
+    confined: RefCell<Option<Confined>>,
+}
+
+#[derive(Clone)]
+struct Callbacks(Rc<Init>);
+
+impl Executor for Callbacks {
+    fn validate(&self, _spec: &Spec) -> Result<(), ExecutorValidationError> {
+        let Init { bundle, channel, confined } = &*self.0;
+        let outcome =
+            bundle.process().and_then(|process| lifecycle::confine_self(channel, process));
+        let _ = channel.report(outcome.as_ref().map(drop), &[]);
+        let failed =
+            |error: anyhow::Error| ExecutorValidationError::ArgValidationError(error.to_string());
+        confined.replace(Some(outcome.map_err(failed)?));
+        Ok(())
+    }
+
+    /// The guest's variables are the guest's: in our own environment they would steer the runtime.
+    fn setup_envs(&self, _variables: HashMap<String, String>) -> Result<(), ExecutorSetEnvsError> {
+        Ok(())
+    }
+
+    fn exec(&self, _spec: &Spec) -> Result<(), ExecutorError> {
+        let Init { bundle, channel, confined } = &*self.0;
+        let pid = Some(rustix::process::getpid().as_raw_pid());
+        let start_hooks = bundle.hooks().start_container().clone().unwrap_or_default();
+        let confined = hooks::run(bundle, start_hooks, ContainerStatus::Created, pid)
+            .context("a startContainer hook failed")
+            .and_then(|()| confined.take().context("the task has not been confined"));
+        inside::finish(channel, confined.and_then(|confined| lifecycle::run(channel, confined)))
+    }
+}

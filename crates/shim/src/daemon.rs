@@ -1,0 +1,178 @@
+//! The three ways that containerd runs a shim: `start`, the server that it leaves, and `delete`.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use command_fds::{CommandFdExt, FdMapping};
+use containerd_shim::api::DeleteResponse;
+use containerd_shim::publisher::RemotePublisher;
+use containerd_shim::{Config, ExitSignal, Flags, Shim, StartOpts, util};
+use containerd_shimkit::zygote::Zygote;
+
+use crate::bundle::Bundle;
+use crate::events::Events;
+use crate::service::Service;
+use crate::{reaper, teardown};
+
+/// Where `containerd_shim` expects the server's listener.
+const LISTENER: RawFd = 3;
+const EVENTS_ADDRESS: &str = "TTRPC_ADDRESS";
+/// The server keeps only these of containerd's variables, since each task starts as a copy of it.
+const ENVIRONMENT: [&str; 4] = [EVENTS_ADDRESS, "PATH", "RUST_LOG", "XDG_RUNTIME_DIR"];
+
+/// The containerd that a shim works for.
+#[derive(Debug, Clone)]
+pub struct Containerd {
+    pub address: String,
+    pub namespace: String,
+}
+
+pub fn run(flags: &Flags) -> Result<()> {
+    if flags.action.is_empty() {
+        // The name would be the number of the descriptor that `spawn_server` ran.
+        rustix::thread::set_name(c"containerd-shim")?;
+        // Before any thread, signal handler or task exists, so that workers inherit none.
+        Zygote::global().try_run(close_listener, ())?;
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        reaper::start()?;
+    }
+    // That reaper loses a process that a real-time signal ends.
+    let config = Config { no_reaper: true, no_sub_reaper: true, ..Config::default() };
+    containerd_shim::run::<Daemon>(crate::RUNTIME, Some(config));
+    Ok(())
+}
+
+fn close_listener((): ()) {
+    // SAFETY: the zygote has inherited this descriptor, and nothing in it owns or uses it.
+    drop(unsafe { OwnedFd::from_raw_fd(LISTENER) });
+}
+
+struct Daemon {
+    id: String,
+    bundle: PathBuf,
+    containerd: Containerd,
+    events: Events,
+    exit: Arc<ExitSignal>,
+}
+
+impl Shim for Daemon {
+    type T = Service;
+
+    fn new(_runtime: &str, flags: &Flags, _config: &mut Config) -> Self {
+        let Flags { id, bundle, address, namespace, .. } = flags;
+        Self {
+            id: id.clone(),
+            bundle: if bundle.is_empty() { ".".into() } else { bundle.into() },
+            containerd: Containerd { address: address.clone(), namespace: namespace.clone() },
+            events: Events::new(env::var(EVENTS_ADDRESS).unwrap_or_default(), namespace.clone()),
+            exit: Arc::default(),
+        }
+    }
+
+    fn start_shim(&mut self, options: StartOpts) -> containerd_shim::Result<String> {
+        self.find_or_spawn_server(options.debug).map_err(other)
+    }
+
+    fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
+        let pid = teardown::after_dead_shim(&self.id, &self.containerd.namespace, &self.bundle);
+        Ok(DeleteResponse {
+            pid: pid.map_err(other)?,
+            exit_status: 128 + libc::SIGKILL.cast_unsigned(),
+            exited_at: Some(util::timestamp()?).into(),
+            ..Default::default()
+        })
+    }
+
+    fn create_task_service(&self, publisher: RemotePublisher) -> Service {
+        self.events.start(publisher);
+        Service::new(self.containerd.clone(), self.events.clone(), self.exit.clone())
+    }
+
+    fn wait(&mut self) {
+        // The bundle, which holds the address, may be gone by the end.
+        let address = util::read_address();
+        self.exit.wait();
+        if let Ok(address) = address {
+            let _ = fs::remove_file(socket_path(&address));
+        }
+        self.events.flush();
+        // The server would wait for containerd to hang up, which in turn waits for us.
+        std::process::exit(0);
+    }
+}
+
+impl Daemon {
+    /// The containers of a pod share one server.
+    fn find_or_spawn_server(&self, debug: bool) -> Result<String> {
+        let Containerd { address, namespace } = &self.containerd;
+        let group = Bundle::group(&self.bundle).unwrap_or_else(|| self.id.clone());
+        let address = containerd_shim::socket_address(address, namespace, &group);
+        util::write_address(&address)?;
+        let path = socket_path(&address);
+        let folder = path.parent().context("the socket has no folder")?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let listener = match UnixListener::bind(path) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                if UnixStream::connect(path).is_ok() {
+                    return Ok(address);
+                }
+                fs::remove_file(path).and_then(|()| UnixListener::bind(path))
+            }
+            listener => listener,
+        };
+        let listener = listener.with_context(|| format!("cannot listen on {}", path.display()))?;
+        self.spawn_server(listener, debug).inspect_err(|_| drop(fs::remove_file(path)))?;
+        Ok(address)
+    }
+
+    fn spawn_server(&self, listener: UnixListener, debug: bool) -> Result<()> {
+        // A Wasm task runs in a copy of the server, and so can get at the file that it runs from.
+        let program = env::current_exe()?;
+        let read_only = wasmlsm_confine::mount::detached_read_only(&program)?;
+        let read_only = rustix::io::fcntl_dupfd_cloexec(read_only, LISTENER + 1)?;
+
+        let Containerd { address, namespace } = &self.containerd;
+        let is_kept = |(name, _): &(OsString, _)| ENVIRONMENT.iter().any(|kept| name == kept);
+        let server = Command::new(format!("/proc/self/fd/{}", read_only.as_raw_fd()))
+            .arg0(&program)
+            .args(["-namespace", namespace, "-id", &self.id, "-address", address])
+            .args(debug.then_some("-debug"))
+            .env_clear()
+            .envs(env::vars_os().filter(is_kept))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .fd_mappings(vec![FdMapping { parent_fd: listener.into(), child_fd: LISTENER }])?
+            .spawn()
+            .context("cannot start the shim's server")?;
+        // Short of memory, the kernel should pick a shim before containerd. It is only a preference.
+        let _ = containerd_shim::cgroup::adjust_oom_score(server.id());
+        Ok(())
+    }
+}
+
+fn socket_path(address: &str) -> &Path {
+    Path::new(address.strip_prefix("unix://").unwrap_or(address))
+}
+
+fn other(error: anyhow::Error) -> containerd_shim::Error {
+    containerd_shim::Error::Other(format!("{error:#}"))
+}
+
+/// Removes the socket at `address` unless a server answers there.
+pub fn remove_if_dead(address: &str) {
+    let path = socket_path(address);
+    if UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+        let _ = fs::remove_file(path);
+    }
+}

@@ -1,0 +1,21 @@
+//! The spec's AppArmor profile. libcontainer asks for it at the next `execve`, and a Wasm task
+//! makes none.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags};
+
+/// Puts this thread under `profile` now. `proc` is a `/proc` in which it appears.
+pub fn enter(proc: BorrowedFd<'_>, profile: &str) -> Result<()> {
+    if profile.is_empty() {
+        return Ok(());
+    }
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    rustix::fs::openat(proc, "thread-self/attr/apparmor/current", flags, Mode::empty())
+        .and_then(|current| {
+            rustix::io::write(current, format!("changeprofile {profile}").as_bytes())
+        })
+        .map(drop)
+        .with_context(|| format!("cannot enter the AppArmor profile {profile}"))
+}

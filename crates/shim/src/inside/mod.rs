@@ -1,0 +1,88 @@
+//! What runs in the container: the parts of [`crate::lifecycle`]'s last two steps.
+
+pub mod apparmor;
+mod descriptors;
+mod guest;
+mod invocation;
+pub mod signals;
+pub mod terminal;
+
+use std::convert::Infallible;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use guest::Guest;
+pub use invocation::Invocation;
+use serde::{Deserialize, Serialize};
+use wasmlsm_confine::files::{Confinement, Program};
+use wasmlsm_policy::{LogMode, Plan};
+
+use crate::channel::Channel;
+
+/// The exit status of a process whose workload could not be started.
+const NOT_STARTED: i32 = 128;
+
+/// What the shim sends. With it come the ruleset and, for Wasm, the code and a pipe to the log.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub plan: Plan,
+    pub confinement: Confinement,
+    /// `None` for Wasm.
+    pub program: Option<Program>,
+}
+
+/// A process that has restricted itself, and what it is to run.
+pub struct Confined {
+    pub workload: Workload,
+    pub invocation: Invocation,
+    pub warnings: Vec<String>,
+}
+
+pub enum Workload {
+    Wasm(Guest),
+    Native(Program),
+}
+
+impl Workload {
+    pub fn prepare(
+        plan: &Plan,
+        confinement: &Confinement,
+        program: Option<Program>,
+        descriptors: impl Iterator<Item = OwnedFd>,
+        invocation: &Invocation,
+    ) -> Result<Self> {
+        match program {
+            Some(program) => Ok(Self::Native(program)),
+            None => Guest::map(plan, confinement, descriptors, invocation).map(Self::Wasm),
+        }
+    }
+}
+
+pub fn warnings_for_stderr(plan: &Plan, confinement: Confinement) -> Vec<String> {
+    if plan.policy().log == LogMode::Stderr { confinement.warnings } else { Vec::new() }
+}
+
+/// Replaces this process by `program`, which inherits stdin, stdout and stderr alone.
+pub fn execute(program: &Program, invocation: &Invocation) -> Result<Infallible> {
+    descriptors::close_on_exec()?;
+    let (name, arguments) = invocation.arguments.split_first().context("there are no arguments")?;
+    let variables = invocation.variables.iter().filter_map(|pair| pair.split_once('='));
+    let error =
+        Command::new(program.path()).arg0(name).args(arguments).env_clear().envs(variables).exec();
+    Err(error).with_context(|| format!("cannot execute {}", program.path().display()))
+}
+
+/// Ends a process whose workload did not start, and tells the shim why.
+pub fn finish(channel: &Channel, outcome: Result<Infallible>) -> ! {
+    let Err(error) = outcome;
+    let _ = channel.report::<()>(Err(&error), &[]);
+    exit(NOT_STARTED)
+}
+
+/// Ends the process without running what the shim, of which it is a copy, has registered.
+fn exit(status: i32) -> ! {
+    // SAFETY: `_exit` has no precondition, and may be called from a signal handler.
+    unsafe { libc::_exit(status) }
+}

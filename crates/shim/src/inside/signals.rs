@@ -1,0 +1,42 @@
+//! As pid 1, a process gets no default action for a signal. A Wasm guest cannot install any, so we do.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use libc::c_int;
+
+/// Those that end a process by default, less the faults that Wasmtime turns into traps, and
+/// SIGPIPE, for which WASI has an error.
+const FATAL: [c_int; 15] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTRAP,
+    libc::SIGABRT,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+    libc::SIGTERM,
+    libc::SIGXCPU,
+    libc::SIGXFSZ,
+    libc::SIGVTALRM,
+    libc::SIGPROF,
+    libc::SIGPWR,
+    libc::SIGSYS,
+];
+
+/// Makes each fatal signal end the process at once, with 128 and its number. `execve` undoes it.
+pub fn exit_on_any() -> Result<()> {
+    extern "C" fn exit(signal: c_int) {
+        super::exit(128 + signal);
+    }
+    for signal in FATAL.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
+        // SAFETY: the handler only calls `_exit`, which is safe in one.
+        if unsafe { libc::signal(signal, exit as extern "C" fn(c_int) as libc::sighandler_t) }
+            == libc::SIG_ERR
+        {
+            return Err(io::Error::last_os_error()).context("cannot handle signals");
+        }
+    }
+    Ok(())
+}

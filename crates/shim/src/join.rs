@@ -1,0 +1,146 @@
+//! Makes a further process in a running container, with all that the spec gave its init.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result};
+use containerd_shimkit::zygote::WireFd;
+use libcontainer::syscall::syscall::create_syscall;
+use libcontainer::{capabilities, seccomp};
+use oci_spec::runtime::{LinuxSeccomp, Process};
+use rustix::fs::Mode;
+use rustix::process::{Gid, Uid};
+use rustix::thread::ThreadNameSpaceType as Kind;
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::{Bundle, as_json};
+use crate::channel::Channel;
+use crate::container::{self, Ends};
+use crate::worker::Job;
+use crate::{inside, lifecycle};
+
+const NAMESPACES: [(&str, Kind); 8] = [
+    ("user", Kind::USER),
+    ("mnt", Kind::MOUNT),
+    ("pid", Kind::PROCESS_ID),
+    ("net", Kind::NETWORK),
+    ("ipc", Kind::INTER_PROCESS_COMMUNICATION),
+    ("uts", Kind::HOST_NAME_AND_NIS_DOMAIN_NAME),
+    ("cgroup", Kind::CONTROL_GROUP),
+    ("time", Kind::TIME),
+];
+
+/// Starts `process` in the namespaces of `init`. The shim then moves it to the task's cgroups.
+#[derive(Serialize, Deserialize)]
+pub struct Join {
+    pub bundle: Bundle,
+    #[serde(with = "as_json")]
+    pub process: Process,
+    pub init: (i32, WireFd<OwnedFd>),
+    pub ends: Ends,
+}
+
+impl Job for Join {
+    type Output = ();
+
+    fn perform(self) -> Result<()> {
+        let Self { bundle, process, init: (pid, pidfd), ends } = self;
+        container::look_users_up_in_files_only()?;
+        // So that the container's processes cannot look into this one.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        // Both need the node's privileges.
+        if let Some(score) = process.oom_score_adj().or(bundle.process()?.oom_score_adj()) {
+            fs::write("/proc/self/oom_score_adj", score.to_string())
+                .context("cannot set the OOM score")?;
+        }
+        for limit in process
+            .rlimits()
+            .as_ref()
+            .or(bundle.process()?.rlimits().as_ref())
+            .into_iter()
+            .flatten()
+        {
+            create_syscall()
+                .set_rlimit(limit)
+                .with_context(|| format!("cannot set {}", limit.typ()))?;
+        }
+
+        let identity = |owner: &str, name| {
+            fs::metadata(format!("/proc/{owner}/ns/{name}")).map(|ns| ns.ino()).ok()
+        };
+        let apart = NAMESPACES
+            .iter()
+            .filter(|(name, _)| identity("self", name) != identity(&pid.to_string(), name));
+        let apart = apart.map(|(_, kind)| *kind).collect();
+        let proc = File::open("/proc")?;
+        rustix::thread::move_into_thread_name_spaces(pidfd.as_fd(), apart)
+            .context("cannot enter the container")?;
+
+        // SAFETY: a worker has one thread, so the child may do all that its parent could.
+        match unsafe { libc::fork() } {
+            -1 => Err(std::io::Error::last_os_error()).context("cannot make a process"),
+            0 => {
+                let channel = Channel::from(ends.channel.into_inner());
+                let stdio = ends.stdio.map(WireFd::into_inner);
+                let confined = become_tenant(&bundle, &process, stdio, proc)
+                    .and_then(|()| lifecycle::confine_self(&channel, &process));
+                let outcome = confined.and_then(|confined| {
+                    channel.report(Ok(()), &[])?;
+                    channel.receive::<()>()?.context("the shim has called it off")?;
+                    lifecycle::run(&channel, confined)
+                });
+                inside::finish(&channel, outcome)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What libcontainer does for init, in its order.
+fn become_tenant(
+    bundle: &Bundle,
+    process: &Process,
+    stdio: [OwnedFd; 3],
+    proc: File,
+) -> Result<()> {
+    rustix::process::setsid()?;
+    let [stdin, stdout, stderr] = stdio;
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(stdout)?;
+    rustix::stdio::dup2_stderr(stderr)?;
+    if let Some(profile) =
+        process.apparmor_profile().as_ref().or(bundle.process()?.apparmor_profile().as_ref())
+    {
+        inside::apparmor::enter(proc.as_fd(), profile)?;
+    }
+    drop(proc);
+
+    let user = process.user();
+    rustix::process::umask(Mode::from_raw_mode(user.umask().unwrap_or(0o022)));
+    let groups: Vec<_> =
+        user.additional_gids().iter().flatten().map(|gid| Gid::from_raw(*gid)).collect();
+    rustix::thread::set_thread_groups(&groups).context("cannot set the groups")?;
+    rustix::thread::set_keep_capabilities(true)?;
+    let (uid, gid) = (Uid::from_raw(user.uid()), Gid::from_raw(user.gid()));
+    rustix::thread::set_thread_res_gid(gid, gid, gid).context("cannot set the group")?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid).context("cannot set the user")?;
+    rustix::thread::set_keep_capabilities(false)?;
+
+    let syscall = create_syscall();
+    capabilities::reset_effective(&*syscall)?;
+    let kept = process.capabilities().as_ref().or(bundle.process()?.capabilities().as_ref());
+    if let Some(kept) = kept {
+        capabilities::drop_privileges(kept, &*syscall).context("cannot drop capabilities")?;
+    }
+    rustix::thread::set_no_new_privs(true)?;
+    bundle.linux()?.seccomp().as_ref().map_or(Ok(()), filter)
+}
+
+fn filter(profile: &LinuxSeccomp) -> Result<()> {
+    anyhow::ensure!(
+        !seccomp::is_notify(profile),
+        "exec is not possible under a seccomp profile with a listener"
+    );
+    seccomp::initialize_seccomp(profile).map(drop).context("cannot apply the seccomp profile")
+}

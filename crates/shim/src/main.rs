@@ -1,0 +1,69 @@
+//! `containerd-shim-wasmlsm-v1`: runs WebAssembly for containerd, under least privilege.
+//!
+//! Start reading at [`lifecycle`], which has the whole order from Create to the first guest code.
+
+mod bundle;
+mod cgroups;
+mod channel;
+mod code;
+mod container;
+mod daemon;
+mod events;
+mod helper;
+mod hooks;
+mod inside;
+mod join;
+mod lifecycle;
+mod node_log;
+mod process;
+mod reaper;
+mod service;
+mod stdio;
+mod task;
+mod teardown;
+mod worker;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use containerd_shim::protos::protobuf::Message;
+use containerd_shim::protos::types::introspection::{RuntimeInfo, RuntimeVersion};
+
+const RUNTIME: &str = "io.containerd.wasmlsm.v1";
+const NAME: &str = env!("CARGO_PKG_NAME");
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<()> {
+    let usage = format!("{NAME} is started by containerd: use `ctr run --runtime {RUNTIME} …`");
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let flags = match containerd_shim::parse(&arguments) {
+        Ok(flags) => flags,
+        Err(error) => bail!("{error}\n{usage}"),
+    };
+    if flags.version {
+        println!("{NAME} {VERSION} (Wasmtime {})", wasmlsm_engine::WASMTIME_VERSION);
+    } else if flags.info {
+        let version = Some(RuntimeVersion { version: VERSION.into(), ..Default::default() });
+        let info =
+            RuntimeInfo { name: RUNTIME.into(), version: version.into(), ..Default::default() };
+        std::io::stdout().write_all(&info.write_to_bytes()?)?;
+    } else if flags.action == code::compile::ACTION {
+        code::compile::main()?;
+    } else if flags.namespace.is_empty() {
+        bail!("{usage}");
+    } else {
+        daemon::run(&flags)?;
+    }
+    Ok(())
+}
