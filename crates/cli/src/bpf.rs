@@ -1,0 +1,56 @@
+//! `wasmlsm bpf`
+
+use anyhow::{Result, anyhow};
+use wasmlsm_confine::bpf::{self, Keep, Version};
+
+use crate::table;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Shows the pinned programs of every version, and how many tasks each has
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Loads and pins all programs now, so that no task has to wait for that
+    Load,
+    /// Detaches the programs, unless tasks are registered with them
+    Unload,
+}
+
+pub fn run(command: &Command) -> Result<()> {
+    anyhow::ensure!(
+        rustix::process::geteuid().is_root(),
+        "only root can see the BPF LSM's programs; run this as root"
+    );
+    match command {
+        Command::Status { json: true } => {
+            anstream::println!("{:#}", serde_json::json!({ "versions": bpf::status()? }));
+            return Ok(());
+        }
+        Command::Status { json: false } => {}
+        Command::Load => {
+            bpf::probe(Keep::Outcome)
+                .map_err(|why| anyhow!("the BPF LSM is not available: {why}"))?;
+            bpf::load()?;
+        }
+        Command::Unload => bpf::unload()?,
+    }
+    let versions = bpf::status()?;
+    if versions.is_empty() {
+        anstream::println!("No program is loaded. The first task that needs them loads them.");
+        return Ok(());
+    }
+    let row = |Version { version, current, families, tasks, .. }| {
+        [
+            version,
+            if current { "this" } else { "another" }.into(),
+            families.join(","),
+            tasks.to_string(),
+        ]
+    };
+    let head = ["VERSION", "BUILD", "HOOKS", "TASKS"].map(String::from);
+    table::print(&Vec::from_iter([head].into_iter().chain(versions.into_iter().map(row))));
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! `wasmlsm doctor`
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use serde::Serialize;
+use wasmlsm_confine::bpf::{self, Keep};
+use wasmlsm_confine::cgroup2::Hierarchy;
+use wasmlsm_confine::landlock;
+use wasmlsm_policy::Support;
+
+use crate::table;
+
+pub const SHIM: &str = "containerd-shim-wasmlsm-v1";
+/// k3s has a containerd of its own, which is not on the PATH.
+const K3S_FOLDER: &str = "/var/lib/rancher/k3s/data/current/bin";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Tasks run, but some rules or images are refused.
+    Warning,
+    /// No task runs.
+    Error,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    found: String,
+    remedy: Option<String>,
+}
+
+/// What was found, and for a problem how bad it is and what to do.
+type Finding = (String, Option<(Status, String)>);
+
+fn problem(status: Status, found: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    (found.into(), Some((status, remedy.into())))
+}
+
+/// A reason from `confine` is a cause and a remedy, with a semicolon between.
+fn explained(status: Status, why: &str) -> Finding {
+    let (found, remedy) = why.rsplit_once("; ").unwrap_or((why, "try again"));
+    problem(status, found, remedy)
+}
+
+/// Returns whether tasks can run.
+pub fn run(args: &Args) -> Result<bool> {
+    let support = Support { landlock: landlock::abi(), bpf: bpf::probe(Keep::Nothing) };
+    let findings = [
+        ("kernel", kernel()),
+        ("landlock", landlock(&support)),
+        ("bpf-lsm", bpf_lsm(&support)),
+        ("cgroups", cgroups()),
+        ("containerd", containerd()),
+        ("shim", shim()),
+    ];
+    let checks = findings.map(|(name, (found, problem))| {
+        let (status, remedy) = problem.unzip();
+        Check { name, status: status.unwrap_or(Status::Ok), found, remedy }
+    });
+    let ok = checks.iter().all(|check| check.status != Status::Error);
+    if args.json {
+        let (abi, bpf) = (support.landlock.ok(), support.bpf.is_ok());
+        anstream::println!(
+            "{:#}",
+            serde_json::json!({ "ok": ok, "landlock_abi": abi, "bpf_lsm": bpf, "checks": checks })
+        );
+        return Ok(ok);
+    }
+    let mut rows = Vec::new();
+    for Check { name, status, found, remedy } in checks {
+        let status = match status {
+            Status::Ok => "ok",
+            Status::Warning => "warning",
+            Status::Error => "error",
+        };
+        rows.push([status.into(), name.into(), found]);
+        rows.extend(
+            remedy.map(|remedy| [String::new(), String::new(), format!("remedy: {remedy}")]),
+        );
+    }
+    table::print(&rows);
+    Ok(ok)
+}
+
+fn kernel() -> Finding {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    match version_in(&release) {
+        Some(version) if version < [5, 19, 0] => {
+            problem(Status::Error, format!("Linux {release}"), "use Linux 5.19 or later")
+        }
+        _ => (format!("Linux {release}"), None),
+    }
+}
+
+fn landlock(support: &Support) -> Finding {
+    match support.usable_landlock() {
+        Ok(abi) => (format!("ABI {abi}"), None),
+        Err(why) => explained(Status::Error, &why),
+    }
+}
+
+fn bpf_lsm(support: &Support) -> Finding {
+    match &support.bpf {
+        Ok(()) => ("it denied the canary".into(), None),
+        Err(why) => explained(Status::Warning, &format!("rules that need it are refused: {why}")),
+    }
+}
+
+fn cgroups() -> Finding {
+    match Hierarchy::find() {
+        Some(Hierarchy::Unified) => ("v2".into(), None),
+        Some(Hierarchy::Hybrid) => ("v1 and v2 (hybrid)".into(), None),
+        None if Path::new("/sys/fs/cgroup/devices").exists() => problem(
+            Status::Warning,
+            "v1 alone, which the BPF LSM cannot use",
+            "boot with `systemd.unified_cgroup_hierarchy=1`",
+        ),
+        None => {
+            problem(Status::Error, "none is mounted", "run `mount -t cgroup2 none /sys/fs/cgroup`")
+        }
+    }
+}
+
+fn containerd() -> Finding {
+    let Some(program) = find("containerd", Some(K3S_FOLDER)) else {
+        return problem(Status::Error, "not on the PATH", "install containerd 1.6 or later");
+    };
+    let said = output(&program, "--version").unwrap_or_default();
+    let Some(version @ [major, minor, patch]) = said.split_whitespace().find_map(version_in) else {
+        return problem(
+            Status::Warning,
+            format!("{} tells no version", program.display()),
+            "install it again",
+        );
+    };
+    let found = format!("{major}.{minor}.{patch} at {}", program.display());
+    match version {
+        _ if version < [1, 6, 0] => problem(Status::Error, found, "use containerd 1.6 or later"),
+        [1, 6, ..25] | [1, 7, ..7] => problem(
+            Status::Warning,
+            format!("{found}, which cannot import Wasm layers"),
+            "use rootfs images, or containerd 1.7.7 or later",
+        ),
+        _ => (found, None),
+    }
+}
+
+fn shim() -> Finding {
+    let Some(program) = find(SHIM, None) else {
+        return problem(
+            Status::Error,
+            format!("{SHIM} is not on the PATH"),
+            "copy it to /usr/local/bin",
+        );
+    };
+    let said = output(&program, "-v").unwrap_or_default();
+    match said.split_whitespace().nth(1) {
+        Some(env!("CARGO_PKG_VERSION")) => (program.display().to_string(), None),
+        Some(other) => problem(
+            Status::Warning,
+            format!("{} is version {other}", program.display()),
+            "install both programs from one release",
+        ),
+        None => problem(
+            Status::Error,
+            format!("{} does not run", program.display()),
+            "install libseccomp and libelf, which it needs",
+        ),
+    }
+}
+
+pub fn find(name: &str, also: Option<&str>) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut places =
+        std::env::split_paths(&path).chain(also.map(PathBuf::from)).map(|folder| folder.join(name));
+    places.find(|file| {
+        file.metadata().is_ok_and(|own| own.is_file() && own.permissions().mode() & 0o111 != 0)
+    })
+}
+
+fn output(program: &Path, flag: &str) -> Option<String> {
+    let output = Command::new(program).arg(flag).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// The numbers of `v1.6.20~ds1` or `6.1.0-13-amd64`.
+fn version_in(word: &str) -> Option<[u32; 3]> {
+    let mut numbers = word
+        .trim_start_matches('v')
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|part| part.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)])
+}

@@ -1,0 +1,49 @@
+//! `wasmlsm explain`
+
+use anyhow::Result;
+use wasmlsm_confine::bpf::{self, Keep};
+use wasmlsm_confine::landlock;
+use wasmlsm_policy::{Assignment, Plan, Support, Workload};
+
+use crate::input::Input;
+use crate::table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    input: Input,
+    /// For a native entrypoint, not a Wasm guest
+    #[arg(long)]
+    native: bool,
+}
+
+/// Returns whether this node can enforce every rule.
+pub fn run(args: &Args) -> Result<bool> {
+    let policy = args.input.policy()?;
+    let bpf =
+        if policy.wants_bpf() { bpf::probe(Keep::Nothing) } else { Err("it is not in use".into()) };
+    let workload = if args.native { Workload::Native } else { Workload::Wasm };
+    let assignments =
+        Plan::explain(&policy, workload, &Support { landlock: landlock::abi(), bpf })?;
+    if assignments.is_empty() {
+        anstream::println!("There is no rule, so the task gets no file and no network.");
+        return Ok(true);
+    }
+
+    let mut rows = vec![["KEY", "RULE", "RIGHTS", "ENFORCED BY"].map(String::from)];
+    let mut refusals = Vec::new();
+    for Assignment { key, rule, rights, layers } in assignments {
+        let layers = layers
+            .map(|layers| layers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "));
+        let layers = layers.unwrap_or_else(|why| {
+            refusals.push(format!("`{key}={rule}` cannot be enforced: {why}"));
+            "nothing: the task is refused".into()
+        });
+        rows.push([key.into(), rule, rights, layers]);
+    }
+    table::print(&rows);
+    for refusal in &refusals {
+        anstream::eprintln!("error: {refusal}");
+    }
+    Ok(refusals.is_empty())
+}
