@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# What the scripts in this folder share.
+set -euo pipefail
+
+repo=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
+target=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
+# shellcheck disable=SC2034
+tools=$target/tools
+
+die() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+as_root() {
+    if [ "$EUID" = 0 ]; then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
+}
+
+# Installs those of the named packages that are missing.
+need_packages() {
+    local missing=() package
+    for package; do
+        [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} = 0 ] && return
+    echo "Installing ${missing[*]}"
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_build_packages() {
+    command -v cargo >/dev/null || die "Rust is missing: install it with rustup"
+    need_packages build-essential clang libelf-dev libprotobuf-dev libseccomp-dev pkg-config \
+        protobuf-compiler zlib1g-dev
+}
+
+# Every build has the same members and targets, so that dependencies are compiled only once.
+cargo_all() {
+    cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
+}

@@ -1,0 +1,95 @@
+//! Builds the programs of `test/guests` into `target/guests`.
+
+use std::error::Error;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use wasi_preview1_component_adapter_provider as adapters;
+use wasmlsm_e2e::paths;
+use wit_bindgen_core::wit_parser::Resolve;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const WASI: [&str; 2] = ["clang", "--target=wasm32-wasi"];
+const COMMON: [&str; 2] = ["main.c", "files.c"];
+
+fn main() -> Result<()> {
+    let out = paths::guests();
+    fs::create_dir_all(&out)?;
+    let native = ["linux.c", "ipc.c", "sockets_linux.c"];
+    compile(
+        &["cc", "-static", "-D_GNU_SOURCE"],
+        &[&COMMON[..], &native].concat(),
+        &out.join("probe"),
+    )?;
+    compile(&WASI, &COMMON, &out.join("probe.wasm"))?;
+    let sources = [&COMMON[..], &["sockets_wasi.c"]].concat();
+    component(
+        "client",
+        &WASI,
+        &sources,
+        adapters::WASI_SNAPSHOT_PREVIEW1_COMMAND_ADAPTER,
+        &out.join("component.wasm"),
+    )
+}
+
+fn compile(compiler: &[&str], sources: &[&str], program: &Path) -> Result<()> {
+    let status = Command::new(compiler[0])
+        .args(&compiler[1..])
+        .args(["-O1", "-Wall", "-Werror", "-I"])
+        .arg(paths::guests())
+        .args(sources)
+        .arg("-o")
+        .arg(program)
+        .current_dir(paths::repository().join("test/guests"))
+        .status()?;
+    if status.success() {
+        Ok(())
+    } else {
+        Err(format!("cannot build {}", program.display()).into())
+    }
+}
+
+fn component(
+    world: &str,
+    compiler: &[&str],
+    sources: &[&str],
+    adapter: &[u8],
+    program: &Path,
+) -> Result<()> {
+    let mut resolve = Resolve::default();
+    resolve.push_dir(wasi_interfaces()?)?;
+    let package = resolve.push_file(paths::repository().join("test/guests/worlds.wit"))?;
+    let world = resolve.select_world(&[package], Some(world))?;
+    let mut files = wit_bindgen_core::Files::default();
+    wit_bindgen_c::Opts::default().build().generate(&mut resolve, world, &mut files)?;
+    let mut bindings = Vec::new();
+    for (name, contents) in files.iter() {
+        let path = paths::guests().join(name);
+        fs::write(&path, contents)?;
+        bindings.extend((!name.ends_with(".h")).then(|| path.display().to_string()));
+    }
+    let bindings: Vec<_> = bindings.iter().map(String::as_str).collect();
+    compile(compiler, &[sources, &bindings].concat(), program)?;
+    let encoder =
+        wit_component::ComponentEncoder::default().validate(true).module(&fs::read(program)?)?;
+    Ok(fs::write(program, encoder.adapter("wasi_snapshot_preview1", adapter)?.encode()?)?)
+}
+
+/// The WIT files that come with Wasmtime.
+fn wasi_interfaces() -> Result<PathBuf> {
+    let listing = Command::new(env!("CARGO"))
+        .args(["metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"])
+        .current_dir(paths::repository())
+        .output()?;
+    let listing: serde_json::Value = serde_json::from_slice(&listing.stdout)?;
+    let package = listing["packages"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .find(|own| own["name"] == "wasmtime-wasi-http");
+    let manifest =
+        package.and_then(|own| own["manifest_path"].as_str()).ok_or("no wasmtime-wasi-http")?;
+    Ok(Path::new(manifest).with_file_name("wit"))
+}

@@ -1,0 +1,15 @@
+//! What the end-to-end tests share. They drive real clients, on a node that `hack/isolate` or
+//! `hack/vm` has made for them, and fail anywhere else.
+
+pub mod image;
+pub mod node;
+pub mod paths;
+mod run;
+mod session;
+mod task;
+mod tree;
+
+pub use run::{Outcome, command, eventually, must, run};
+pub use session::Session;
+pub use task::{Guest, RUNTIME, Task};
+pub use tree::Tree;

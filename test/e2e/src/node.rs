@@ -1,0 +1,166 @@
+//! The node: its containerd, what is stated about its kernel, and what tasks leave on it.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Once;
+
+use rustix::process::{Pid, Signal};
+
+use crate::image::Image;
+use crate::{eventually, must, paths, run};
+
+/// The image with every program of `target/guests` in `/`.
+pub const PROBES: &str = "test.example/probes:1";
+/// The shim's code cache.
+pub const CACHE: &str = "/var/cache/wasmlsm";
+/// containerd's log, and so the shims'.
+pub const LOG: &str = "/var/log/containerd.log";
+/// containerd's configuration.
+pub const CONFIG: &str = "/etc/containerd/config.toml";
+const PID_FILE: &str = "/run/containerd.pid";
+
+fn stated(name: &str) -> String {
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run these tests with hack/test"))
+}
+
+/// The Landlock ABI that the kernel is stated to have.
+pub fn landlock_abi() -> u32 {
+    stated("WASMLSM_TEST_ABI").parse().expect("a number")
+}
+
+/// Whether the kernel is stated to have a working BPF LSM.
+pub fn has_bpf() -> bool {
+    stated("WASMLSM_TEST_BPF").parse().expect("true or false")
+}
+
+/// The major version of the containerd under test.
+pub fn containerd_version() -> u32 {
+    stated("WASMLSM_TEST_CONTAINERD").parse().expect("1 or 2")
+}
+
+pub(crate) fn search_path() -> OsString {
+    let containerd = paths::tool(&format!("containerd{}/usr/bin", containerd_version()));
+    std::env::join_paths([paths::programs(), containerd, "/usr/sbin".into(), "/usr/bin".into()])
+        .expect("no colon")
+}
+
+/// Fails unless this is a node that the tests may do with as they like.
+pub fn require_own() {
+    stated("WASMLSM_OWN_NODE");
+}
+
+/// Makes sure that containerd runs and has [`PROBES`].
+pub fn ready() {
+    static READY: Once = Once::new();
+    READY.call_once(|| {
+        require_own();
+        if !Path::new(PID_FILE).exists() {
+            fs::create_dir_all("/etc/containerd").unwrap();
+            if !Path::new(CONFIG).exists() {
+                fs::write(
+                    CONFIG,
+                    "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n",
+                )
+                .unwrap();
+            }
+            start_containerd();
+            Image::of_guests(PROBES, "/probe.wasm").import();
+        }
+    });
+}
+
+/// Starts a daemon that ends with the node, and returns its pid.
+pub fn spawn_daemon(command: &mut Command, log: &str) -> u32 {
+    require_own();
+    let log = File::options().create(true).append(true).open(log).unwrap();
+    let command = command.env("PATH", search_path()).stdin(Stdio::null());
+    let mut daemon =
+        command.stdout(log.try_clone().unwrap()).stderr(log).spawn().expect("the daemon starts");
+    let pid = daemon.id();
+    std::thread::spawn(move || daemon.wait());
+    pid
+}
+
+fn start_containerd() {
+    fs::write(PID_FILE, spawn_daemon(&mut Command::new("containerd"), LOG).to_string()).unwrap();
+    eventually("containerd answers", || {
+        Path::new("/run/containerd/containerd.sock").exists() && run(["ctr", "version"]).status == 0
+    });
+}
+
+/// Kills containerd, and starts it again.
+pub fn restart_containerd() {
+    kill(fs::read_to_string(PID_FILE).unwrap().parse().unwrap());
+    start_containerd();
+}
+
+/// Kills a process of this node, and waits until it is gone.
+pub fn kill(pid: i32) {
+    require_own();
+    rustix::process::kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    eventually("the process is gone", || !Path::new(&format!("/proc/{pid}")).exists());
+}
+
+/// A field of `/proc/PID/status`.
+pub fn status_of(pid: impl std::fmt::Display, field: &str) -> String {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .expect(field)
+        .trim()
+        .into()
+}
+
+/// The mounts, cgroups, processes and files of tasks and their shims.
+pub fn remains() -> BTreeSet<String> {
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+    let mounts = mounts.lines().filter(|line| line.contains("/run/containerd/")).map(String::from);
+    let processes = fs::read_dir("/proc").unwrap().filter_map(|entry| {
+        let process = entry.ok()?.path();
+        let name = fs::read_to_string(process.join("comm")).ok()?;
+        let is_ours = ["containerd-shim", "youki", "wasmlsm", "probe"]
+            .iter()
+            .any(|own| name.starts_with(own));
+        is_ours.then(|| format!("{} {name}", process.display()))
+    });
+    // Namespaces' own folders stay, as they do after runc.
+    let cgroups =
+        run("find /sys/fs/cgroup -type d ( -name task-* -o -name wasmlsm-compile-* )".split(' '))
+            .stdout;
+    let files =
+        run("find /run/containerd ( -path */task-* -o -path */s/* ) -print".split(' ')).stdout;
+    let unfinished = run(["find", CACHE, "-name", "*.new"]).stdout;
+    let found = [cgroups, files, unfinished].concat();
+    mounts.chain(processes).chain(found.lines().map(String::from)).collect()
+}
+
+/// Waits until no task has left anything.
+#[track_caller]
+pub fn assert_clean() {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
+    while !remains().is_empty() && std::time::Instant::now() < deadline {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    assert_eq!(remains(), BTreeSet::new());
+}
+
+/// The entries of the code cache.
+pub fn cache_entries() -> BTreeSet<String> {
+    run(["find", CACHE, "-name", "code", "-printf", "%p %i %T@\n"])
+        .stdout
+        .lines()
+        .map(String::from)
+        .collect()
+}
+
+/// What `wasmlsm bpf status` says.
+pub fn bpf_status() -> Vec<serde_json::Value> {
+    let status: serde_json::Value =
+        serde_json::from_str(&must("wasmlsm bpf status --json")).unwrap();
+    status["versions"].as_array().unwrap().clone()
+}

@@ -1,0 +1,163 @@
+// What only a native program can try: on files, on itself and on the kernel.
+#include "probe.h"
+
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define APPEND_OVERRIDE 0x20
+#define RANDOM_ENTROPY_COUNT 0x80045200
+
+// Waits for a child whose exit status is an errno.
+static int outcome_of(pid_t child) {
+    int status;
+    if (child < 0 || waitpid(child, &status, 0) < 0)
+        return -1;
+    errno = WEXITSTATUS(status);
+    return status ? -1 : 0;
+}
+
+// Runs another probe.
+OPERATION(execute) {
+    pid_t child = fork();
+    if (!child) {
+        execl(first, first, "exit 0", NULL);
+        _exit(errno);
+    }
+    return outcome_of(child);
+}
+
+// PATH p|s|c|b [MAJOR:MINOR]
+OPERATION(mknod) {
+    unsigned major = 1, minor = 3;
+    sscanf(third, "%u:%u", &major, &minor);
+    mode_t type = *second == 'p'   ? S_IFIFO
+                  : *second == 's' ? S_IFSOCK
+                  : *second == 'c' ? S_IFCHR
+                                   : S_IFBLK;
+    return mknod(first, type | 0666, makedev(major, minor));
+}
+
+OPERATION(chmod) {
+    return chmod(first, 0777);
+}
+
+// On a random device.
+OPERATION(ioctl) {
+    int bits, device = open(first, O_RDONLY);
+    return device < 0 ? -1 : ioctl(device, RANDOM_ENTROPY_COUNT, &bits);
+}
+
+// Opens a file to append, and then tries to change what is in it.
+OPERATION(tamper) {
+    int file = open(first, O_RDWR | O_APPEND);
+    struct iovec text = {"X", 1};
+    if (file < 0)
+        return SHOW("unopened");
+    if (!strcmp(second, "fcntl"))
+        return fcntl(file, F_SETFL, 0);
+    if (!strcmp(second, "ftruncate"))
+        return ftruncate(file, 0);
+    if (!strcmp(second, "punch"))
+        return fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1);
+    if (!strcmp(second, "mmap"))
+        return mmap(NULL, 1, PROT_READ, MAP_SHARED, file, 0) == MAP_FAILED ? -1 : 0;
+    return pwritev2(file, &text, 1, 0, APPEND_OVERRIDE);
+}
+
+OPERATION(id) {
+    gid_t groups[8] = {0};
+    int count = getgroups(8, groups);
+    return SHOW("%d:%d+%d", getuid(), getgid(), count ? groups[count - 1] : -1);
+}
+
+OPERATION(cwd) {
+    return getcwd(shown, sizeof(shown)) ? 0 : -1;
+}
+
+OPERATION(nofile) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) ?: SHOW("%ld", limit.rlim_cur);
+}
+
+// Shows how many descriptors are open.
+OPERATION(descriptors) {
+    int count = 0;
+    for (int descriptor = 0; descriptor < 1024; descriptor++)
+        count += fcntl(descriptor, F_GETFD) >= 0;
+    return SHOW("%d", count);
+}
+
+OPERATION(winsize) {
+    struct winsize size;
+    return ioctl(0, TIOCGWINSZ, &size) ?: SHOW("%dx%d", size.ws_col, size.ws_row);
+}
+
+// Shows the lower half of the permitted set.
+OPERATION(capabilities) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2];
+    return syscall(SYS_capget, &header, sets) ?: SHOW("%x", sets[0].permitted);
+}
+
+// A call that the default seccomp profiles refuse, and that needs no capability.
+OPERATION(keyctl) {
+    return syscall(SYS_keyctl, 0, -2, 1) < 0 && errno != ENOKEY ? -1 : 0;
+}
+
+OPERATION(io_uring) {
+    char parameters[120] = {0};
+    return closing(syscall(SYS_io_uring_setup, 1, parameters));
+}
+
+// Makes an array map.
+OPERATION(bpf) {
+    unsigned attributes[8] = {2, 4, 4, 1};
+    return closing(syscall(SYS_bpf, 0, attributes, sizeof(attributes)));
+}
+
+// What is not a module fails in another way than what is forbidden.
+OPERATION(load_module) {
+    return syscall(SYS_init_module, shown, sizeof(shown), "") && errno != ENOEXEC ? -1 : 0;
+}
+
+OPERATION(mount) {
+    return mount("none", first, "tmpfs", 0, NULL);
+}
+
+OPERATION(unmount) {
+    return umount2(first, MNT_DETACH);
+}
+
+OPERATION(remount) {
+    unsigned long long writable[4] = {0, MS_RDONLY};
+    return mount(NULL, first, NULL, MS_REMOUNT | MS_BIND, NULL) &&
+                   syscall(SYS_mount_setattr, AT_FDCWD, first, 0, writable, sizeof(writable))
+               ? -1
+               : 0;
+}
+
+OPERATION(unshare) {
+    pid_t child = fork();
+    if (!child)
+        _exit(unshare(strcmp(first, "user") ? CLONE_NEWNS : CLONE_NEWUSER) ? errno : 0);
+    return outcome_of(child);
+}
+
+// Leaves a child behind, and shows its pid.
+OPERATION(fork) {
+    pid_t child = fork();
+    while (!child)
+        pause();
+    return child < 0 ? -1 : SHOW("%d", child);
+}
