@@ -164,7 +164,7 @@ int BPF_PROG(on_rmdir, const struct path *folder) {
 
 SEC("lsm/path_link")
 int BPF_PROG(on_link, struct dentry *old, const struct path *folder) {
-    __u32 wanted = to_make(old->d_inode->i_mode);
+    __u32 wanted = to_make(BPF_CORE_READ(old, d_inode, i_mode));
     if (BPF_CORE_READ(old, d_parent) != BPF_CORE_READ(folder, dentry))
         wanted |= RIGHT_REFER;
     return refuse_if(limits_of_path(folder) & wanted);
@@ -176,7 +176,7 @@ int BPF_PROG(on_rename, const struct path *from, struct dentry *old, const struc
     __u32 limits = limits_of_path(from);
     if (!limits)
         return 0;
-    __u32 moved = old->d_inode->i_mode;
+    __u32 moved = BPF_CORE_READ(old, d_inode, i_mode);
     __u32 replaced = BPF_CORE_READ(new, d_inode, i_mode);
     __u32 wanted = to_remove(moved) | to_make(moved);
     if (replaced)

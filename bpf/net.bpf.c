@@ -93,7 +93,7 @@ static __always_inline int judge(struct net_policy *policy, enum operation opera
 }
 
 static __always_inline bool is_ip(struct sock *sock) {
-    __u16 family = sock->__sk_common.skc_family;
+    __u16 family = sock ? sock->__sk_common.skc_family : AF_UNSPEC;
     return family == AF_INET || family == AF_INET6;
 }
 
@@ -134,10 +134,11 @@ int BPF_PROG(on_bind, struct socket *socket, void *name, int length) {
 SEC("lsm/socket_sendmsg")
 int BPF_PROG(on_sendmsg, struct socket *socket, struct msghdr *message) {
     void *name = message->msg_name;
-    if (!name)
+    struct sock *sock = socket->sk;
+    if (!name || !sock)
         return 0;
     // TCP ignores the address, unless Fast Open makes a connect() of this.
-    if (socket->sk->sk_protocol == IPPROTO_TCP && !(message->msg_flags & MSG_FASTOPEN))
+    if (sock->sk_protocol == IPPROTO_TCP && !(message->msg_flags & MSG_FASTOPEN))
         return 0;
     return judge_named(SEND, socket, name, message->msg_namelen);
 }

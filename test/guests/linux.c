@@ -2,6 +2,7 @@
 #include "probe.h"
 
 #include <fcntl.h>
+#include <linux/bpf.h>
 #include <linux/capability.h>
 #include <sched.h>
 #include <sys/ioctl.h>
@@ -160,4 +161,17 @@ OPERATION(fork) {
     while (!child)
         pause();
     return child < 0 ? -1 : SHOW("%d", child);
+}
+
+// Loads a program that does nothing, and shows the id that the kernel gave it.
+OPERATION(next_program) {
+    struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV}, {.code = BPF_JMP | BPF_EXIT}};
+    union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER,
+                           .insn_cnt = 2,
+                           .insns = (unsigned long)code,
+                           .license = (unsigned long)""};
+    struct bpf_prog_info facts = {0};
+    union bpf_attr ask = {.info = {syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load)),
+                                   sizeof(facts), (unsigned long)&facts}};
+    return syscall(SYS_bpf, BPF_OBJ_GET_INFO_BY_FD, &ask, sizeof(ask)) ?: SHOW("%u", facts.id);
 }

@@ -1,10 +1,17 @@
 //! The capabilities that a task gives up on top of what its spec says.
 
 use rustix::thread::CapabilitySet;
-use wasmlsm_policy::Plan;
+use wasmlsm_policy::{Plan, Workload};
 
 use crate::Result;
 use crate::error::Doing;
+
+/// Those that make a difference to some WASI call.
+const FOR_WASI: CapabilitySet = CapabilitySet::DAC_OVERRIDE
+    .union(CapabilitySet::DAC_READ_SEARCH)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::NET_BIND_SERVICE);
 
 /// Drops what the plan does not keep. With `no_new_privs` set, no `execve` brings it back.
 pub fn limit(plan: &Plan) -> Result<()> {
@@ -13,6 +20,15 @@ pub fn limit(plan: &Plan) -> Result<()> {
     if !plan.every_socket() {
         // With it, a source route sends a packet elsewhere than the address that was judged.
         kept -= CapabilitySet::NET_RAW;
+    }
+    if plan.workload() == Workload::Wasm {
+        kept &= FOR_WASI;
+    }
+    // `execve` would leave a user other than root only the ambient ones, and a Wasm task makes none.
+    if !rustix::process::geteuid().is_root() {
+        let is_ambient =
+            |own: &CapabilitySet| rustix::thread::capability_is_in_ambient_set(*own) == Ok(true);
+        kept = kept.iter_names().map(|(_, own)| own).filter(is_ambient).collect();
     }
     let mut sets = rustix::thread::capabilities(None).doing("read the capabilities")?;
     if sets.effective.contains(CapabilitySet::SETPCAP) {

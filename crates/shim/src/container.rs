@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -21,7 +21,7 @@ use crate::bundle::Bundle;
 use crate::channel::Channel;
 use crate::inside::{self, Confined};
 use crate::worker::Job;
-use crate::{hooks, lifecycle};
+use crate::{complaints, hooks, lifecycle};
 
 /// What a new process starts with.
 #[derive(Serialize, Deserialize)]
@@ -52,7 +52,7 @@ impl Job for Build {
             Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
         let builder =
             builder.with_executor(Callbacks(Rc::new(init))).as_init(path).with_systemd(systemd);
-        hooks::quoting_stderr(|| builder.build().map(drop).map_err(|error| causes(&error)))
+        complaints::quoted(|| builder.build().map(drop).map_err(|error| causes(&error)))
             .context("cannot build the container")
     }
 }
@@ -66,7 +66,7 @@ impl Job for Start {
 
     fn perform(self) -> Result<()> {
         let state = Bundle::own_folder(&self.0.path).join("state").join(&self.0.id);
-        hooks::quoting_stderr(|| Container::load(state)?.start().map_err(|error| causes(&error)))
+        complaints::quoted(|| Container::load(state)?.start().map_err(|error| causes(&error)))
             .context("cannot start the container")
     }
 }
@@ -110,8 +110,13 @@ struct Callbacks(Rc<Init>);
 impl Executor for Callbacks {
     fn validate(&self, _spec: &Spec) -> Result<(), ExecutorValidationError> {
         let Init { bundle, channel, confined } = &*self.0;
-        let outcome =
-            bundle.process().and_then(|process| lifecycle::confine_self(channel, process));
+        complaints::stop();
+        let outcome = bundle.process().and_then(|process| {
+            if let Some(profile) = process.apparmor_profile() {
+                inside::apparmor::enter(std::fs::File::open("/proc")?.as_fd(), profile)?;
+            }
+            lifecycle::confine_self(channel, process)
+        });
         let _ = channel.report(outcome.as_ref().map(drop), &[]);
         let failed =
             |error: anyhow::Error| ExecutorValidationError::ArgValidationError(error.to_string());

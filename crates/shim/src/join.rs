@@ -45,22 +45,17 @@ impl Job for Join {
     type Output = ();
 
     fn perform(self) -> Result<()> {
-        let Self { bundle, process, init: (pid, pidfd), ends } = self;
+        let Self { bundle, mut process, init: (pid, pidfd), ends } = self;
+        inherit(&mut process, bundle.process()?);
         container::look_users_up_in_files_only()?;
         // So that the container's processes cannot look into this one.
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         // Both need the node's privileges.
-        if let Some(score) = process.oom_score_adj().or(bundle.process()?.oom_score_adj()) {
+        if let Some(score) = process.oom_score_adj() {
             fs::write("/proc/self/oom_score_adj", score.to_string())
                 .context("cannot set the OOM score")?;
         }
-        for limit in process
-            .rlimits()
-            .as_ref()
-            .or(bundle.process()?.rlimits().as_ref())
-            .into_iter()
-            .flatten()
-        {
+        for limit in process.rlimits().iter().flatten() {
             create_syscall()
                 .set_rlimit(limit)
                 .with_context(|| format!("cannot set {}", limit.typ()))?;
@@ -97,6 +92,16 @@ impl Job for Join {
     }
 }
 
+/// What the request leaves out is as for init.
+fn inherit(process: &mut Process, init: &Process) {
+    process.set_capabilities(process.capabilities().clone().or(init.capabilities().clone()));
+    process.set_rlimits(process.rlimits().clone().or(init.rlimits().clone()));
+    process.set_apparmor_profile(
+        process.apparmor_profile().clone().or(init.apparmor_profile().clone()),
+    );
+    process.set_oom_score_adj(process.oom_score_adj().or(init.oom_score_adj()));
+}
+
 /// What libcontainer does for init, in its order.
 fn become_tenant(
     bundle: &Bundle,
@@ -109,9 +114,7 @@ fn become_tenant(
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
-    if let Some(profile) =
-        process.apparmor_profile().as_ref().or(bundle.process()?.apparmor_profile().as_ref())
-    {
+    if let Some(profile) = process.apparmor_profile() {
         inside::apparmor::enter(proc.as_fd(), profile)?;
     }
     drop(proc);
@@ -129,8 +132,7 @@ fn become_tenant(
 
     let syscall = create_syscall();
     capabilities::reset_effective(&*syscall)?;
-    let kept = process.capabilities().as_ref().or(bundle.process()?.capabilities().as_ref());
-    if let Some(kept) = kept {
+    if let Some(kept) = process.capabilities() {
         capabilities::drop_privileges(kept, &*syscall).context("cannot drop capabilities")?;
     }
     rustix::thread::set_no_new_privs(true)?;

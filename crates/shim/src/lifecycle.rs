@@ -156,6 +156,7 @@ fn equip(
 
 /// 5. In the new process, which has the spec's user, capabilities and seccomp profile.
 pub fn confine_self(channel: &Channel, process: &Process) -> Result<Confined> {
+    inside::privileges::empty_omitted_sets(process)?;
     inside::signals::exit_on_any()?;
     let invocation = Invocation::of(process)?.with_home(process.user().uid());
     let terminal = inside::terminal::open_if_asked(process)?;

@@ -6,6 +6,7 @@ mod bundle;
 mod cgroups;
 mod channel;
 mod code;
+mod complaints;
 mod container;
 mod daemon;
 mod events;

@@ -55,7 +55,7 @@ impl Image {
         image
     }
 
-    /// One Wasm layer, behind an index that also names a platform that was never pulled.
+    /// One Wasm layer, behind an index that has another platform first.
     pub fn behind_index(name: &str, module: &[u8]) -> Self {
         let mut image = Self::new(name);
         let layer =
@@ -66,8 +66,8 @@ impl Image {
         });
         image.manifest(&format!("{OCI}.config.v1+json"), &config, &layer);
         let wasm = image.top.clone();
-        let other = json!({ "os": "linux", "architecture": "s390x", "rootfs": { "type": "layers", "diff_ids": [] } });
         let empty = image.blob(&format!("{OCI}.layer.v1.tar"), &[0; 1024]);
+        let other = json!({ "os": "linux", "architecture": "s390x", "rootfs": { "type": "layers", "diff_ids": [empty["digest"]] } });
         image.manifest(&format!("{OCI}.config.v1+json"), &other, &empty);
         let kind = format!("{OCI}.index.v1+json");
         let index =

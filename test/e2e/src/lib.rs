@@ -1,6 +1,7 @@
 //! What the end-to-end tests share. They drive real clients, on a node that `hack/isolate` or
 //! `hack/vm` has made for them, and fail anywhere else.
 
+mod dice;
 pub mod image;
 pub mod node;
 pub mod paths;
@@ -9,6 +10,7 @@ mod session;
 mod task;
 mod tree;
 
+pub use dice::Dice;
 pub use run::{Outcome, command, eventually, must, run};
 pub use session::Session;
 pub use task::{Guest, RUNTIME, Task};

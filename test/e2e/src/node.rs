@@ -85,16 +85,22 @@ pub fn spawn_daemon(command: &mut Command, log: &str) -> u32 {
     pid
 }
 
-fn start_containerd() {
+/// Starts containerd, and waits until it answers.
+pub fn start_containerd() {
     fs::write(PID_FILE, spawn_daemon(&mut Command::new("containerd"), LOG).to_string()).unwrap();
     eventually("containerd answers", || {
         Path::new("/run/containerd/containerd.sock").exists() && run(["ctr", "version"]).status == 0
     });
 }
 
+/// Kills containerd.
+pub fn stop_containerd() {
+    kill(fs::read_to_string(PID_FILE).unwrap().parse().unwrap());
+}
+
 /// Kills containerd, and starts it again.
 pub fn restart_containerd() {
-    kill(fs::read_to_string(PID_FILE).unwrap().parse().unwrap());
+    stop_containerd();
     start_containerd();
 }
 

@@ -156,7 +156,8 @@ impl Pins {
                 Some(path)
             },
         );
-        let links = links.map_err(with_causes).doing(&action)?;
+        let hint = "(`WASMLSM_BPF_DEBUG=1 wasmlsm bpf load` shows why)";
+        let links = links.map_err(with_causes).doing(&format!("{action} {hint}"))?;
         fs::create_dir_all(&staged).doing(&action)?;
         for (name, mut link) in links {
             link.pin(staged.join(name)).map_err(with_causes).doing(&action)?;

@@ -246,9 +246,10 @@ impl FileGate {
         Err(error)
     }
 
-    /// Takes note of how a call that had `pass` ended.
-    pub(super) fn ended(&mut self, pass: &Pass, outcome: Outcome) {
-        let Some(path) = &pass.path else { return };
+    /// Takes note of how a call that had `pass` ended, and returns a better error if it has one.
+    pub(super) fn ended(&mut self, pass: &Pass, outcome: Outcome) -> Result<(), ErrorCode> {
+        let Some(path) = &pass.path else { return Ok(()) };
+        let what = || format!("{} {}", pass.verb, RulePath::of(path));
         match (outcome, &pass.moves_to) {
             (Outcome::Done, Some(to)) => {
                 for held in self.paths.values_mut() {
@@ -258,21 +259,35 @@ impl FileGate {
                 }
             }
             (Outcome::Refused, _) => self.gate.reporter.denied(
-                &format!("{} {}", pass.verb, RulePath::of(path)),
-                "the file rules allow it, so check its owner and mode, whether its volume is \
-                 read-only, whether it was replaced after the task started, and `dev-deny`",
+                &what(),
+                "the file rules allow it, so check its owner and mode, whether it was replaced \
+                 after the task started, and `dev-deny`",
             ),
+            (Outcome::Unexplained, _) if is_read_only(path) => {
+                self.gate
+                    .reporter
+                    .denied(&what(), "the file rules allow it, but it is mounted read-only");
+                return Err(ErrorCode::ReadOnly);
+            }
             _ => {}
         }
+        Ok(())
     }
+}
+
+fn is_read_only(path: &Path) -> bool {
+    let mount = path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
+    mount.is_some_and(|mount| mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
 }
 
 /// How a call ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Outcome {
     Done,
-    /// The kernel said `EACCES` or `EROFS`.
+    /// The kernel said `EACCES`.
     Refused,
+    /// An I/O error, which is what Wasmtime makes of `EROFS` too.
+    Unexplained,
     Failed,
 }
 

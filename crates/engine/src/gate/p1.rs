@@ -40,8 +40,7 @@ macro_rules! guard {
                 Err(code) => return Ok(Errno::from(code) as i32),
             };
             let errno = wasi::$name(&mut host.wasi, &mut memory, $($arg),*).await?;
-            host.files.ended(&pass, outcome(errno));
-            Ok(errno)
+            Ok(host.files.ended(&pass, outcome(errno)).map_or_else(|code| Errno::from(code) as i32, |()| errno))
         })
     };
 }
@@ -88,7 +87,9 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
                 None => Errno::Notcapable as i32,
             },
         };
-        host.files.ended(&pass, outcome(errno));
+        if let Err(code) = host.files.ended(&pass, outcome(errno)) {
+            return Ok(Errno::from(code) as i32);
+        }
         if errno == SUCCESS {
             host.files.opened(memory.read(GuestPtr::new(id(out)))?, pass.path);
         }
@@ -154,7 +155,8 @@ fn open_request(lookup: i32, how: i32, rights: i64, flags: i32) -> Open {
 fn outcome(errno: i32) -> Outcome {
     match Errno::try_from(errno) {
         Ok(Errno::Success) => Outcome::Done,
-        Ok(Errno::Acces | Errno::Rofs) => Outcome::Refused,
+        Ok(Errno::Acces) => Outcome::Refused,
+        Ok(Errno::Io) => Outcome::Unexplained,
         _ => Outcome::Failed,
     }
 }

@@ -4,6 +4,7 @@ pub mod apparmor;
 mod descriptors;
 mod guest;
 mod invocation;
+pub mod privileges;
 pub mod signals;
 pub mod terminal;
 

@@ -25,7 +25,7 @@ macro_rules! guarded {
             let $files = &self.files;
             let pass = $verdict?;
             let result = self.filesystem().$name($($arg),*).await;
-            self.files.ended(&pass, outcome(&result));
+            self.files.ended(&pass, outcome(&result))?;
             result
         }
     )*};
@@ -34,7 +34,8 @@ macro_rules! guarded {
 fn outcome<T>(result: &FsResult<T>) -> Outcome {
     match result.as_ref().map_err(FsError::downcast_ref) {
         Ok(_) => Outcome::Done,
-        Err(Some(ErrorCode::Access | ErrorCode::ReadOnly)) => Outcome::Refused,
+        Err(Some(ErrorCode::Access)) => Outcome::Refused,
+        Err(Some(ErrorCode::Io)) => Outcome::Unexplained,
         Err(_) => Outcome::Failed,
     }
 }
@@ -89,7 +90,7 @@ impl HostDescriptor for ComponentHost {
             None => self.filesystem().open_at(fd, lookup, path, how, flags).await,
             Some(file) => file.map_err(FsError::from).and_then(|file| Ok(self.table.push(file)?)),
         };
-        self.files.ended(&pass, outcome(&result));
+        self.files.ended(&pass, outcome(&result))?;
         result.inspect(|opened| self.files.opened(opened.rep(), pass.path))
     }
 

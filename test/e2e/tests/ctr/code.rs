@@ -1,0 +1,158 @@
+//! The forms of a workload, and the code cache.
+
+use std::fs;
+
+use wasmlsm_e2e::image::Image;
+use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, paths, run};
+
+fn packed(module: &std::path::Path, name: &str, flags: &str) -> String {
+    node::ready();
+    let name = format!("test.example/{name}:1");
+    must(format!("wasmlsm pack {} -t {name} -o /run/packed.tar {flags}", module.display()).trim());
+    must("ctr image import --all-platforms /run/packed.tar");
+    name
+}
+
+/// With containerd 1.6, which cannot import a Wasm layer, the test is of the rootfs form alone.
+fn forms() -> &'static [(&'static str, &'static str)] {
+    let both = &[("", ""), ("--layer", "--platform wasip1/wasm")];
+    &both[..node::containerd_version() as usize]
+}
+
+#[test]
+fn a_packed_module_or_component_runs_confined_in_each_form() {
+    let data = Tree::new("a=1 b=2");
+    for (form, platform) in forms() {
+        for guest in Guest::WASM {
+            let name = format!("{guest:?}{form}").to_lowercase();
+            let image = packed(&paths::guests().join(&guest.path()[1..]), &name, form);
+            let task = Task::new(guest).image(&image).flags(platform).mount(data.root(), "/data");
+            task.with("fs-allow", "/data/a:R")
+                .start()
+                .expect("read /data/a -> ok 1 \n read /data/b -> denied");
+        }
+    }
+    if node::containerd_version() > 1 {
+        Image::behind_index(
+            "test.example/index:1",
+            &fs::read(paths::guests().join("probe.wasm")).unwrap(),
+        )
+        .import();
+        let task =
+            Task::of("/app.wasm").image("test.example/index:1").flags("--platform wasip1/wasm");
+        assert_eq!(task.run(&["say hi"]).ok(), "ok hi");
+    }
+}
+
+#[test]
+fn a_text_module_runs_and_so_does_a_function_named_after_a_hash_sign() {
+    let data = Tree::new("a=text");
+    fs::copy(paths::repository().join("test/guests/cat.wat"), data.path("cat.wat")).unwrap();
+    let exits = r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32))) (memory (export "memory") 1)
+        (func (export "_start") (call $exit (i32.const 3))) (func (export "other") (call $exit (i32.const 4))))"#;
+    fs::write(data.path("exits.wat"), exits).unwrap();
+    let task =
+        |entrypoint| Task::of(entrypoint).mount(data.root(), "/data").with("fs-allow", "/data/a:R");
+    assert_eq!(task("/data/cat.wat").run(&["/data/a"]).ok(), "text");
+    assert_eq!(task("/data/exits.wat").run(&[]).status, 3);
+    assert_eq!(task("exits.wat#other").flags("--cwd /data").run(&[]).status, 4);
+}
+
+#[test]
+fn a_start_function_runs_only_after_start_and_under_the_rules() {
+    let data = Tree::new("a=text b=secret");
+    let text = fs::read_to_string(paths::repository().join("test/guests/cat.wat")).unwrap();
+    let text = text.replace(
+        r#"(func (export "_start")"#,
+        r#"(start $main) (func (export "_start")) (func $main"#,
+    );
+    fs::write(data.path("start.wat"), text).unwrap();
+    let outcome = Task::of("/data/start.wat")
+        .mount(data.root(), "/data")
+        .with("fs-allow", "/data/a:R")
+        .run(&["/data/a", "/data/b"]);
+    assert_eq!(outcome.fails("denied reading /data/b").stdout, "text");
+}
+
+#[test]
+fn code_is_cached_by_its_bytes_whatever_the_image_or_the_file() {
+    let data = Tree::new("");
+    let exits = |status| {
+        let text = format!(
+            r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+            (memory (export "memory") 1) (func (export "_start") (call $exit (i32.const {status}))))"#
+        );
+        fs::write(data.path("app.wasm"), wat::parse_str(text).unwrap()).unwrap();
+        Task::of("/data/app.wasm").mount(data.root(), "/data")
+    };
+    let before = node::cache_entries().len();
+    assert_eq!(exits(41).run(&[]).status, 41);
+    assert_eq!(exits(42).run(&[]).status, 42);
+    let entries = node::cache_entries();
+    assert_eq!(entries.len(), before + 2);
+
+    for (form, platform) in forms() {
+        let image = packed(&data.path("app.wasm"), &format!("cached{form}"), form);
+        assert_eq!(Task::of("/app.wasm").image(&image).flags(platform).run(&[]).status, 42);
+    }
+    assert_eq!(node::cache_entries(), entries);
+}
+
+#[test]
+fn many_tasks_that_need_the_same_new_code_all_get_it() {
+    let data = Tree::new("");
+    fs::write(data.path("app.wat"), r#"(module (func (export "_start")) (func (export "raced")))"#)
+        .unwrap();
+    let before = node::cache_entries().len();
+    let lines =
+        [(); 5].map(|()| Task::of("/data/app.wat").mount(data.root(), "/data").command_line(&[]));
+    for running in lines.map(|line| std::thread::spawn(|| run(line))) {
+        running.join().unwrap().ok();
+    }
+    assert_eq!(node::cache_entries().len(), before + 1);
+}
+
+/// `hack/test` leaves this out of the emulated machines, in which the compile would take too long.
+#[test]
+fn esbuild_is_confined_and_so_is_its_compile() {
+    let data = Tree::new("secret.ts=1 out/");
+    fs::write(data.path("in.ts"), "const answer: number = 6 * 7; console.log(answer)").unwrap();
+    let module = paths::tool("esbuild/esbuild.wasm");
+    let task = |(form, platform): (&str, &str)| {
+        let task = Task::of("/esbuild.wasm")
+            .image(&packed(&module, &format!("esbuild{form}"), form))
+            .flags(platform);
+        task.mount(data.root(), "/data")
+            .with("fs-allow", "/data:RDir; /data/in.ts:R; /data/out:rw; /:RDir")
+    };
+    let line = task(forms()[0]).command_line(&["--version"]);
+    let first = std::thread::spawn(|| run(line));
+    let mut compiler = String::new();
+    eventually("the compiler is at work", || {
+        compiler = run(["pgrep", "-x", "wasmlsm-compile"]).stdout.trim().into();
+        !compiler.is_empty() && node::status_of(&compiler, "Threads") != "1"
+    });
+    assert!(node::status_of(&compiler, "Uid").starts_with("65534"));
+    assert_eq!(
+        [node::status_of(&compiler, "Seccomp"), node::status_of(&compiler, "CapPrm")],
+        ["2", "0000000000000000"]
+    );
+    assert!(
+        fs::read_to_string(format!("/proc/{compiler}/cgroup"))
+            .unwrap()
+            .contains("/wasmlsm-compile-0")
+    );
+    assert_eq!(first.join().unwrap().ok(), "0.27.2");
+
+    let entries = node::cache_entries();
+    for form in forms() {
+        task(*form).run(&["/data/in.ts", "--minify", "--outfile=/data/out/in.js"]).ok();
+        assert_eq!(data.read("out/in.js"), "const answer=42;console.log(42);\n");
+        fs::remove_file(data.path("out/in.js")).unwrap();
+        task(*form).run(&["/data/secret.ts"]).fails("wasmlsm: denied reading /data/secret.ts");
+        task(*form)
+            .run(&["/data/in.ts", "--outfile=/data/in.js"])
+            .fails("wasmlsm: denied creating /data/in.js");
+    }
+    assert_eq!(node::cache_entries(), entries);
+}

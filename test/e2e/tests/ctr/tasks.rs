@@ -1,0 +1,164 @@
+//! The task service.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use wasmlsm_e2e::{Guest, RUNTIME, Task, command, eventually, must, node, run};
+
+#[test]
+fn sigterm_ends_a_spinning_a_sleeping_and_a_blocked_guest_with_143() {
+    for guest in Guest::WASM {
+        for (operation, state) in [("spin", "R"), ("sleep 1000", "S"), ("", "S")] {
+            let mut probe = Task::new(guest).start();
+            let pid = probe.pid();
+            if !operation.is_empty() {
+                probe.tell(operation);
+            }
+            eventually("it is at it", || node::status_of(pid, "State").starts_with(state));
+            must(&format!("ctr task kill {}", probe.id));
+            assert_eq!(probe.wait().status, 143, "{guest:?} {operation}");
+        }
+    }
+}
+
+#[test]
+fn other_signals_give_128_and_their_number() {
+    for (signal, status) in [("INT", 130), ("KILL", 137), ("40", 168)] {
+        let probe = Task::new(Guest::Module).start();
+        must(&format!("ctr task kill -s {signal} {}", probe.id));
+        assert_eq!(probe.wait().status, status);
+    }
+}
+
+#[test]
+fn stdout_and_stderr_stay_apart_and_the_end_of_stdin_arrives() {
+    for guest in Guest::ALL {
+        let mut probe = Task::new(guest).start();
+        probe.expect("warn problem -> ok");
+        probe.tell("say last");
+        let outcome = probe.close();
+        assert_eq!((outcome.ok(), &*outcome.stderr), ("ok last", "problem\n"));
+    }
+    node::assert_clean();
+}
+
+#[test]
+fn all_of_a_large_output_arrives() {
+    let word = format!("say {}", "x".repeat(4000));
+    assert_eq!(Task::new(Guest::Module).run(&[&*word; 200]).stdout.len(), 200 * 4004);
+}
+
+#[test]
+fn events_come_in_order_with_the_pid_from_create_on() {
+    let task = Task::new(Guest::Module);
+    let mut listener = command(["ctr", "events"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(listener.stdout.take().unwrap()).lines().map(Result::unwrap);
+    // Until it has subscribed, events are lost.
+    let (subscribed, waiting) = std::sync::mpsc::channel::<()>();
+    let prodding = std::thread::spawn(move || {
+        while waiting.try_recv().is_err() {
+            must("ctr namespace label default prod=1");
+        }
+    });
+    lines.next().unwrap();
+    subscribed.send(()).unwrap();
+    prodding.join().unwrap();
+
+    let mut probe = task.start();
+    let pid = probe.pid();
+    probe.tell("exit 9");
+    probe.wait();
+    let events: Vec<_> =
+        lines.filter(|line| line.contains(" /tasks/") && line.contains(&task.id)).take(4).collect();
+    for (event, topic) in events.iter().zip(["create", "start", "exit", "delete"]) {
+        assert!(
+            event.contains(&format!("/tasks/{topic} "))
+                && event.contains(&format!("\"pid\":{pid}")),
+            "{events:#?}"
+        );
+    }
+    assert!(events[2].contains("\"exit_status\":9"));
+    must(&format!("kill {}", listener.id()));
+    listener.wait().unwrap();
+}
+
+#[test]
+fn pids_and_stats_are_those_of_the_task() {
+    let mut probe = Task::new(Guest::Native).flags("--memory-limit 268435456").start();
+    probe.expect("fork -> ok \n eat 32 -> ok");
+    let listed = must(&format!("ctr task ps {}", probe.id));
+    assert!(listed.lines().count() == 3 && listed.contains(&probe.pid().to_string()), "{listed}");
+
+    let stats: serde_json::Value =
+        serde_json::from_str(&must(&format!("ctr task metrics --format json {}", probe.id)))
+            .unwrap();
+    let either = |v1: &str, v2: &str| {
+        stats.pointer(v1).or(stats.pointer(v2)).and_then(|own| own.as_u64()).expect(v1)
+    };
+    assert!(
+        (32 << 20..64 << 20).contains(&either("/memory/usage/usage", "/memory/usage")),
+        "{stats}"
+    );
+    assert_eq!(either("/memory/usage/limit", "/memory/usage_limit"), 256 << 20);
+    assert_eq!(either("/pids/current", "/pids/current"), 2);
+    assert!(either("/cpu/usage/total", "/cpu/usage_usec") > 0);
+}
+
+#[test]
+fn the_containers_of_a_pod_share_one_shim_and_keep_their_own_rules() {
+    let member = |rules| {
+        Task::new(Guest::Module)
+            .annotation("io.kubernetes.cri.sandbox-id", "pod")
+            .with("fs-allow", rules)
+    };
+    let (mut first, mut second) = (member("/probe:R").start(), member("/probe.wasm:R").start());
+    assert_eq!(node::status_of(first.pid(), "PPid"), node::status_of(second.pid(), "PPid"));
+    first.expect("open /probe -> ok \n open /probe.wasm -> denied").tell("exit 3");
+    assert_eq!(first.wait().status, 3);
+    second.expect("open /probe -> denied \n open /probe.wasm -> ok");
+    second.finish().ok();
+    node::assert_clean();
+}
+
+#[test]
+fn without_a_pid_namespace_what_init_leaves_behind_ends_with_it() {
+    let mut probe = Task::new(Guest::Native).flags("--with-ns pid:/proc/1/ns/pid").start();
+    probe.expect("fork -> ok");
+    probe.finish().ok();
+    node::assert_clean();
+}
+
+#[test]
+fn the_shim_tells_its_version_and_its_runtime_info() {
+    node::ready();
+    assert!(
+        must("containerd-shim-wasmlsm-v1 -v")
+            .starts_with(concat!("containerd-shim-wasmlsm-v1 ", env!("CARGO_PKG_VERSION")))
+    );
+    run(["containerd-shim-wasmlsm-v1"]).fails("is started by containerd");
+    let asked = if node::containerd_version() > 1 {
+        format!("ctr plugins inspect-runtime --runtime {RUNTIME}")
+    } else {
+        "containerd-shim-wasmlsm-v1 -info".into()
+    };
+    let info = must(&asked);
+    assert!(info.contains(RUNTIME) && info.contains(env!("CARGO_PKG_VERSION")), "{info}");
+}
+
+#[test]
+fn the_kernel_is_the_one_that_was_stated() {
+    let report: serde_json::Value = serde_json::from_str(&must("wasmlsm doctor --json")).unwrap();
+    assert_eq!(
+        (&report["landlock_abi"], &report["bpf_lsm"]),
+        (&node::landlock_abi().into(), &node::has_bpf().into()),
+        "{report:#}"
+    );
+    let containerd = report["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == "containerd")
+        .unwrap();
+    let wanted = if node::containerd_version() > 1 { "2." } else { "1.6." };
+    assert!(containerd["found"].as_str().unwrap().starts_with(wanted), "{containerd}");
+}

@@ -1,0 +1,15 @@
+//! The BPF LSM, through `ctr`, on a kernel that has it. Native probes show that the kernel denies.
+
+mod files;
+mod guard;
+mod ipc;
+mod network;
+mod pins;
+
+use wasmlsm_e2e::{Guest, Task, node};
+
+/// A task on a node that is stated to have the BPF LSM.
+fn task(guest: Guest) -> Task {
+    assert!(node::has_bpf(), "these tests need a kernel with the BPF LSM: run them with hack/test");
+    Task::new(guest)
+}

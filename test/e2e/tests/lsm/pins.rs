@@ -1,0 +1,179 @@
+//! The programs' life on the node.
+
+use std::fs;
+
+use wasmlsm_confine::bpf::{self, Registration};
+use wasmlsm_e2e::{Guest, Task, must, node, run};
+use wasmlsm_policy::{Plan, Policy, Support, Workload};
+
+use crate::task;
+
+const PINS: &str = "/sys/fs/bpf/wasmlsm";
+
+/// A task with an entry in every map.
+fn everywhere() -> Task {
+    let task = task(Guest::Native)
+        .with("policy-inline", "name: web")
+        .with("ipc-deny", "mq")
+        .with("dev-deny", "random");
+    task.with("fs-deny", "/probe.wasm:R").with("net-allow", "connect tcp 10.0.0.1:1")
+}
+
+fn entries() -> u64 {
+    let maps = node::bpf_status()
+        .into_iter()
+        .flat_map(|version| version["entries"].as_object().unwrap().clone());
+    maps.map(|(_, count)| count.as_u64().unwrap()).sum()
+}
+
+fn start_afresh() {
+    node::ready();
+    must("wasmlsm bpf unload");
+    assert!(!fs::exists(PINS).unwrap());
+}
+
+/// The kernel numbers programs in the order that they are loaded. This loads one to find out.
+fn programs_ever_loaded() -> u32 {
+    wasmlsm_e2e::Session::on_the_node().value("next_program").parse().unwrap()
+}
+
+#[test]
+fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_tasks() {
+    start_afresh();
+    task(Guest::Native).with("fs-allow", "/:ro").run(&["exit 0"]).ok();
+    assert!(node::bpf_status().is_empty());
+
+    let mut probe = task(Guest::Native).with("dev-deny", "random").start();
+    let status = &node::bpf_status()[0];
+    assert_eq!(
+        (&status["families"], &status["tasks"]),
+        (&serde_json::json!(["file", "guard", "net"]), &1.into())
+    );
+    run(["wasmlsm", "bpf", "unload"]).fails("1 registered task(s) would lose their rules");
+    probe.expect("open /dev/urandom -> denied");
+    probe.finish().ok();
+
+    assert!(must("wasmlsm bpf load").contains("file,guard,ipc,net"));
+    start_afresh();
+}
+
+#[test]
+fn twenty_first_tasks_at_once_load_the_programs_once() {
+    let loads_of = |tasks: usize| {
+        start_afresh();
+        let before = programs_ever_loaded();
+        let lines = (0..tasks).map(|_| everywhere().command_line(&["open /dev/urandom"]));
+        for running in lines.map(|line| std::thread::spawn(|| run(line))).collect::<Vec<_>>() {
+            assert_eq!(running.join().unwrap().ok(), "EACCES");
+        }
+        programs_ever_loaded() - before
+    };
+    let alone = loads_of(1);
+    let before = programs_ever_loaded();
+    everywhere().run(&["exit 0"]).ok();
+    // Each task has a program of libcontainer's, for its devices.
+    let each = programs_ever_loaded() - before - 1;
+    assert!(alone > 40);
+    assert_eq!(loads_of(20), alone + 19 * each);
+}
+
+#[test]
+fn two_hundred_tasks_leave_the_maps_empty() {
+    let mut probe = everywhere().start();
+    probe.expect("sysv_get msg 1 create -> ok");
+    assert_eq!(entries(), 7);
+    probe.finish().ok();
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                (0..100).for_each(|_| {
+                    assert_eq!(everywhere().run(&["open /dev/urandom"]).ok(), "EACCES")
+                })
+            });
+        }
+    });
+    assert_eq!(entries(), 0);
+    node::assert_clean();
+}
+
+#[test]
+fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
+    let task = task(Guest::Native).with("dev-deny", "random");
+    let detached = task
+        .command_line(&["sleep 1000"])
+        .into_iter()
+        .map(|word| if word == "--rm" { "--detach".into() } else { word });
+    run(detached).ok();
+    // What is in the task's cgroup has its rules, and this one can still be asked.
+    let mut probe = wasmlsm_e2e::Session::on_the_node();
+    fs::write(format!("/sys/fs/cgroup/default/{}/cgroup.procs", task.id), probe.value("pid"))
+        .unwrap();
+    let init = fs::read_to_string(format!(
+        "/run/containerd/io.containerd.runtime.v2.task/default/{}/wasmlsm/init.pid",
+        task.id
+    ))
+    .unwrap();
+    let table = "open /dev/urandom -> denied \n open /dev/zero -> ok";
+
+    node::restart_containerd();
+    assert!(must("ctr task list").contains("RUNNING"));
+    probe.expect(table);
+
+    // With containerd away, nobody cleans up after the shim.
+    node::stop_containerd();
+    node::kill(node::status_of(&init, "PPid").parse().unwrap());
+    probe.expect(table);
+    node::start_containerd();
+    must(&format!("ctr container delete {}", task.id));
+    node::assert_clean();
+    assert_eq!(entries(), 0);
+}
+
+#[test]
+fn a_newer_shim_works_beside_the_pins_of_an_older_ones_tasks() {
+    start_afresh();
+    let mut old = task(Guest::Native).with("dev-deny", "random").start();
+    fs::rename(format!("{PINS}/{}", bpf::version()), format!("{PINS}/v-older")).unwrap();
+    // A build whose canary is denied by another's programs still loads its own.
+    let mut new = task(Guest::Native).with("dev-deny", "null").start();
+    old.expect("open /dev/urandom -> denied \n open /dev/zero -> ok");
+    new.expect("open /dev/urandom -> ok \n open /dev/zero -> denied");
+    let tasks = || {
+        node::bpf_status()
+            .iter()
+            .map(|version| version["tasks"].as_u64().unwrap())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(tasks(), [1, 1]);
+    old.finish().ok();
+    assert_eq!(tasks(), [1, 0]);
+    new.expect("open /dev/zero -> denied");
+}
+
+#[test]
+fn a_full_map_refuses_a_task_until_dead_cgroups_are_collected() {
+    use std::os::unix::fs::MetadataExt;
+    start_afresh();
+    let policy = Policy::from_annotations([("wasmlsm.io/bpf", "required")], None).unwrap();
+    let plan =
+        Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) }).unwrap();
+    let group = |number| format!("/sys/fs/cgroup/filler-{number}");
+    let mut count = 0;
+    loop {
+        fs::create_dir(group(count)).unwrap();
+        let cgroup = fs::metadata(group(count)).unwrap().ino();
+        count += 1;
+        if bpf::register(Registration { cgroup, plan: &plan, mount_limits: &[], scope: "" })
+            .is_err()
+        {
+            break;
+        }
+    }
+    assert_eq!(count, 4097);
+    task(Guest::Native).with("bpf", "required").refused("it is full, with 4096 entries");
+    task(Guest::Native).run(&["exit 0"]).ok();
+
+    (0..count).for_each(|number| fs::remove_dir(group(number)).unwrap());
+    let _probe = task(Guest::Native).with("bpf", "required").start();
+    assert_eq!(entries(), 1);
+}
