@@ -163,7 +163,7 @@ fn shim() -> Finding {
         return problem(
             Status::Error,
             format!("{SHIM} is not on the PATH"),
-            "copy it to /usr/local/bin",
+            "run `wasmlsm install --target containerd`",
         );
     };
     let said = output(&program, "-v").unwrap_or_default();

@@ -17,7 +17,7 @@ const COMMON: [&str; 2] = ["main.c", "files.c"];
 fn main() -> Result<()> {
     let out = paths::guests();
     fs::create_dir_all(&out)?;
-    let native = ["linux.c", "ipc.c", "sockets_linux.c"];
+    let native = ["cost.c", "linux.c", "ipc.c", "sockets_linux.c"];
     compile(
         &["cc", "-static", "-D_GNU_SOURCE"],
         &[&COMMON[..], &native].concat(),

@@ -3,9 +3,9 @@
 use std::fs;
 
 use wasmlsm_e2e::image::Image;
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, paths, run};
+use wasmlsm_e2e::{Guest, Task, Tree, must, node, paths, run};
 
-fn packed(module: &std::path::Path, name: &str, flags: &str) -> String {
+pub fn packed(module: &std::path::Path, name: &str, flags: &str) -> String {
     node::ready();
     let name = format!("test.example/{name}:1");
     must(format!("wasmlsm pack {} -t {name} -o /run/packed.tar {flags}", module.display()).trim());
@@ -14,7 +14,7 @@ fn packed(module: &std::path::Path, name: &str, flags: &str) -> String {
 }
 
 /// With containerd 1.6, which cannot import a Wasm layer, the test is of the rootfs form alone.
-fn forms() -> &'static [(&'static str, &'static str)] {
+pub fn forms() -> &'static [(&'static str, &'static str)] {
     let both = &[("", ""), ("--layer", "--platform wasip1/wasm")];
     &both[..node::containerd_version() as usize]
 }
@@ -110,49 +110,4 @@ fn many_tasks_that_need_the_same_new_code_all_get_it() {
         running.join().unwrap().ok();
     }
     assert_eq!(node::cache_entries().len(), before + 1);
-}
-
-/// `hack/test` leaves this out of the emulated machines, in which the compile would take too long.
-#[test]
-fn esbuild_is_confined_and_so_is_its_compile() {
-    let data = Tree::new("secret.ts=1 out/");
-    fs::write(data.path("in.ts"), "const answer: number = 6 * 7; console.log(answer)").unwrap();
-    let module = paths::tool("esbuild/esbuild.wasm");
-    let task = |(form, platform): (&str, &str)| {
-        let task = Task::of("/esbuild.wasm")
-            .image(&packed(&module, &format!("esbuild{form}"), form))
-            .flags(platform);
-        task.mount(data.root(), "/data")
-            .with("fs-allow", "/data:RDir; /data/in.ts:R; /data/out:rw; /:RDir")
-    };
-    let line = task(forms()[0]).command_line(&["--version"]);
-    let first = std::thread::spawn(|| run(line));
-    let mut compiler = String::new();
-    eventually("the compiler is at work", || {
-        compiler = run(["pgrep", "-x", "wasmlsm-compile"]).stdout.trim().into();
-        !compiler.is_empty() && node::status_of(&compiler, "Threads") != "1"
-    });
-    assert!(node::status_of(&compiler, "Uid").starts_with("65534"));
-    assert_eq!(
-        [node::status_of(&compiler, "Seccomp"), node::status_of(&compiler, "CapPrm")],
-        ["2", "0000000000000000"]
-    );
-    assert!(
-        fs::read_to_string(format!("/proc/{compiler}/cgroup"))
-            .unwrap()
-            .contains("/wasmlsm-compile-0")
-    );
-    assert_eq!(first.join().unwrap().ok(), "0.27.2");
-
-    let entries = node::cache_entries();
-    for form in forms() {
-        task(*form).run(&["/data/in.ts", "--minify", "--outfile=/data/out/in.js"]).ok();
-        assert_eq!(data.read("out/in.js"), "const answer=42;console.log(42);\n");
-        fs::remove_file(data.path("out/in.js")).unwrap();
-        task(*form).run(&["/data/secret.ts"]).fails("wasmlsm: denied reading /data/secret.ts");
-        task(*form)
-            .run(&["/data/in.ts", "--outfile=/data/in.js"])
-            .fails("wasmlsm: denied creating /data/in.js");
-    }
-    assert_eq!(node::cache_entries(), entries);
 }

@@ -9,6 +9,7 @@ mod messages;
 mod network;
 mod ordinary;
 mod rights;
+mod slow;
 mod tasks;
 
 use wasmlsm_e2e::{Guest, Task, Tree};

@@ -1,0 +1,60 @@
+use crate::{folder, wasmlsm};
+
+#[test]
+fn a_good_document_or_annotation_is_counted() {
+    let files =
+        folder(&[("p.toml", "[allow]\nfs = ['/a:ro', '/b:rw']\n[deny]\nnet = ['bind any *:*']")]);
+    assert_eq!(wasmlsm(files.path(), &["check", "p.toml"]).ok(), "ok: 2 allow and 1 deny rules\n");
+    let given =
+        ["check", "--annotation", "wasmlsm.io/fs-allow=/a:R;/b:R", "net-allow=bind tcp *:80"];
+    assert_eq!(wasmlsm(files.path(), &given).ok(), "ok: 3 allow and 0 deny rules\n");
+}
+
+#[test]
+fn every_error_is_underlined_at_its_place() {
+    let files = folder(&[("p.yaml", "allow:\n  fs: [\"/a:ro\", \"/b:Wrte\"]\ndney: {}\n")]);
+    wasmlsm(files.path(), &["check", "p.yaml"])
+        .fails("p.yaml:2:21")
+        .fails("2 |   fs: [\"/a:ro\", \"/b:Wrte\"]\n  |                     ^^^^\n")
+        .fails("did you mean `write`?")
+        .fails("did you mean `deny`?");
+    wasmlsm(files.path(), &["check", "-a", "fs-allow=/a:RW"]).fails("1 | /a:RW\n  |    ^^\n");
+}
+
+#[test]
+fn what_is_not_a_policy_is_an_error() {
+    let files = folder(&[("empty.yaml", "")]);
+    for (arguments, message) in [
+        (&["absent.yaml"][..], "cannot read absent.yaml: No such file"),
+        (&["."], "Is a directory"),
+        (&["/dev/zero"], "too large"),
+        (&["empty.yaml"], "the document is empty"),
+        (&["-a", "fs-allow"], "write KEY=VALUE"),
+        (&["-a", "wasmlsm.oi/fs-allow=/a:R"], "is not an annotation of wasmlsm"),
+        (&["-a", "fs-allow=/a:R", "-a", "fs-allow=/b:R"], "given twice"),
+    ] {
+        wasmlsm(files.path(), &[&["check"], arguments].concat()).fails(message);
+    }
+}
+
+#[test]
+fn explain_shows_the_rights_and_layers_of_each_rule_and_fails_for_one_with_no_layer() {
+    let files = folder(&[]);
+    let explain = |more: &[&str]| {
+        wasmlsm(
+            files.path(),
+            &[&["explain", "-a", "fs-allow=/a:ro", "-a", "bpf=off"], more].concat(),
+        )
+    };
+    let table =
+        "KEY       RULE   RIGHTS  ENFORCED BY\nfs-allow  /a:ro  R,RDir  gate, Landlock, mounts\n";
+    assert_eq!(explain(&[]).ok(), table);
+    assert_eq!(explain(&["--native"]).ok(), table.replace("gate, ", ""));
+    let refused = explain(&["-a", "dev-deny=random"]);
+    assert!(
+        refused
+            .fails("`dev-deny=random` cannot be enforced")
+            .stdout
+            .contains("nothing: the task is refused")
+    );
+}

@@ -1,0 +1,32 @@
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{folder, run};
+
+fn check_named<'a>(report: &'a Value, name: &str) -> &'a Value {
+    report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap()
+}
+
+#[test]
+fn each_problem_comes_with_its_remedy() {
+    let path = folder(&[]);
+    let doctor = |flags: &[&str]| {
+        run(Command::new(env!("CARGO_BIN_EXE_wasmlsm"))
+            .arg("doctor")
+            .args(flags)
+            .env("PATH", path.path()))
+    };
+    let said = doctor(&["--json"]);
+    let report: Value = serde_json::from_str(&said.stdout).unwrap();
+    assert_eq!((said.status, &report["ok"]), (1, &false.into()));
+    assert_eq!(check_named(&report, "shim")["status"], "error");
+    for check in report["checks"].as_array().unwrap() {
+        assert_eq!(check["status"] == "ok", check["remedy"].is_null(), "{check}");
+    }
+    assert!(doctor(&[]).stdout.contains("remedy: run `wasmlsm install"));
+
+    symlink("/bin/false", path.path().join("containerd-shim-wasmlsm-v1")).unwrap();
+    assert!(doctor(&[]).stdout.contains("does not run"));
+}

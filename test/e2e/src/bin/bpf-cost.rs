@@ -1,0 +1,65 @@
+//! Prints what the BPF LSM adds to a call. `hack/bpf-cost` runs it where time counts instructions.
+
+use std::error::Error;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+use std::time::Instant;
+
+use wasmlsm_confine::bpf::{self, Registration};
+use wasmlsm_e2e::{Session, node, paths};
+use wasmlsm_policy::{Plan, Policy, Rights, Support, Workload};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const CALLS: [&str; 3] = ["open", "connect", "send"];
+
+/// Registers a new cgroup, and returns it with the nanoseconds that that took.
+fn register(
+    name: &str,
+    annotations: &[(&str, &str)],
+    mount_limits: &[(u64, Rights)],
+) -> Result<(String, u128)> {
+    let policy = Policy::from_annotations(annotations.iter().copied(), None)?;
+    let plan = Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) })?;
+    let group = format!("/sys/fs/cgroup/{name}");
+    fs::create_dir(&group)?;
+    let cgroup = fs::metadata(&group)?.ino();
+    let start = Instant::now();
+    bpf::register(Registration { cgroup, plan: &plan, mount_limits, scope: "" })?;
+    Ok((group, start.elapsed().as_nanos()))
+}
+
+fn main() -> Result<()> {
+    node::require_own();
+    let mut probe = Session::new("probe", Command::new(paths::guests().join("probe")), || ());
+    let pid = probe.value("pid");
+    let mut measure =
+        || CALLS.map(|call| probe.value(&format!("cost {call}")).parse::<f64>().expect("a number"));
+    let bare = measure();
+    let mut row = |name: &str| {
+        let cells = measure()
+            .into_iter()
+            .zip(bare)
+            .map(|(cost, bare)| format!("{cost} ({:+.1}%)", (cost / bare - 1.0) * 100.0));
+        println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
+    };
+    println!("| Caller | open and close | connect | send |\n|---|---|---|---|");
+    row("No program loaded");
+
+    let rules: String = (1..=10).map(|host| format!("connect any 127.0.0.{host}:9;")).collect();
+    let network = ("wasmlsm.io/net-allow", &*rules);
+    register("network", &[network], &[])?;
+    row("Another task, while some task has network rules");
+    let files = [network, ("wasmlsm.io/dev-deny", "random")];
+    register("files", &files, &[])?;
+    row("Another task, while some task has file or device denies too");
+    let all = [files[0], files[1], ("wasmlsm.io/ipc-deny", "sysv")];
+    register("first", &all, &[])?;
+    row("Another task, with every family attached");
+    let (group, spent) = register("all", &all, &[(0, Rights::READ)])?;
+    fs::write(format!("{group}/cgroup.procs"), pid)?;
+    row("A task with ten network rules and one of each other kind");
+    println!("\nRegistering that task: {spent}");
+    Ok(())
+}
