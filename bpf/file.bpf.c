@@ -109,8 +109,9 @@ int BPF_PROG(on_fcntl, struct file *file, unsigned int command, unsigned long fl
 SEC("lsm/mmap_file")
 int BPF_PROG(on_mmap, struct file *file, unsigned long asked, unsigned long protection,
              unsigned long flags) {
-    // The protection is no guide, since mprotect() can change it.
-    if (!file || !(flags & MAP_SHARED) || !(file->f_mode & FMODE_WRITE))
+    // The protection is no guide, since mprotect() can change it. There may be no file, of which
+    // only a probing read is safe, and gives 0.
+    if (!(flags & MAP_SHARED) || !(BPF_CORE_READ(file, f_mode) & FMODE_WRITE))
         return 0;
     return refuse_if(limits_of_file(file) & RIGHT_WRITE);
 }

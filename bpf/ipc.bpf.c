@@ -80,7 +80,8 @@ SEC("lsm/task_kill")
 int BPF_PROG(on_kill, struct task_struct *target, void *info, int signal, void *on_behalf_of) {
     __u64 other = cgroup_of(target);
     // With credentials, the kernel is the sender, and the current task has nothing to do with it.
-    if (on_behalf_of || other == bpf_get_current_cgroup_id() || comes_from_the_node(other))
+    if (address_of(on_behalf_of) || other == bpf_get_current_cgroup_id() ||
+        comes_from_the_node(other))
         return 0;
     return judge(other, IPC_SIGNAL, signal ? 1ULL << ((signal - 1) & 63) : 0);
 }
@@ -184,7 +185,7 @@ int BPF_PROG(on_sysv_use, __u64 object) {
     }                                                                                              \
     SEC("lsm/" #kind "_" #control)                                                                 \
     int BPF_PROG(on_##control, __u64 object) {                                                     \
-        return object ? judge_use(object, IPC_SYSV) : 0;                                           \
+        return address_of((void *)object) ? judge_use(object, IPC_SYSV) : 0;                       \
     }                                                                                              \
     SEC("lsm/" #kind "_free_security")                                                             \
     int BPF_PROG(on_##kind##_free, __u64 object) {                                                 \

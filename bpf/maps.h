@@ -31,6 +31,14 @@ static __always_inline void *own_entry(void *map) {
     return bpf_map_lookup_elem(map, &cgroup);
 }
 
+// The verifier believes that no argument of a hook is null, and removes a test for that. This gives
+// the address as a number that it knows nothing about.
+static __always_inline __u64 address_of(const void *argument) {
+    __u64 address = 0;
+    bpf_probe_read_kernel(&address, sizeof(address), &argument);
+    return address;
+}
+
 enum net_flag {
     NET_DENY = 1 << 0,
     NET_CONNECT = 1 << 1,

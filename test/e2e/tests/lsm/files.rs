@@ -154,7 +154,8 @@ fn append_adds_at_the_end_and_nothing_changes_what_is_there() {
                  tamper /data/log noappend -> ENOTSUP
                  read_truncating /data/log -> denied
                  tamper /data/free fcntl -> ok
-                 tamper /data/free mmap -> ok",
+                 tamper /data/free mmap -> ok
+                 share_memory -> ok",
             );
         }
         assert_eq!(data.read("log"), "ab", "{guest:?}");

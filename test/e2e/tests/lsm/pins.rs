@@ -32,11 +32,6 @@ fn start_afresh() {
     assert!(!fs::exists(PINS).unwrap());
 }
 
-/// The kernel numbers programs in the order that they are loaded. This loads one to find out.
-fn programs_ever_loaded() -> u32 {
-    wasmlsm_e2e::Session::on_the_node().value("next_program").parse().unwrap()
-}
-
 #[test]
 fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_tasks() {
     start_afresh();
@@ -59,22 +54,19 @@ fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_
 
 #[test]
 fn twenty_first_tasks_at_once_load_the_programs_once() {
-    let loads_of = |tasks: usize| {
+    let newest_link_after = |tasks: usize| -> usize {
         start_afresh();
-        let before = programs_ever_loaded();
         let lines = (0..tasks).map(|_| everywhere().command_line(&["open /dev/urandom"]));
         for running in lines.map(|line| std::thread::spawn(|| run(line))).collect::<Vec<_>>() {
             assert_eq!(running.join().unwrap().ok(), "EACCES");
         }
-        programs_ever_loaded() - before
+        wasmlsm_e2e::Session::on_the_node().value("last_link").parse().unwrap()
     };
-    let alone = loads_of(1);
-    let before = programs_ever_loaded();
-    everywhere().run(&["exit 0"]).ok();
-    // Each task has a program of libcontainer's, for its devices.
-    let each = programs_ever_loaded() - before - 1;
-    assert!(alone > 40);
-    assert_eq!(loads_of(20), alone + 19 * each);
+    let before = newest_link_after(1);
+    let made = newest_link_after(20) - before;
+    let pinned = must(&format!("find {PINS} -name on_*")).lines().count();
+    assert!(pinned > 40);
+    assert_eq!(made, pinned);
 }
 
 #[test]
@@ -99,11 +91,7 @@ fn two_hundred_tasks_leave_the_maps_empty() {
 #[test]
 fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
     let task = task(Guest::Native).with("dev-deny", "random");
-    let detached = task
-        .command_line(&["sleep 1000"])
-        .into_iter()
-        .map(|word| if word == "--rm" { "--detach".into() } else { word });
-    run(detached).ok();
+    task.detach("", &["sleep 1000"]).ok();
     // What is in the task's cgroup has its rules, and this one can still be asked.
     let mut probe = wasmlsm_e2e::Session::on_the_node();
     fs::write(format!("/sys/fs/cgroup/default/{}/cgroup.procs", task.id), probe.value("pid"))
@@ -175,5 +163,5 @@ fn a_full_map_refuses_a_task_until_dead_cgroups_are_collected() {
 
     (0..count).for_each(|number| fs::remove_dir(group(number)).unwrap());
     let _probe = task(Guest::Native).with("bpf", "required").start();
-    assert_eq!(entries(), 1);
+    assert_eq!(node::bpf_status()[0]["tasks"], 1);
 }
