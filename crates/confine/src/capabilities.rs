@@ -1,5 +1,6 @@
 //! The capabilities that a task gives up on top of what its spec says.
 
+use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
 use wasmlsm_policy::{Plan, Workload};
 
@@ -30,6 +31,8 @@ pub fn limit(plan: &Plan) -> Result<()> {
             |own: &CapabilitySet| rustix::thread::capability_is_in_ambient_set(*own) == Ok(true);
         kept = kept.iter_names().map(|(_, own)| own).filter(is_ambient).collect();
     }
+    // So that this holds without Landlock too.
+    rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
     let mut sets = rustix::thread::capabilities(None).doing("read the capabilities")?;
     if sets.effective.contains(CapabilitySet::SETPCAP) {
         for capability in CapabilitySet::all().difference(kept).iter_names().map(|(_, own)| own) {
@@ -44,4 +47,18 @@ pub fn limit(plan: &Plan) -> Result<()> {
     sets.permitted &= kept;
     sets.inheritable &= kept;
     rustix::thread::set_capabilities(None, sets).doing("drop capabilities")
+}
+
+/// Makes this process, which must have one thread, one with no privilege that no other can debug.
+pub fn become_nobody() -> Result<()> {
+    const NOBODY: u32 = 65534;
+    if rustix::process::geteuid().is_root() {
+        let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        rustix::thread::set_thread_groups(&[])
+            .and_then(|()| rustix::thread::set_thread_res_gid(gid, gid, gid))
+            .and_then(|()| rustix::thread::set_thread_res_uid(uid, uid, uid))
+            .doing("give up root")?;
+    }
+    rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).doing("forbid debugging")
 }

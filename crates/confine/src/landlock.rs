@@ -62,9 +62,10 @@ pub fn abi() -> std::result::Result<u32, String> {
     }
 }
 
-/// A ruleset that gives `grants` and the plan's ports, and denies all else that the kernel can.
+/// A ruleset that gives `grants` and the ports of `network`, and denies all else that the kernel can.
 pub(crate) fn ruleset<'a>(
     plan: &Plan,
+    network: &NetAccess,
     grants: impl Iterator<Item = (&'a Path, Rights)>,
 ) -> Result<OwnedFd> {
     let abi = plan.abi();
@@ -72,7 +73,7 @@ pub(crate) fn ruleset<'a>(
         let held = FILES.iter().filter(|(_, own, since)| own.intersects(rights) && *since <= abi);
         held.map(|(access, ..)| *access).collect()
     };
-    let network = NetAccess::of(plan.policy());
+
     let ports: Vec<_> = (PORTS.iter().filter(|(.., since)| *since <= abi && !network.is_open()))
         .map(|&(access, action, protocol, _)| (access, network.ports(action, protocol)))
         .filter(|(_, ports)| !ports.is_everything())

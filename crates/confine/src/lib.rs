@@ -9,6 +9,7 @@ pub mod files;
 pub mod landlock;
 pub mod mount;
 pub mod mount_table;
+pub mod node;
 pub mod seccomp;
 
 pub use error::{Error, Result};

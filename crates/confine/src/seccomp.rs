@@ -41,6 +41,14 @@ pub fn install(plan: &Plan, guard_truncation: bool) -> Result<()> {
     let mut denials = Denials::default();
     denials.keep_mounts_in_place();
     denials.keep_to_the_network_rules(plan);
+    if !plan.has_landlock() {
+        denials.hide(&[
+            libc::SYS_mount,
+            libc::SYS_umount2,
+            libc::SYS_move_mount,
+            libc::SYS_pivot_root,
+        ]);
+    }
     if guard_truncation {
         denials.truncate_only_what_is_open_for_writing();
     }
@@ -160,7 +168,8 @@ impl Denials {
             {
                 deny(call, &[Arg::Has(flags, libc::MSG_FASTOPEN)]);
             }
-            if network.uses(Protocol::Tcp) && !network.ever_allows(Action::Bind, Protocol::Tcp) {
+            let has_tcp = is_wasm || network.uses(Protocol::Tcp);
+            if has_tcp && !network.ever_allows(Action::Bind, Protocol::Tcp) {
                 deny(libc::SYS_listen, &[]);
             }
         }

@@ -32,10 +32,16 @@ impl Sandbox for Unconfined {
         let root = Path::new("/");
         let mut files = FileAccess::default();
         files.allow(root, FileKind::Dir, Rights::all());
-        let gate = Arc::new(Gate::new(files, NetAccess::of(&policy), Reporter::new(&policy, None)));
+        let gate =
+            Arc::new(Gate::new(files, NetAccess::of(&policy), None, Reporter::new(&policy, None)));
         let cwd = std::env::current_dir()?.to_string_lossy().into();
-        let world = World { gate, preopens: vec![Preopen::new(root, root)], cwd };
-        WasmSandbox::new(code, world).run_wasi(context).await
+        let world = World {
+            gate,
+            preopens: vec![Preopen::new(root, root)],
+            cwd,
+            roots: Default::default(),
+        };
+        WasmSandbox::new(code, world, None).run_wasi(context).await
     }
 }
 

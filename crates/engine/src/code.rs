@@ -3,11 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use containerd_shim_wasm::sandbox::context::RuntimeContext;
+use wasmparser::Payload;
 use wasmtime::component::{self, Component};
 use wasmtime::{Config, Engine, InstancePre, Module, Precompiled};
 
 use crate::gate;
 use crate::host::{ComponentHost, ModuleHost};
+
+const HTTP_HANDLER: &str = "wasi:http/incoming-handler@";
 
 /// A module or a component whose every import is provided.
 #[derive(Clone)]
@@ -19,12 +23,33 @@ pub(crate) enum Linked {
     Component(component::InstancePre<ComponentHost>),
 }
 
-/// The one configuration: code that it compiles in one process loads in any other.
-pub(crate) fn engine() -> Result<Engine> {
+/// The two configurations: code that one compiles in one process, it loads in any other.
+///
+/// Only an HTTP server's code can be interrupted, since the checks for that slow it down.
+pub(crate) fn engine(interruptible: bool) -> Result<Engine> {
     let mut config = Config::new();
     // By default an environment variable decides this.
     config.wasm_backtrace_details(wasmtime::WasmBacktraceDetails::Disable);
+    config.epoch_interruption(interruptible);
     Ok(Engine::new(&config)?)
+}
+
+fn exports_http_handler(component: &[u8]) -> bool {
+    let mut depth = 0;
+    wasmparser::Parser::new(0).parse_all(component).map_while(Result::ok).any(|part| {
+        match part {
+            Payload::Version { .. } => depth += 1,
+            Payload::End(_) => depth -= 1,
+            Payload::ComponentExportSection(exports) if depth == 1 => {
+                return exports
+                    .into_iter()
+                    .map_while(Result::ok)
+                    .any(|export| export.name.name.starts_with(HTTP_HANDLER));
+            }
+            _ => {}
+        }
+        false
+    })
 }
 
 impl Code {
@@ -41,7 +66,7 @@ impl Code {
             anyhow!("it is not valid WebAssembly ({cause}); build or copy it again")
         };
         let binary = wat::parse_bytes(bytes).map_err(|error| invalid(&error))?;
-        let engine = engine()?;
+        let engine = engine(exports_http_handler(&binary))?;
         // The "layer" field of the header.
         if binary.get(6) == Some(&1) {
             Self::link_component(Component::from_binary(&engine, &binary).map_err(|e| invalid(&e))?)
@@ -64,17 +89,29 @@ impl Code {
     ///
     /// The file is run as it is. It must come from [`Self::serialize`] and never change.
     pub unsafe fn map(path: &Path) -> Result<Self> {
-        let engine = engine()?;
         match Engine::detect_precompiled_file(path)?.context("it is not compiled code")? {
             Precompiled::Module => {
                 // SAFETY: the caller vouches for the file.
-                Self::link_module(unsafe { Module::deserialize_file(&engine, path) }?)
+                Self::link_module(unsafe { Module::deserialize_file(&engine(false)?, path) }?)
             }
             Precompiled::Component => {
-                // SAFETY: the caller vouches for the file.
-                Self::link_component(unsafe { Component::deserialize_file(&engine, path) }?)
+                // SAFETY: the caller vouches for the file. The wrong configuration refuses it.
+                let map =
+                    |engine| anyhow::Ok(unsafe { Component::deserialize_file(&engine, path) }?);
+                Self::link_component(map(engine(false)?).or_else(|_| map(engine(true)?))?)
             }
         }
+    }
+
+    /// Whether running it as `context` says means serving HTTP.
+    pub fn serves_http(&self, context: &impl RuntimeContext) -> bool {
+        let Linked::Component(linked) = &self.0 else { return false };
+        context.entrypoint().func == crate::sandbox::DEFAULT_FUNCTION
+            && linked
+                .component()
+                .component_type()
+                .exports(linked.engine())
+                .any(|(name, _)| name.starts_with(HTTP_HANDLER))
     }
 
     fn link_module(module: Module) -> Result<Self> {

@@ -19,7 +19,9 @@ impl WasmCompiler {
     /// The compiler of this build.
     pub fn new() -> Result<Self> {
         let mut hasher = Wide(Sha256::new());
-        code::engine()?.precompile_compatibility_hash().hash(&mut hasher);
+        for interruptible in [false, true] {
+            code::engine(interruptible)?.precompile_compatibility_hash().hash(&mut hasher);
+        }
         // Wasmtime loads the code of any patch release, but a patch may mend a miscompilation.
         crate::WASMTIME_VERSION.hash(&mut hasher);
         Ok(Self { key: format!("{:.16x}", hasher.0.finalize()) })

@@ -9,11 +9,57 @@ use wasmtime::component::ResourceTable;
 use wasmtime_wasi::p1::WasiP1Ctx;
 use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 
+use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
+
 use crate::World;
+use crate::gate::p2::Sender;
 use crate::gate::{FileGate, Gate};
 
 /// After stdin, stdout and stderr.
 const FIRST_PREOPEN: u32 = 3;
+
+/// How a guest is called.
+pub(crate) struct Arguments {
+    words: Vec<String>,
+    variables: Vec<String>,
+    /// Whether file calls run on the guest's thread. A server's would hold up other requests there.
+    blocks: bool,
+}
+
+impl Arguments {
+    pub fn of(context: &impl RuntimeContext, blocks: bool) -> Self {
+        Self { words: context.args().into(), variables: context.envs().into(), blocks }
+    }
+}
+
+/// How many more bytes an instance's memories and tables may take, if its store is limited.
+pub(crate) struct Allowance(pub usize);
+
+impl Allowance {
+    fn take(&mut self, bytes: usize) -> wasmtime::Result<bool> {
+        Ok(self.0.checked_sub(bytes).map(|left| self.0 = left).is_some())
+    }
+}
+
+impl wasmtime::ResourceLimiter for Allowance {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.take(desired.saturating_sub(current))
+    }
+
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.take(desired.saturating_sub(current).saturating_mul(size_of::<usize>()))
+    }
+}
 
 pub(crate) struct ModuleHost {
     pub wasi: WasiP1Ctx,
@@ -25,11 +71,14 @@ pub(crate) struct ComponentHost {
     pub table: ResourceTable,
     pub files: FileGate,
     pub world: Arc<World>,
+    pub allowance: Allowance,
+    http: WasiHttpCtx,
+    sender: Sender,
 }
 
 impl ModuleHost {
-    pub fn new(world: &World, context: &impl RuntimeContext) -> Result<Self> {
-        let (mut wasi, opened) = builder(world, context)?;
+    pub fn new(world: &World, arguments: &Arguments) -> Result<Self> {
+        let (mut wasi, opened) = builder(world, arguments)?;
         let mut files = FileGate::new(world.gate.clone());
         for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
             files.opened(fd, Some(world.preopens[index].path().into()));
@@ -39,16 +88,24 @@ impl ModuleHost {
 }
 
 impl ComponentHost {
-    pub fn new(world: &Arc<World>, context: &impl RuntimeContext) -> Result<Self> {
-        let (mut wasi, _) = builder(world, context)?;
+    pub fn new(world: &Arc<World>, arguments: &Arguments) -> Result<Self> {
+        let (mut wasi, _) = builder(world, arguments)?;
         let gate = world.gate.clone();
         // The gate decides, and says why.
-        wasi.allow_tcp(true).allow_udp(true).allow_ip_name_lookup(true);
+        wasi.allow_tcp(true).allow_udp(true);
         wasi.socket_addr_check(move |address, purpose| {
             Box::pin(std::future::ready(Gate::admits(&gate, address, purpose)))
         });
         let files = FileGate::new(world.gate.clone());
-        Ok(Self { wasi: wasi.build(), table: ResourceTable::new(), files, world: world.clone() })
+        Ok(Self {
+            wasi: wasi.build(),
+            table: ResourceTable::new(),
+            files,
+            world: world.clone(),
+            allowance: Allowance(usize::MAX),
+            http: WasiHttpCtx::new(),
+            sender: Sender(world.clone()),
+        })
     }
 }
 
@@ -58,13 +115,19 @@ impl WasiView for ComponentHost {
     }
 }
 
+impl WasiHttpView for ComponentHost {
+    fn http(&mut self) -> WasiHttpCtxView<'_> {
+        WasiHttpCtxView { hooks: &mut self.sender, table: &mut self.table, ctx: &mut self.http }
+    }
+}
+
 /// The guest's surroundings, and which of the world's preopens it has.
-fn builder(world: &World, context: &impl RuntimeContext) -> Result<(WasiCtxBuilder, Vec<usize>)> {
+fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<usize>)> {
     let mut wasi = WasiCtxBuilder::new();
     // Before the preopens, which take this setting with them.
-    wasi.allow_blocking_current_thread(true);
-    wasi.inherit_stdio().args(context.args()).initial_cwd(&world.cwd);
-    for (name, value) in context.envs().iter().filter_map(|pair| pair.split_once('=')) {
+    wasi.allow_blocking_current_thread(arguments.blocks);
+    wasi.inherit_stdio().args(&arguments.words).initial_cwd(&world.cwd);
+    for (name, value) in arguments.variables.iter().filter_map(|pair| pair.split_once('=')) {
         if name != "PWD" {
             wasi.env(name, value);
         }

@@ -8,12 +8,17 @@ mod code;
 mod compiler;
 mod gate;
 mod host;
+pub mod lookup;
 mod sandbox;
+mod server;
+mod tls;
 
 pub use code::Code;
 pub use compiler::WasmCompiler;
 pub use gate::{Gate, Reporter};
 pub use sandbox::{TRAP_STATUS, WasmSandbox, World};
+pub use server::Listener;
+pub use tls::Roots;
 
 /// The version of Wasmtime in this build.
 pub const WASMTIME_VERSION: &str = env!("WASMTIME_VERSION");

@@ -1,6 +1,6 @@
 //! runwasi's [`Sandbox`]: instantiates linked code and calls its entrypoint.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
 use containerd_shim_wasm::sandbox::Sandbox;
@@ -11,15 +11,19 @@ use wasmtime::component::{self, Val as ComponentVal};
 use wasmtime::{ExternType, InstancePre, Store, Val};
 use wasmtime_wasi::I32Exit;
 use wasmtime_wasi::p2::bindings::CommandPre;
+use wasmtime_wasi_http::p2::bindings::ProxyPre;
 
 use crate::code::Linked;
-use crate::host::{ComponentHost, ModuleHost};
-use crate::{Code, Gate};
+use crate::host::{Arguments, ComponentHost, ModuleHost};
+use crate::server::{self, Handler};
+use crate::{Code, Gate, Listener, Roots};
 
 /// The exit status after a trap: that of a native program that aborts.
 pub const TRAP_STATUS: i32 = 134;
+/// That of a server that SIGTERM has stopped.
+const STOPPED_STATUS: i32 = 128 + libc::SIGTERM;
 /// What runwasi calls the entrypoint when `path#function` names none.
-const DEFAULT_FUNCTION: &str = "_start";
+pub(crate) const DEFAULT_FUNCTION: &str = "_start";
 
 /// What a guest is given.
 #[derive(Debug)]
@@ -30,16 +34,20 @@ pub struct World {
     pub preopens: Vec<Preopen>,
     /// Its working directory.
     pub cwd: String,
+    /// Whom its outgoing HTTPS trusts.
+    pub roots: Roots,
 }
 
 /// A guest that is ready to run. The default, which runwasi asks for, has none and runs nothing.
 #[derive(Default)]
-pub struct WasmSandbox(Option<(Code, Arc<World>)>);
+pub struct WasmSandbox(Option<(Code, Arc<World>)>, Mutex<Option<Listener>>);
 
 impl WasmSandbox {
     /// `code` in `world`. None of it runs yet, not even a start function.
-    pub fn new(code: Code, world: World) -> Self {
-        Self(Some((code, Arc::new(world))))
+    ///
+    /// Code that [serves HTTP](Code::serves_http) needs a `listener`.
+    pub fn new(code: Code, world: World, listener: Option<Listener>) -> Self {
+        Self(Some((code, Arc::new(world))), Mutex::new(listener))
     }
 
     fn guest(&self) -> Result<&(Code, Arc<World>)> {
@@ -57,6 +65,9 @@ impl Sandbox for WasmSandbox {
                 )
                 .map(|export| export.name().to_owned())
                 .collect(),
+            Linked::Component(linked) if self.guest()?.0.serves_http(context) => {
+                return proxy(linked).map(drop);
+            }
             Linked::Component(linked) => {
                 if function == DEFAULT_FUNCTION && CommandPre::new(linked.clone()).is_ok() {
                     return Ok(());
@@ -82,12 +93,27 @@ impl Sandbox for WasmSandbox {
     async fn run_wasi(&self, context: &impl RuntimeContext) -> Result<i32> {
         let (code, world) = self.guest()?;
         let function = context.entrypoint().func;
+        let arguments = Arguments::of(context, !code.serves_http(context));
         let outcome = match &code.0 {
+            Linked::Component(linked) if code.serves_http(context) => {
+                let listener = self
+                    .1
+                    .lock()
+                    .ok()
+                    .and_then(|mut own| own.take())
+                    .context("it serves HTTP, and has no listener")?;
+                server::serve(
+                    listener,
+                    Arc::new(Handler::new(proxy(linked)?, world.clone(), arguments)?),
+                )
+                .await?;
+                Ok(STOPPED_STATUS)
+            }
             Linked::Module(linked) => {
-                run_module(linked, ModuleHost::new(world, context)?, &function).await
+                run_module(linked, ModuleHost::new(world, &arguments)?, &function).await
             }
             Linked::Component(linked) => {
-                run_component(linked, ComponentHost::new(world, context)?, &function).await
+                run_component(linked, ComponentHost::new(world, &arguments)?, &function).await
             }
         };
         world.gate.reporter().finish();
@@ -99,6 +125,12 @@ impl Sandbox for WasmSandbox {
             }
         }))
     }
+}
+
+fn proxy(linked: &component::InstancePre<ComponentHost>) -> Result<ProxyPre<ComponentHost>> {
+    ProxyPre::new(linked.clone())
+        .map_err(anyhow::Error::from)
+        .context("its HTTP handler is not that of WASI 0.2")
 }
 
 async fn run_module(
@@ -125,6 +157,8 @@ async fn run_component(
     name: &str,
 ) -> wasmtime::Result<i32> {
     let mut store = Store::new(linked.engine(), host);
+    // Nothing advances the epoch here, but a server's code would otherwise stop at once.
+    store.set_epoch_deadline(1);
     if name == DEFAULT_FUNCTION {
         let command = CommandPre::new(linked.clone())?.instantiate_async(&mut store).await?;
         return Ok(command.wasi_cli_run().call_run(&mut store).await?.is_err().into());

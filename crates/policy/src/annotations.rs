@@ -1,18 +1,24 @@
-//! From a task's annotations to its policy.
+//! From a task's annotations to what it asks for.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::diagnostic::{Source, suggest};
 use crate::document::{self, Format};
-use crate::rule::{Fault, Rule, Text, is_policy_name, parse_list};
-use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Policy, narrowing};
+use crate::library::{self, BuiltIn, Library};
+use crate::rule::{Fault, Rule, Text, parse_list};
+use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Policy, Rules, narrowing};
 
 /// What every annotation of ours starts with.
 pub const PREFIX: &str = "wasmlsm.io/";
+/// What containerd's CRI calls a container of a pod.
+pub const CONTAINER_NAME: &str = "io.kubernetes.cri.container-name";
+/// What it calls the pod's Kubernetes namespace.
+pub const POD_NAMESPACE: &str = "io.kubernetes.cri.sandbox-namespace";
+const PAUSE: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
 
 /// In the order that their rules are added.
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "policy",
     "policy-inline",
     "fs-allow",
@@ -26,48 +32,134 @@ const KEYS: [&str; 13] = [
     "mode",
     "bpf",
     "log",
+    "ca-file",
 ];
-const UNSUPPORTED_KEYS: [&str; 3] = ["fs-review", "http-reuse", "ca-file"];
+const UNSUPPORTED_KEYS: [&str; 2] = ["fs-review", "http-reuse"];
 
 const BPF_MODES: [(&str, BpfMode); 3] =
     [("auto", BpfMode::Auto), ("required", BpfMode::Required), ("off", BpfMode::Off)];
 const LOG_MODES: [(&str, LogMode); 2] = [("stderr", LogMode::Stderr), ("node", LogMode::Node)];
 
-impl Policy {
-    /// The policy that `annotations` ask for; those of other programs are passed over.
+/// What a task's annotations ask for, before the node has had its say.
+#[derive(Debug, Clone, Default)]
+pub struct Request {
+    /// The rules for this container alone, and every setting.
+    own: Policy,
+    /// The rules for its whole pod.
+    shared: Policy,
+    has_own_grants: bool,
+    /// Whether `policy=none` is among its own keys, and among the pod's.
+    names_none: [bool; 2],
+    pub(crate) is_pause: bool,
+    pub(crate) namespace: Option<String>,
+}
+
+/// One of our keys.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    container: Option<String>,
+    /// In [`KEYS`].
+    position: usize,
+}
+
+impl Request {
+    /// Reads `annotations`; those of other programs are passed over.
     ///
     /// `cwd` is where relative paths start, if that is known yet.
-    pub fn from_annotations<'a>(
+    pub fn parse<'a>(
         annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
         cwd: Option<&Path>,
+        library: &dyn Library,
     ) -> Result<Self, Diagnostics> {
-        let mut errors = Vec::new();
-        let mut known = Vec::new();
-        for (key, value) in annotations.into_iter().collect::<BTreeMap<_, _>>() {
-            match position(key) {
-                Ok(Some(position)) => known.push((position, key, value)),
-                Ok(None) => {}
-                Err(fault) => errors.push(fault.within(&Source::new("annotation", key))),
+        let annotations: BTreeMap<_, _> = annotations.into_iter().collect();
+        if annotations.get(PAUSE.0) == Some(&PAUSE.1) {
+            return Ok(Self { is_pause: true, ..Self::default() });
+        }
+        let container = annotations.get(CONTAINER_NAME).copied();
+        let (mut errors, mut known) = (Vec::new(), Vec::new());
+        for (&text, &value) in &annotations {
+            match Key::parse(text, container.is_some()) {
+                Ok(key) => known.extend(key.map(|key| (key, text, value))),
+                Err(fault) => errors.push(fault.within(&Source::new("annotation", text))),
             }
         }
         known.sort();
 
-        let mut policy = Self { annotated: !known.is_empty(), ..Self::default() };
-        for (position, key, value) in known {
-            errors.extend(policy.apply(KEYS[position], key, value, cwd));
+        let namespace = annotations.get(POD_NAMESPACE).map(|name| (*name).into());
+        let mut request = Self { namespace, ..Self::default() };
+        request.own.annotated = !known.is_empty();
+        for (key, text, value) in known {
+            if key.container.is_some() && key.container.as_deref() != container {
+                continue;
+            }
+            let name = KEYS[key.position];
+            let is_shared = container.is_some() && key.container.is_none();
+            request.has_own_grants |=
+                !is_shared && (name.starts_with("policy") || name.ends_with("allow"));
+            request.names_none[usize::from(is_shared)] |=
+                name == "policy" && value.trim().eq_ignore_ascii_case("none");
+            // The pod's settings come first, and the container's replace them.
+            let is_rule =
+                name.starts_with("policy") || name.ends_with("allow") || name.ends_with("deny");
+            let policy = if is_shared && is_rule { &mut request.shared } else { &mut request.own };
+            errors.extend(policy.apply(name, text, value, cwd, library));
         }
-        Diagnostics::or(errors, policy)
+        Diagnostics::or(errors, request)
     }
 
-    fn apply(&mut self, name: &str, key: &str, value: &str, cwd: Option<&Path>) -> Vec<Diagnostic> {
-        let text = Text::new(value);
+    /// The containers for which `keys` have a `KEY.CONTAINER`, each with that key.
+    pub fn containers_named<'a>(keys: impl IntoIterator<Item = &'a str>) -> Vec<(String, &'a str)> {
+        keys.into_iter()
+            .filter_map(|text| Some((Key::parse(text, true).ok()??.container?, text)))
+            .collect()
+    }
+
+    /// The rules added up, and whether they replace the node's default policy.
+    pub(crate) fn merge(self, takes_pod_allows: bool) -> (Policy, bool) {
+        let Self { own, mut shared, has_own_grants, mut names_none, .. } = self;
+        if has_own_grants || !takes_pod_allows {
+            shared = Policy { name: None, allow: Rules::default(), every_socket: false, ..shared };
+            names_none[1] = false;
+        }
+        let mut policy = own.settings();
+        policy.add(shared);
+        policy.add(own);
+        let replaces_default = !policy.allow.is_empty() || names_none.contains(&true);
+        (policy, replaces_default)
+    }
+}
+
+impl Policy {
+    /// The policy that `annotations` ask for, on a node with no configuration.
+    pub fn from_annotations<'a>(
+        annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
+        cwd: Option<&Path>,
+    ) -> Result<Self, Diagnostics> {
+        Ok(Request::parse(annotations, cwd, &BuiltIn)?.merge(true).0)
+    }
+
+    fn apply(
+        &mut self,
+        name: &str,
+        key: &str,
+        value: &str,
+        cwd: Option<&Path>,
+        library: &dyn Library,
+    ) -> Vec<Diagnostic> {
+        let (text, source) = (Text::new(value), Source::new(key, value));
         let mut faults = Vec::new();
         match name {
-            "policy-inline" => match document::parse(key, value, Format::Yaml, cwd) {
-                Ok(document) => self.add(document),
-                Err(errors) => return errors.0,
-            },
-            "policy" => faults.extend(named(value).map(|named| self.add(named)).err()),
+            "policy" | "policy-inline" => {
+                let found = match name {
+                    "policy" => library::look_up(library, value, &source, None),
+                    _ => document::parse(key, value, Format::Yaml, cwd),
+                };
+                return found
+                    .map(|found| self.add(found))
+                    .err()
+                    .map(|errors| errors.0)
+                    .unwrap_or_default();
+            }
             "fs-allow" => {
                 let rules = parse_list(value).into_iter();
                 let rules: Vec<_> =
@@ -85,49 +177,44 @@ impl Policy {
             "bpf" => faults.extend(text.keyword("value", &BPF_MODES).map(|m| self.bpf = m).err()),
             "log" => faults.extend(text.keyword("value", &LOG_MODES).map(|m| self.log = m).err()),
             "mode" => faults.extend(enforce_only(text).err()),
+            "ca-file" => {
+                self.ca_file = Some(value.trim().to_owned()).filter(|path| !path.is_empty())
+            }
             _ => unreachable!("`{name}` is in KEYS and has no arm"),
         }
-        let source = Source::new(key, value);
         faults.into_iter().map(|fault| fault.within(&source)).collect()
     }
 }
 
-/// The place of `key` in [`KEYS`], or `None` if it is another program's.
-fn position(key: &str) -> Result<Option<usize>, Fault> {
-    let lower = key.trim().to_ascii_lowercase();
-    let Some(name) = lower.strip_prefix(PREFIX) else {
-        return Ok(None);
-    };
-    if let Some(position) = KEYS.iter().position(|known| *known == name) {
-        return Ok(Some(position));
+impl Key {
+    /// `None` if it is another program's.
+    fn parse(key: &str, in_pod: bool) -> Result<Option<Self>, Fault> {
+        let lower = key.trim().to_ascii_lowercase();
+        let Some(rest) = lower.strip_prefix(PREFIX) else {
+            return Ok(None);
+        };
+        let (name, container) =
+            rest.split_once('.').map_or((rest, None), |(name, own)| (name, Some(own.into())));
+        let text = Text::new(key);
+        match KEYS.iter().position(|known| *known == name) {
+            Some(position) if in_pod || container.is_none() => {
+                Ok(Some(Self { container, position }))
+            }
+            Some(_) => Err(text.fault(
+                format!("`{key}` is for one container of a pod, and this task is in no pod"),
+                format!("use `{PREFIX}{name}`"),
+            )),
+            None if UNSUPPORTED_KEYS.contains(&name) => {
+                Err(text.fault(format!("`{key}` is not supported by this version"), "remove it"))
+            }
+            None => Err(text.fault(format!("unknown key `{key}`"), suggest(name, KEYS))),
+        }
     }
-    let text = Text::new(key);
-    let per_container = name.split_once('.').filter(|(name, _)| KEYS.contains(name));
-    Err(if let Some((name, _)) = per_container {
-        let help = format!("use `{PREFIX}{name}`, which is for every container of the pod");
-        text.fault(format!("`{key}`: keys for one container are not supported"), help)
-    } else if UNSUPPORTED_KEYS.contains(&name) {
-        text.fault(format!("`{key}` is not supported by this version"), "remove it")
-    } else {
-        text.fault(format!("unknown key `{key}`"), suggest(name, KEYS))
-    })
 }
 
 fn add_rules<R: Rule>(rules: &mut Vec<R>, value: &str) -> Vec<Fault> {
     let parsed = parse_list(value).into_iter();
     parsed.filter_map(|rule| rule.map(|(rule, _)| rules.push(rule)).err()).collect()
-}
-
-fn named(value: &str) -> Result<Policy, Fault> {
-    let (name, text) = (value.trim(), Text::new(value));
-    Policy::built_in(name).ok_or_else(|| {
-        if is_policy_name(name) {
-            text.fault(format!("no policy is called `{name}`"), suggest(name, Policy::BUILT_IN))
-        } else {
-            let help = format!("give a name, or put a document in `{PREFIX}policy-inline`");
-            text.fault(format!("`{name}` is not the name of a policy"), help)
-        }
-    })
 }
 
 fn enforce_only(mode: Text<'_>) -> Result<(), Fault> {

@@ -97,6 +97,11 @@ impl fmt::Display for Diagnostic {
 pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Diagnostics {
+    /// An error that is about the whole of the file at `path`.
+    pub fn about_file(path: &std::path::Path, message: String, help: &str) -> Self {
+        Self(vec![Fault::new(0..0, message, help).within(&Source::new(path.to_string_lossy(), ""))])
+    }
+
     pub(crate) fn or<T>(errors: Vec<Diagnostic>, value: T) -> Result<T, Self> {
         if errors.is_empty() { Ok(value) } else { Err(Self(errors)) }
     }

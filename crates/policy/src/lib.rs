@@ -7,21 +7,26 @@
 
 mod annotations;
 mod capability;
+mod ceiling;
 mod diagnostic;
 pub mod document;
 mod files;
+mod library;
 mod narrowing;
 mod network;
+pub mod node;
 pub mod path;
 mod plan;
 mod policy;
 mod rights;
 pub mod rule;
 
-pub use annotations::PREFIX;
+pub use annotations::{CONTAINER_NAME, POD_NAMESPACE, PREFIX, Request};
 pub use capability::Capabilities;
+pub use ceiling::Ceiling;
 pub use diagnostic::{Diagnostic, Diagnostics, printable};
 pub use files::{FileAccess, FileKind, FileOp, FileVerdict, Preopen};
+pub use library::{BuiltIn, Library};
 pub use network::{NetAccess, NetOp, NetVerdict, PortSet};
 pub use plan::{Assignment, Layer, Plan, Refusal, Support, Workload};
 pub use policy::{BpfMode, LogMode, Policy, Rules};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use crate::Policy;
-use crate::rule::{Action, Address, NetRule, Protocol};
+use crate::rule::{Action, Address, HostName, NetRule, Protocol};
 
 /// The network rules of one task.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -85,6 +85,48 @@ impl NetAccess {
 
     /// Judges `operation` on `address`.
     pub fn judge(&self, operation: NetOp, protocol: Protocol, address: SocketAddr) -> NetVerdict {
+        self.judge_resolved(operation, protocol, address, &[])
+    }
+
+    /// Whether `name` may be looked up: some rule is about it, and no deny takes all of that rule.
+    pub fn allows_lookup(&self, name: &HostName) -> bool {
+        let name = Address::Name(name.clone());
+        let about = |rule: &&NetRule| rule.action == Action::Connect && rule.address.covers(&name);
+        let voids = |deny: &NetRule, allow: &NetRule| {
+            deny.protocol.is_none_or(|own| Some(own) == allow.protocol)
+                && [allow.ports.start(), allow.ports.end()]
+                    .iter()
+                    .all(|port| deny.ports.contains(port))
+        };
+        self.allow
+            .iter()
+            .filter(about)
+            .any(|allow| !self.deny.iter().filter(about).any(|deny| voids(deny, allow)))
+    }
+
+    /// A deny that is about `name` by its name.
+    pub fn exception_for(&self, name: &HostName) -> Option<&NetRule> {
+        self.deny
+            .iter()
+            .find(|rule| matches!(&rule.address, Address::Name(own) if own.covers(name)))
+    }
+
+    /// Whether any name at all may be looked up.
+    pub fn has_lookups(&self) -> bool {
+        self.allow
+            .iter()
+            .any(|rule| rule.action == Action::Connect && !matches!(rule.address, Address::Net(_)))
+    }
+
+    /// Judges `operation` on `address`, which each of `names` has resolved to.
+    pub fn judge_resolved(
+        &self,
+        operation: NetOp,
+        protocol: Protocol,
+        address: SocketAddr,
+        names: &[HostName],
+    ) -> NetVerdict {
+        let is_named = |own: &Address| matches!(own, Address::Name(own) if names.iter().any(|name| own.covers(name)));
         let (ip, port) = (address.ip().to_canonical(), address.port());
         let implicit = operation == NetOp::Bind && ip.is_unspecified() && port == 0;
         if implicit && self.ever_allows(Action::Connect, protocol) {
@@ -94,7 +136,7 @@ impl NetAccess {
         let denies = |rule: &&NetRule| {
             rule.is_about(action, protocol)
                 && rule.ports.contains(&port)
-                && overlaps(&rule.address, ip)
+                && (overlaps(&rule.address, ip) || is_named(&rule.address))
         };
         if let Some(rule) = self.deny.iter().find(denies) {
             return NetVerdict::Excepted(rule.clone());
@@ -104,12 +146,13 @@ impl NetAccess {
         let allows = |rule: &NetRule| {
             rule.is_about(action, protocol)
                 && (rule.ports.contains(&port) || any_port(rule))
-                && contains(&rule.address, ip)
+                && (contains(&rule.address, ip) || is_named(&rule.address))
         };
         if self.allow.iter().any(allows) {
             return NetVerdict::Allowed;
         }
-        let (protocol, address) = (Some(protocol), Address::Net(ip.into()));
+        let (protocol, address) =
+            (Some(protocol), names.last().cloned().map_or(Address::Net(ip.into()), Address::Name));
         NetVerdict::Lacks(NetRule { action, protocol, address, ports: port..=port })
     }
 
@@ -146,6 +189,7 @@ fn contains(address: &Address, ip: IpAddr) -> bool {
     match address {
         Address::Any => true,
         Address::Net(net) => net.contains(&ip),
+        Address::Name(_) => false,
     }
 }
 

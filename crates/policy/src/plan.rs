@@ -157,6 +157,11 @@ impl Plan {
         self.policy.every_socket && self.policy.deny.net.is_empty()
     }
 
+    /// Whether the task runs under Landlock at all.
+    pub fn has_landlock(&self) -> bool {
+        self.abi != Support::WITHOUT_LANDLOCK
+    }
+
     /// Whether Landlock can keep a file from being truncated.
     pub fn landlock_truncates(&self) -> bool {
         self.abi >= ABI_TRUNCATE
@@ -173,6 +178,9 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn new(policy: &'a Policy, workload: Workload, support: &Support) -> Result<Self, Refusal> {
+        if policy.wasm_only && workload == Workload::Native {
+            return Err(Refusal("the entrypoint is a native program, and this node runs only Wasm (`native = false`); use another runtime for it".into()));
+        }
         let abi = support.usable_landlock().map_err(Refusal)?;
         let bpf = match policy.bpf {
             BpfMode::Off => Err("`bpf=off` turns it off; remove that annotation".into()),
@@ -272,6 +280,23 @@ impl<'a> Planner<'a> {
         let Some(needed_abi) = needed_abi.filter(|_| !access.is_open()) else {
             return Ok(layers);
         };
+        if matches!(rule.address, Address::Name(_)) {
+            if self.workload == Workload::Native {
+                return Err("a native program looks names up by itself; write addresses".into());
+            }
+            let goes_round = |own: &NetRule| {
+                own.action == rule.action
+                    && own.address == Address::Any
+                    && own.ports.start() <= rule.ports.end()
+                    && rule.ports.start() <= own.ports.end()
+            };
+            if is_deny && access.allow.iter().any(goes_round) {
+                return Err("a rule for `*` lets the guest reach that host by its address; deny addresses, or allow only names".into());
+            }
+            if is_deny {
+                return Ok(vec![Layer::Gate]);
+            }
+        }
         let by_port = self.abi >= needed_abi;
         if by_port && (!is_deny || rule.address == Address::Any) {
             layers.push(Layer::Landlock);
@@ -295,11 +320,20 @@ impl<'a> Planner<'a> {
     }
 }
 
+impl Refusal {
+    pub(crate) fn new(why: String) -> Self {
+        Self(why)
+    }
+}
+
 impl Support {
+    /// In place of an ABI, where the operator lets tasks run without Landlock.
+    pub const WITHOUT_LANDLOCK: u32 = 0;
+
     /// The Landlock ABI, if tasks can run under it.
     pub fn usable_landlock(&self) -> Result<u32, String> {
         match &self.landlock {
-            Ok(abi) if *abi >= ABI_LEAST => Ok(*abi),
+            Ok(abi) if *abi >= ABI_LEAST || *abi == Self::WITHOUT_LANDLOCK => Ok(*abi),
             Ok(abi) => Err(format!(
                 "this kernel has Landlock ABI {abi}, and wasmlsm needs {ABI_LEAST}; use Linux 5.19 \
                  or later"

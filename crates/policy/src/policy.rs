@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Capabilities;
 use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, Text};
+use crate::{Capabilities, Ceiling};
 
 /// All that a task's annotations, or one document, ask for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +24,12 @@ pub struct Policy {
     pub log: LogMode,
     /// Whether the task has any annotation of ours.
     pub annotated: bool,
+    /// A file of the container with more TLS roots than the node's.
+    pub ca_file: Option<String>,
+    /// Whether the node refuses a native entrypoint.
+    pub wasm_only: bool,
+    /// What its rules must stay within. Their denies are among its own.
+    pub ceilings: Vec<Ceiling>,
 }
 
 /// Rules of each kind.
@@ -95,6 +101,17 @@ impl Policy {
                 ..Self::default()
             }),
             _ => None,
+        }
+    }
+
+    /// All of it that is not a rule.
+    pub(crate) fn settings(&self) -> Self {
+        Self {
+            bpf: self.bpf,
+            log: self.log,
+            annotated: self.annotated,
+            ca_file: self.ca_file.clone(),
+            ..Self::default()
         }
     }
 

@@ -99,6 +99,17 @@ impl Bundle {
         mapped.unwrap_or(uid)
     }
 
+    /// What the spec mounts at `destination`, if it is a regular file of the node.
+    pub fn source_of(&self, destination: &Path) -> Option<PathBuf> {
+        let mount = self
+            .spec
+            .mounts()
+            .iter()
+            .flatten()
+            .rfind(|mount| mount.destination() == destination)?;
+        Some(self.path.join(mount.source().as_ref()?)).filter(|source| source.is_file())
+    }
+
     pub fn volumes(&self) -> Result<Vec<Volume>> {
         let volume = |mount: &oci_spec::runtime::Mount| {
             let is_bind = |word: &String| word == "bind" || word == "rbind";

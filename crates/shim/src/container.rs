@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
 use crate::channel::Channel;
-use crate::inside::{self, Confined};
+use crate::inside::{self, Ready};
 use crate::worker::Job;
 use crate::{complaints, hooks, lifecycle};
 
@@ -101,7 +101,7 @@ pub fn look_users_up_in_files_only() -> Result<()> {
 struct Init {
     bundle: Bundle,
     channel: Channel,
-    confined: RefCell<Option<Confined>>,
+    confined: RefCell<Option<Ready>>,
 }
 
 #[derive(Clone)]
@@ -136,6 +136,6 @@ impl Executor for Callbacks {
         let confined = hooks::run(bundle, start_hooks, ContainerStatus::Created, pid)
             .context("a startContainer hook failed")
             .and_then(|()| confined.take().context("the task has not been confined"));
-        inside::finish(channel, confined.and_then(|confined| lifecycle::run(channel, confined)))
+        inside::finish(channel, confined.and_then(lifecycle::run))
     }
 }

@@ -3,21 +3,29 @@
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use containerd_shimkit::zygote::WireFd;
 use oci_spec::runtime::Process;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::bpf::{self, Keep, Registration};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::files::{self, Confinement, Entrypoint, Layout, Program, Tree};
 use wasmlsm_confine::landlock;
-use wasmlsm_policy::{Plan, Policy, Rights, Support, Workload};
+use wasmlsm_engine::Roots;
+use wasmlsm_policy::{Plan, Policy, Rights, Support, Workload, printable};
 
-use crate::bundle::as_json;
+use crate::bundle::{Bundle, as_json};
 use crate::cgroups::Cgroup;
+use crate::daemon::Containerd;
+use crate::equip::Restraints;
 use crate::inside::Invocation;
+use crate::process::Newborn;
 use crate::worker::Job;
+
+const LARGEST_CA_FILE: u64 = 4 << 20;
+/// What `--init` puts before the command, with `--` after it, under Docker and under nerdctl.
+const INITS: [&str; 2] = ["/sbin/docker-init", "/sbin/tini"];
 
 /// What a process is to run.
 #[derive(Serialize, Deserialize)]
@@ -27,26 +35,47 @@ pub enum Workpiece {
     Native(Program),
 }
 
-/// Finds the entrypoint of `process`, and plans `policy` around it.
+/// Finds the entrypoint of a process, and plans a policy around it.
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
-    pub target: WireFd<OwnedFd>,
-    pub layout: Layout,
-    pub policy: Policy,
+    target: WireFd<OwnedFd>,
+    layout: Layout,
+    policy: Policy,
     #[serde(with = "as_json")]
-    pub process: Process,
+    process: Process,
+    landlock_is_optional: bool,
 }
 
 impl Survey {
+    pub fn new(
+        target: &Newborn,
+        layout: Layout,
+        policy: Policy,
+        process: &Process,
+        landlock_is_optional: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            target: target.handle()?.into(),
+            layout,
+            policy,
+            process: process.clone(),
+            landlock_is_optional,
+        })
+    }
+
     fn enter(self) -> Result<(Tree, Plan, Workpiece)> {
         let bpf = if self.policy.wants_bpf() {
             bpf::probe(Keep::Outcome)
         } else {
             Err("it is not in use".into())
         };
-        let support = Support { landlock: landlock::abi(), bpf };
+        let mut support = Support { landlock: landlock::abi(), bpf };
+        if self.landlock_is_optional && support.usable_landlock().is_err() {
+            support.landlock = Ok(Support::WITHOUT_LANDLOCK);
+        }
         let tree = Tree::enter(self.target.as_fd(), File::open("/proc")?.into(), self.layout)?;
         let invocation = Invocation::of(&self.process)?;
+        refuse_init_before_wasm(&tree, &invocation)?;
         let (workload, workpiece) =
             match tree.entrypoint(invocation.file(), invocation.search_path())? {
                 Entrypoint::Wasm(file) => (Workload::Wasm, Workpiece::Wasm(Some(file.into()))),
@@ -57,6 +86,21 @@ impl Survey {
     }
 }
 
+fn refuse_init_before_wasm(tree: &Tree, invocation: &Invocation) -> Result<()> {
+    if let [init, dashes, command, ..] = &invocation.arguments[..]
+        && INITS.contains(&&**init)
+        && dashes == "--"
+        && let Ok(Entrypoint::Wasm(_) | Entrypoint::Missing) =
+            tree.entrypoint(command, invocation.search_path())
+    {
+        bail!(
+            "{init} can start only a native program, which {} is not; leave `--init` out, as a Wasm task needs none",
+            printable(command)
+        );
+    }
+    Ok(())
+}
+
 impl Job for Survey {
     type Output = (Plan, Workpiece);
 
@@ -65,35 +109,74 @@ impl Job for Survey {
     }
 }
 
-/// Surveys a new container, makes our mounts in it, and builds its Landlock ruleset.
+/// Surveys a new container, makes our mounts in it, and builds its Landlock rulesets.
 #[derive(Serialize, Deserialize)]
 pub struct Confine(pub Survey);
 
-impl Job for Confine {
-    type Output = (Plan, Workpiece, Confinement, WireFd<OwnedFd>);
+#[derive(Serialize, Deserialize)]
+pub struct Confined {
+    pub plan: Plan,
+    pub workpiece: Workpiece,
+    pub confinement: Confinement,
+    pub rulesets: Vec<WireFd<OwnedFd>>,
+    pub own_roots: String,
+}
 
-    fn perform(self) -> Result<Self::Output> {
+impl Job for Confine {
+    type Output = Confined;
+
+    fn perform(self) -> Result<Confined> {
         // Each mount to be made is held open until all are ready.
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let (tree, plan, workpiece) = self.0.enter()?;
-        let program = match &workpiece {
-            Workpiece::Native(program) => Some(program),
-            Workpiece::Wasm(_) => None,
+        let (program, own_roots) = match (&workpiece, &plan.policy().ca_file) {
+            (Workpiece::Native(program), _) => (Some(program), String::new()),
+            (Workpiece::Wasm(_), None) => (None, String::new()),
+            (Workpiece::Wasm(_), Some(name)) => {
+                let pem = tree.read_named("ca-file", name, LARGEST_CA_FILE)?;
+                (
+                    None,
+                    Roots::certificates_in(&pem)
+                        .with_context(|| format!("`ca-file={}`", printable(name)))?,
+                )
+            }
         };
-        let (confinement, ruleset) = files::confine(&tree, &plan, program)?;
-        Ok((plan, workpiece, confinement, ruleset.into()))
+        let (mut confinement, rulesets) = files::confine(&tree, &plan, program)?;
+        if !plan.has_landlock() {
+            confinement.warnings.push("this node runs tasks without Landlock, so the kernel does not limit what they read".into());
+        }
+        let rulesets = rulesets.into_iter().map(WireFd::new).collect();
+        Ok(Confined { plan, workpiece, confinement, rulesets, own_roots })
     }
 }
 
-/// Puts the cgroup of `init` under the BPF LSM.
+/// Puts the cgroup of a task's init under the BPF LSM.
 #[derive(Serialize, Deserialize)]
 pub struct Register {
-    pub init: i32,
-    pub cgroup: Cgroup,
-    pub plan: Plan,
-    pub mount_limits: Vec<(u64, Rights)>,
-    pub scope: String,
+    init: i32,
+    cgroup: Cgroup,
+    plan: Plan,
+    mount_limits: Vec<(u64, Rights)>,
+    scope: String,
+}
+
+impl Register {
+    pub fn new(
+        containerd: &Containerd,
+        bundle: &Bundle,
+        init: Pid,
+        restraints: &Restraints,
+    ) -> Self {
+        Self {
+            init: init.as_raw_pid(),
+            cgroup: bundle.cgroup.clone(),
+            plan: restraints.plan.clone(),
+            mount_limits: restraints.confinement.mount_limits.clone(),
+            scope: [&containerd.address, &containerd.namespace, bundle.pod().unwrap_or_default()]
+                .join("\0"),
+        }
+    }
 }
 
 impl Job for Register {

@@ -1,4 +1,4 @@
-//! Finds and reads the Wasm layer of a container's image, through containerd.
+//! A container's image, through containerd: its digest and its Wasm layer.
 
 use anyhow::{Context, Result, bail, ensure};
 use containerd_client::services::v1::containers_client::ContainersClient;
@@ -93,7 +93,8 @@ impl<'a> Image<'a> {
         )
     }
 
-    fn target(&self, container: &str) -> Result<Descriptor> {
+    /// The index or the manifest that the image's name stands for.
+    pub fn target(&self, container: &str) -> Result<Descriptor> {
         let request = self.request(GetContainerRequest { id: container.into() })?;
         let found = self
             .runtime

@@ -83,7 +83,7 @@ impl Job for Join {
                 let outcome = confined.and_then(|confined| {
                     channel.report(Ok(()), &[])?;
                     channel.receive::<()>()?.context("the shim has called it off")?;
-                    lifecycle::run(&channel, confined)
+                    lifecycle::run(confined)
                 });
                 inside::finish(&channel, outcome)
             }

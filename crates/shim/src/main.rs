@@ -2,6 +2,7 @@
 //!
 //! Start reading at [`lifecycle`], which has the whole order from Create to the first guest code.
 
+mod admission;
 mod bundle;
 mod cgroups;
 mod channel;
@@ -9,12 +10,16 @@ mod code;
 mod complaints;
 mod container;
 mod daemon;
+mod equip;
 mod events;
 mod helper;
 mod hooks;
+mod image;
 mod inside;
 mod join;
 mod lifecycle;
+mod loopback;
+mod names;
 mod node_log;
 mod process;
 mod reaper;

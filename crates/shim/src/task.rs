@@ -11,22 +11,22 @@ use containerd_shim::api::CreateTaskRequest;
 use containerd_shim::protos::events::task as event;
 use oci_spec::runtime::{LinuxNamespaceType, Process as ProcessSpec};
 use rustix::process::{Pid, Signal};
-use wasmlsm_policy::Policy;
 
 use crate::bundle::Bundle;
 use crate::cgroups::oom::OomWatch;
 use crate::channel::Channel;
 use crate::container::{Ends, Start};
 use crate::daemon::Containerd;
+use crate::equip::Restraints;
 use crate::events::Events;
 use crate::join::Join;
-use crate::lifecycle::{self, Restraints};
 use crate::process::{Exit, Phase, Process, lock};
 use crate::reaper::Exits;
 use crate::service::Refusal;
 use crate::stdio::Addresses;
 use crate::teardown::Teardown;
 use crate::worker::Job;
+use crate::{admission, lifecycle};
 
 /// The task's processes can stop one that joins them, and must not hold up the shim by that.
 const EXEC_PATIENCE: Duration = Duration::from_secs(30);
@@ -52,16 +52,15 @@ impl Task {
     ) -> Result<Arc<Self>> {
         ensure!(request.checkpoint.is_empty(), "wasmlsm cannot restore a checkpoint");
         let bundle = Bundle::load(&request.id, &containerd.namespace, Path::new(&request.bundle))?;
-        let policy = Policy::from_annotations(bundle.annotations(), Some(bundle.process()?.cwd()))?;
+        let admitted = admission::admit(containerd, &bundle, request.options.as_ref())?;
         let CreateTaskRequest { stdin, stdout, stderr, terminal, rootfs, .. } = request;
         let addresses = Addresses { stdin, stdout, stderr, terminal };
         let init = Arc::new(Process::new(addresses.clone()));
 
         let exits = Exits::from_now()?;
         let created = bundle.claim(&rootfs).and_then(|()| {
-            let (channel, ends) = connect(containerd, &bundle, &init, bundle.process()?)?;
-            let (newborn, restraints) =
-                lifecycle::create(containerd, &bundle, policy, channel, ends)?;
+            let lines = connect(containerd, &bundle, &init, bundle.process()?)?;
+            let (newborn, restraints) = lifecycle::create(containerd, &bundle, admitted, lines)?;
             Ok((init.adopt(newborn)?, restraints))
         });
         let (pid, restraints) = created.inspect_err(|_| {

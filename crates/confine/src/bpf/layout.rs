@@ -85,7 +85,8 @@ pub(super) fn net_policy(network: &NetAccess) -> Result<NetPolicy> {
     };
     let entry = |(rule, deny): (&NetRule, u32)| {
         let (address, mask, families) = match &rule.address {
-            Address::Any => ([0; 16], [0; 16], NET_V4 | NET_V6),
+            // Of a rule for a name, the kernel holds the port.
+            Address::Any | Address::Name(_) => ([0; 16], [0; 16], NET_V4 | NET_V6),
             Address::Net(net) => {
                 let family = if net.addr().is_ipv4() { NET_V4 } else { NET_V6 };
                 (octets(net.network()), octets(net.netmask()), family)
@@ -99,7 +100,10 @@ pub(super) fn net_policy(network: &NetAccess) -> Result<NetPolicy> {
     let mut policy = NetPolicy::new_zeroed();
     policy.connects =
         bits(&NET_PROTOCOLS, |protocol| network.ever_allows(Action::Connect, protocol));
-    let entries = flagged(&network.allow, &network.deny).map(entry);
+    let denies_name =
+        |(rule, deny): &(&NetRule, u32)| *deny != 0 && matches!(rule.address, Address::Name(_));
+    let entries =
+        flagged(&network.allow, &network.deny).filter(|rule| !denies_name(rule)).map(entry);
     policy.count = fill(&mut policy.rules, entries, "network rules")?;
     Ok(policy)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -67,6 +68,22 @@ impl Tree {
             }
         }
         Ok(Entrypoint::Missing)
+    }
+
+    /// What is in the regular file that the annotation `key` names, if it is no larger than `most`.
+    pub fn read_named(&self, key: &str, name: &str, most: u64) -> Result<Vec<u8>> {
+        let item = format!("`{key}={}`", show(Path::new(name)));
+        let written = wasmlsm_policy::path::absolute(&self.layout.cwd, Path::new(name));
+        let is_small =
+            |found: &Found| found.kind == FileKind::Regular && found.metadata.len() <= most;
+        let Some(found) = self.resolve(&written).ok().filter(is_small) else {
+            let cause = format!("the container has no such file, or it is over {most} bytes");
+            return Err(Error::refused(item, cause, "mount it, or correct the path"));
+        };
+        check_not_steered(self, &item, &written, &found.path)?;
+        let mut bytes = Vec::new();
+        open(&found.path)?.0.take(most).read_to_end(&mut bytes).doing_to("read", &found.path)?;
+        Ok(bytes)
     }
 
     fn classify(&self, written: PathBuf, found: &Found) -> Result<Entrypoint> {

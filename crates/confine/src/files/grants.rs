@@ -154,7 +154,7 @@ impl Grants {
 }
 
 /// What `rule` is about: each path as written, and where it leads.
-fn targets(
+pub(super) fn targets(
     tree: &Tree,
     rule: &FileRule,
     item: &str,

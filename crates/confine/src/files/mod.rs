@@ -3,6 +3,7 @@
 //! All of this runs in a privileged helper whose root is the container's. The image is hostile, so
 //! links are followed by [`Tree::resolve`] alone, and only paths with no link in them are opened.
 
+mod ceiling;
 mod entrypoint;
 mod glob;
 mod grants;
@@ -16,7 +17,7 @@ use std::os::fd::OwnedFd;
 pub use entrypoint::{Entrypoint, Program};
 use serde::{Deserialize, Serialize};
 pub use tree::{Layout, Tree, Volume};
-use wasmlsm_policy::{FileAccess, Plan, Preopen, Rights};
+use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights};
 
 use crate::{Result, landlock};
 
@@ -47,24 +48,45 @@ impl Confinement {
     }
 }
 
-/// Resolves the plan's rules, changes the container's mounts to match, and builds its ruleset.
+/// Resolves the plan's rules, changes the container's mounts to match, and builds its Landlock
+/// rulesets: its own, and one for each ceiling.
 ///
 /// `program` is the entrypoint, if it is native.
 pub fn confine(
     tree: &Tree,
     plan: &Plan,
     program: Option<&Program>,
-) -> Result<(Confinement, OwnedFd)> {
+) -> Result<(Confinement, Vec<OwnedFd>)> {
     let mut grants = grants::Grants::resolve(tree, plan)?;
     reach::check(tree, &grants)?;
+    let ceilings =
+        plan.policy().ceilings.iter().map(|own| Ok((own, ceiling::check(tree, own, &grants)?)));
+    let ceilings = ceilings.collect::<Result<Vec<_>>>()?;
     let preopens = grants.preopens(tree);
+    let from_rules = grants.list.len();
     implicit::add(tree, plan, program, &mut grants)?;
 
     let mount_limits = view::apply(tree, plan, &grants)?;
     let access = &grants.access;
     let net_of_exceptions =
         grants.list.iter().map(|grant| (&*grant.path, grant.rights - access.denied(&grant.path)));
-    let ruleset = landlock::ruleset(plan, net_of_exceptions)?;
+    let mut rulesets = Vec::new();
+    if plan.has_landlock() {
+        rulesets.push(landlock::ruleset(plan, &NetAccess::of(plan.policy()), net_of_exceptions)?);
+        for (ceiling, granted) in &ceilings {
+            // Our mounts have covered some of its paths.
+            let granted = granted.iter().map(|(path, rights)| (&**path, *rights));
+            let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && path.exists());
+            let implicit = grants.list[from_rules..]
+                .iter()
+                .map(|grant| (&*grant.path, grant.rights - access.denied(&grant.path)));
+            rulesets.push(landlock::ruleset(
+                plan,
+                &NetAccess::of(&ceiling.policy),
+                shown.chain(implicit),
+            )?);
+        }
+    }
 
     let exposed = |grant: &grants::Grant| {
         access.write_root(&grant.path).is_some()
@@ -72,5 +94,5 @@ pub fn confine(
     };
     let guard_truncation = !plan.landlock_truncates() && grants.list.iter().any(exposed);
     let grants::Grants { access, warnings, .. } = grants;
-    Ok((Confinement { access, preopens, warnings, mount_limits, guard_truncation }, ruleset))
+    Ok((Confinement { access, preopens, warnings, mount_limits, guard_truncation }, rulesets))
 }

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Rights};
 use wasmtime_wasi::filesystem::{self, Descriptor};
@@ -146,7 +146,7 @@ impl FileGate {
         flags.set(OFlags::CREATE, open.create);
         flags.set(OFlags::EXCL, open.exclusive);
         let mode = Mode::from_raw_mode(if open.create { 0o666 } else { 0 });
-        let opened = rustix::fs::openat2(CWD, path, flags, mode, ResolveFlags::NO_SYMLINKS);
+        let opened = rustix::fs::open(path, flags | OFlags::NOFOLLOW, mode);
         let open_mode = if reads { OpenMode::all() } else { OpenMode::WRITE };
         let file = |fd| filesystem::File::new(File::from(fd), FsPerms::ReadWrite, open_mode, true);
         Some(
@@ -209,7 +209,7 @@ impl FileGate {
         };
         let operation = FileOp::Rename { from: &from, to: &to.path, kind, replaces: to.kind };
         let pass = self.judge("renaming", &from, operation)?;
-        same_mount(&from, &to.path).map(|()| Pass { moves_to: Some(to.path), ..pass })
+        same_mount(from.parent(), &to.path).map(|()| Pass { moves_to: Some(to.path), ..pass })
     }
 
     pub(super) fn link(&self, from: At<'_>, to: At<'_>) -> Verdict {
@@ -217,7 +217,7 @@ impl FileGate {
             return Ok(Pass::default());
         };
         let pass = self.judge("linking", &from, FileOp::Link { from: &from, to: &to, kind })?;
-        same_mount(&from, &to).map(|()| pass)
+        same_mount(Some(&from), &to).map(|()| pass)
     }
 
     fn judge(&self, verb: &'static str, path: &Path, operation: FileOp<'_>) -> Verdict {
@@ -292,10 +292,13 @@ pub(super) enum Outcome {
 }
 
 /// Wasmtime reports `EXDEV` as an I/O error, on which no program falls back to copying.
-fn same_mount(from: &Path, to: &Path) -> Result<(), ErrorCode> {
-    let mount = |path: &Path| {
-        let folder = rustix::fs::statx(CWD, path.parent()?, AtFlags::empty(), StatxFlags::MNT_ID);
-        Some(folder.ok()?.stx_mnt_id)
+fn same_mount(from: Option<&Path>, to: &Path) -> Result<(), ErrorCode> {
+    let mount = |path: Option<&Path>| {
+        Some(
+            rustix::fs::statx(CWD, path?, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MNT_ID)
+                .ok()?
+                .stx_mnt_id,
+        )
     };
-    if mount(from) == mount(to) { Ok(()) } else { Err(ErrorCode::CrossDevice) }
+    if mount(from) == mount(to.parent()) { Ok(()) } else { Err(ErrorCode::CrossDevice) }
 }

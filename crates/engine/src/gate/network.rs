@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use wasmlsm_policy::rule::{Action, Protocol};
+use wasmlsm_policy::rule::{Action, HostName, Protocol};
 use wasmlsm_policy::{NetOp, NetVerdict};
 use wasmtime_wasi::sockets::SocketAddrUse;
 
@@ -11,6 +11,7 @@ use super::Gate;
 impl Gate {
     /// Wasmtime's question before each use of an address.
     pub(crate) fn admits(&self, address: SocketAddr, purpose: SocketAddrUse) -> bool {
+        let names = self.resolved.names_of(address.ip());
         let (operation, protocol) = match purpose {
             SocketAddrUse::TcpBind => (NetOp::Bind, Protocol::Tcp),
             SocketAddrUse::TcpListen => (NetOp::Listen, Protocol::Tcp),
@@ -22,25 +23,31 @@ impl Gate {
             // A client hears only from those that it may send to.
             SocketAddrUse::UdpReceive => {
                 return self.network.ever_allows(Action::Bind, Protocol::Udp)
-                    || self.network.judge(NetOp::Connect, Protocol::Udp, address)
+                    || self.network.judge_resolved(NetOp::Connect, Protocol::Udp, address, &names)
                         == NetVerdict::Allowed;
             }
         };
-        // This comes before the address of the peer is known, and the rule to suggest is for that.
+        // A client binds so before it names its peer, and the rule to suggest is the one for that.
         // The socket can do nothing until its connect, send or listen is judged.
-        if purpose_is_implicit(operation, address) && protocol == Protocol::Tcp {
+        if matches!(purpose, SocketAddrUse::TcpBind)
+            && address.ip().is_unspecified()
+            && address.port() == 0
+        {
             return true;
         }
-        self.judge_address(operation, protocol, address)
+        self.judge_resolved(operation, protocol, address, &names)
     }
 
-    pub(crate) fn judge_address(
+    /// Judges `address`, which each of `names` has resolved to.
+    pub(super) fn judge_resolved(
         &self,
         operation: NetOp,
         protocol: Protocol,
         address: SocketAddr,
+        names: &[HostName],
     ) -> bool {
-        let advice = match self.network.judge(operation, protocol, address) {
+        let names = if operation == NetOp::Connect { names } else { &[] };
+        let advice = match self.network.judge_resolved(operation, protocol, address, names) {
             NetVerdict::Allowed => return true,
             NetVerdict::Lacks(rule) => format!("allow with net-allow={rule}"),
             NetVerdict::Excepted(rule) => format!("`net-deny={rule}` forbids it"),
@@ -65,18 +72,4 @@ impl Gate {
         }
         admitted
     }
-
-    /// Whether `name` may be looked up. An address needs no lookup.
-    pub(super) fn admits_lookup(&self, name: &str) -> bool {
-        let is_address = name.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok();
-        if !is_address {
-            let name: String = name.chars().take(255).collect();
-            self.reporter.denied(&format!("looking up {name}"), "this version resolves no names");
-        }
-        is_address
-    }
-}
-
-fn purpose_is_implicit(operation: NetOp, address: SocketAddr) -> bool {
-    operation == NetOp::Bind && address.ip().is_unspecified() && address.port() == 0
 }

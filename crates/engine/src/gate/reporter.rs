@@ -33,6 +33,24 @@ struct State {
     hint_due: bool,
 }
 
+impl State {
+    fn may_speak(&mut self) -> bool {
+        let now = Instant::now();
+        let may = self.paid_at < now + PACE * BURST;
+        if may {
+            self.paid_at = self.paid_at.max(now) + PACE;
+        }
+        may
+    }
+}
+
+fn tell_failure(what: &str, error: &wasmtime::Error) {
+    let backtrace = error.downcast_ref::<wasmtime::WasmBacktrace>();
+    let backtrace = backtrace.map(|frames| format!("{frames}\n")).unwrap_or_default();
+    let _ = io::stderr()
+        .write_all(format!("wasmlsm: {what}: {}\n{backtrace}", error.root_cause()).as_bytes());
+}
+
 impl Reporter {
     /// Reports as `policy` asks. `node` is a pipe to the shim that does not block.
     pub fn new(policy: &Policy, node: Option<File>) -> Self {
@@ -50,16 +68,14 @@ impl Reporter {
     pub(crate) fn denied(&self, what: &str, advice: &str) {
         let line = format!("denied {what}; {advice}");
         let hash = self.hasher.hash_one(&line);
-        let now = Instant::now();
         let mut state = self.state();
         if state.told.contains(&hash) {
             return;
         }
-        if state.paid_at >= now + PACE * BURST {
+        if !state.may_speak() {
             state.untold += 1;
             return;
         }
-        state.paid_at = state.paid_at.max(now) + PACE;
         if state.told.len() == MEMORY {
             state.told.clear();
         }
@@ -88,10 +104,14 @@ impl Reporter {
 
     /// Tells of a trap. That is the guest's own failure, so it goes to stderr whatever `log` says.
     pub(crate) fn trap(&self, error: &wasmtime::Error) {
-        let backtrace = error.downcast_ref::<wasmtime::WasmBacktrace>();
-        let backtrace = backtrace.map(|frames| format!("{frames}\n")).unwrap_or_default();
-        let _ =
-            write!(io::stderr(), "wasmlsm: the guest stopped: {}\n{backtrace}", error.root_cause());
+        tell_failure("the guest stopped", error);
+    }
+
+    /// The same for one request. Clients decide how often that happens, so it is paced too.
+    pub(crate) fn request_failed(&self, error: &wasmtime::Error) {
+        if self.state().may_speak() {
+            tell_failure("a request failed", error);
+        }
     }
 
     /// A reader that has gone away or fallen behind is no reason to stop the guest.

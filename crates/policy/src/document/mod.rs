@@ -1,7 +1,7 @@
 //! Policy documents, in YAML, JSON or TOML. `policies/schema.json` describes them.
 
 mod text;
-mod tree;
+pub(crate) mod tree;
 
 use std::ops::Range;
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 mod dev;
 mod file;
+mod host;
 mod ipc;
 mod net;
 
@@ -10,6 +11,7 @@ use std::ops::Range;
 
 pub use dev::{DevAccess, DevKind, DevNumbers, DevRule, DevTarget};
 pub use file::{FileRule, Flag, RulePath};
+pub use host::HostName;
 pub use ipc::{IpcKind, IpcRule};
 pub use net::{Action, Address, NetRule, Protocol};
 

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Rule, Text, name_of};
+use super::{Fault, HostName, Rule, Text, name_of};
 
 /// A network rule.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +46,20 @@ pub enum Address {
     Any,
     /// An IP address or a range of them. IPv4-mapped ones are held as IPv4.
     Net(IpNet),
+    /// What a name resolves to.
+    Name(HostName),
+}
+
+impl Address {
+    /// Whether all that `other` stands for is sure to be among what this does.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Any, _) => true,
+            (Self::Net(own), Self::Net(other)) => own.contains(other),
+            (Self::Name(own), Self::Name(other)) => own.covers(other),
+            _ => false,
+        }
+    }
 }
 
 const ACTIONS: [(&str, Action); 2] = [("connect", Action::Connect), ("bind", Action::Bind)];
@@ -93,7 +107,12 @@ impl Rule for NetRule {
             return Err(rule.fault(format!("`{}` has no port", rule.text), help));
         };
         let (address, ports) = target.around(colon);
-        Ok(Self { action, protocol, address: parse_address(address)?, ports: parse_ports(ports)? })
+        let parsed =
+            Self { action, protocol, address: parse_address(address)?, ports: parse_ports(ports)? };
+        if action == Action::Bind && matches!(parsed.address, Address::Name(_)) {
+            return Err(address.fault("a host name cannot be bound", "write `*` or an address"));
+        }
+        Ok(parsed)
     }
 }
 
@@ -108,7 +127,7 @@ fn parse_address(address: Text<'_>) -> Result<Address, Fault> {
     // `010` is 8 to some programs and 10 to others.
     let plain = |net: &IpNet| bare.split('/').next().is_some_and(|ip| ip.parse() == Ok(net.addr()));
     let Some(net) = net.filter(plain) else {
-        return Err(not_an_address(address));
+        return HostName::pattern(text).map(Address::Name).ok_or_else(|| not_an_address(address));
     };
     if net.addr().is_ipv6() && bracketed.is_none() {
         let help = format!("write `[{bare}]:PORTS`");
@@ -127,14 +146,14 @@ fn parse_address(address: Text<'_>) -> Result<Address, Fault> {
 }
 
 fn not_an_address(address: Text<'_>) -> Fault {
-    let text = address.text;
-    let help = "write `*`, an IP address or a CIDR range, with `;` between rules";
-    let is_name = text.ends_with(|c: char| c.is_ascii_alphabetic()) && !text.contains([':', ' ']);
-    if is_name {
-        address.fault(format!("host names such as `{text}` are not supported"), help)
-    } else {
-        address.fault(format!("`{text}` is not an address"), help)
-    }
+    let help = match address.text {
+        text if text.contains("://") => "write the host alone, such as `example.com:443`",
+        text if !text.is_ascii() => "write a host name in its ASCII form, which starts with `xn--`",
+        _ => {
+            "write `*`, an IP address, a CIDR range, a host name or `*.domain`, with `;` between rules"
+        }
+    };
+    address.fault(format!("`{}` is not an address", address.text), help)
 }
 
 fn parse_ports(ports: Text<'_>) -> Result<RangeInclusive<u16>, Fault> {
@@ -159,8 +178,10 @@ impl fmt::Display for Protocol {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Net(net) = self else {
-            return f.write_str("*");
+        let net = match self {
+            Self::Any => return f.write_str("*"),
+            Self::Name(name) => return name.fmt(f),
+            Self::Net(net) => net,
         };
         let single = net.prefix_len() == net.max_prefix_len();
         let text = if single { net.addr().to_string() } else { net.to_string() };

@@ -9,26 +9,14 @@ use oci_spec::runtime::{
     LinuxCpuBuilder, LinuxMemoryBuilder, LinuxResources, LinuxResourcesBuilder,
 };
 
+use wasmlsm_policy::node::Compile;
+
 use crate::cgroups::Cgroup;
 
 const LOCKS: &str = "/run/wasmlsm";
 const PERIOD_MICROS: u32 = 100_000;
 
-pub struct Budget {
-    /// For each compile.
-    pub cpus: u32,
-    /// Bytes, for each compile.
-    pub memory: u64,
-    /// How many compiles the node runs at once.
-    pub concurrency: u32,
-    pub timeout: Duration,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self { cpus: 4, memory: 2 << 30, concurrency: 2, timeout: Duration::from_secs(600) }
-    }
-}
+pub struct Budget(pub Compile);
 
 /// The right to run one compile. Its cgroup is named for it, so a killed shim leaves none for long.
 pub struct Slot {
@@ -41,7 +29,7 @@ impl Budget {
     pub fn take_slot(&self) -> Result<Slot> {
         fs::create_dir_all(LOCKS).with_context(|| format!("cannot make {LOCKS}"))?;
         loop {
-            for name in (0..self.concurrency).map(|number| format!("wasmlsm-compile-{number}")) {
+            for name in (0..self.0.concurrency).map(|number| format!("wasmlsm-compile-{number}")) {
                 let lock = File::create(Path::new(LOCKS).join(&name))?;
                 if lock.try_lock().is_ok() {
                     return Ok(Slot {
@@ -55,8 +43,8 @@ impl Budget {
     }
 
     pub fn resources(&self) -> Result<LinuxResources> {
-        let memory = LinuxMemoryBuilder::default().limit(i64::try_from(self.memory)?).build()?;
-        let quota = i64::from(self.cpus) * i64::from(PERIOD_MICROS);
+        let memory = LinuxMemoryBuilder::default().limit(i64::try_from(self.0.memory)?).build()?;
+        let quota = i64::from(self.0.millicpus) * i64::from(PERIOD_MICROS) / 1000;
         let cpu = LinuxCpuBuilder::default().period(PERIOD_MICROS).quota(quota).build()?;
         Ok(LinuxResourcesBuilder::default().memory(memory).cpu(cpu).build()?)
     }

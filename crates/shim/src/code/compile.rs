@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Resource, Rlimit, Signal};
@@ -16,6 +17,7 @@ use crate::reaper::{self, Exits};
 /// The shim's action that is [`main`].
 pub const ACTION: &str = "compile";
 const LARGEST_CODE: u64 = 4 << 30;
+const TIMEOUT: Duration = Duration::from_secs(600);
 const LONGEST_ERROR: u64 = 2000;
 
 /// Compiles stdin to stdout.
@@ -37,7 +39,7 @@ pub fn confined(module: &[u8], budget: &Budget) -> Result<Vec<u8>> {
     let exits = Exits::from_now()?;
     let threads = std::thread::available_parallelism()
         .map_or(1, usize::from)
-        .min(usize::try_from(budget.cpus)?);
+        .min(usize::try_from(budget.0.millicpus.div_ceil(1000))?);
     let (mut child, handle) = reaper::spawn(
         Command::new("/proc/self/exe")
             .arg0(crate::NAME)
@@ -55,7 +57,7 @@ pub fn confined(module: &[u8], budget: &Budget) -> Result<Vec<u8>> {
     let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "1000");
     if let Err(error) = slot.cgroup.enclose(pid, &budget.resources()?) {
         log::warn!("the compiler has no cgroup, so only its memory is limited: {error:#}");
-        let limit = Rlimit { current: Some(budget.memory), maximum: Some(budget.memory) };
+        let limit = Rlimit { current: Some(budget.0.memory), maximum: Some(budget.0.memory) };
         rustix::process::prlimit(Some(pid), Resource::Data, limit)?;
     }
 
@@ -65,8 +67,7 @@ pub fn confined(module: &[u8], budget: &Budget) -> Result<Vec<u8>> {
     let (working, done) = mpsc::channel::<()>();
     let (status, timed_out) = std::thread::scope(|scope| {
         let timer = scope.spawn(move || {
-            let timed_out =
-                done.recv_timeout(budget.timeout) == Err(mpsc::RecvTimeoutError::Timeout);
+            let timed_out = done.recv_timeout(TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout);
             timed_out && rustix::process::pidfd_send_signal(&handle, Signal::KILL).is_ok()
         });
         // Whatever goes wrong with these, the exit status tells.
@@ -86,18 +87,14 @@ pub fn confined(module: &[u8], budget: &Budget) -> Result<Vec<u8>> {
         (if status == 0 && !whole { 1 } else { status }, timer.join().unwrap_or(false))
     });
 
-    ensure!(
-        !timed_out,
-        "compiling it took over {} seconds; make it smaller",
-        budget.timeout.as_secs()
-    );
+    ensure!(!timed_out, "compiling it took over {} seconds; make it smaller", TIMEOUT.as_secs());
     let error = printable(String::from_utf8_lossy(&error).trim());
     match status {
         0 => Ok(code),
         1 => bail!("{error}"),
         status if status == 128 + libc::SIGKILL || error.contains("memory allocation") => bail!(
-            "the compiler was killed, most likely for needing over {} MiB; make the module smaller",
-            budget.memory >> 20
+            "the compiler was killed, most likely for needing over {} MiB; raise `memory` under `[compile]` in the node's configuration",
+            budget.0.memory >> 20
         ),
         status => bail!("the compiler failed with status {status}: {error}"),
     }

@@ -2,23 +2,23 @@
 
 mod budget;
 pub mod compile;
-mod layer;
 
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use budget::Budget;
-use layer::Image;
+
 use wasmlsm_confine::mount_table::Location;
 use wasmlsm_engine::cache::{Cache, Digest};
+use wasmlsm_policy::node::Config;
 use wasmlsm_policy::printable;
 
 use crate::daemon::Containerd;
+use crate::image::Image;
 
-const CACHE: &str = "/var/cache/wasmlsm";
 /// The shim holds a module in memory while it is compiled.
 const LARGEST_MODULE: u64 = 512 << 20;
 
@@ -29,9 +29,9 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open() -> Result<Self> {
-        Cache::prepare(Path::new(CACHE))?;
-        Ok(Self { root: CACHE.into(), budget: Budget::default() })
+    pub fn open(config: &Config) -> Result<Self> {
+        Cache::prepare(&config.cache)?;
+        Ok(Self { root: config.cache.clone(), budget: Budget(config.compile) })
     }
 
     pub fn location(&self) -> Result<Location> {

@@ -4,17 +4,19 @@ pub mod apparmor;
 mod descriptors;
 mod guest;
 mod invocation;
+mod listener;
 pub mod privileges;
 pub mod signals;
 pub mod terminal;
 
 use std::convert::Infallible;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use guest::Guest;
+pub use guest::{Guest, Provisions};
 pub use invocation::Invocation;
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::files::{Confinement, Program};
@@ -25,17 +27,23 @@ use crate::channel::Channel;
 /// The exit status of a process whose workload could not be started.
 const NOT_STARTED: i32 = 128;
 
-/// What the shim sends. With it come the ruleset and, for Wasm, the code and a pipe to the log.
+/// What the shim sends. The Landlock rulesets come with it, and then what the payload needs.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub plan: Plan,
     pub confinement: Confinement,
-    /// `None` for Wasm.
-    pub program: Option<Program>,
+    pub rulesets: usize,
+    pub payload: Payload,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Payload {
+    Wasm(Provisions),
+    Native(Program),
 }
 
 /// A process that has restricted itself, and what it is to run.
-pub struct Confined {
+pub struct Ready {
     pub workload: Workload,
     pub invocation: Invocation,
     pub warnings: Vec<String>,
@@ -46,19 +54,15 @@ pub enum Workload {
     Native(Program),
 }
 
-impl Workload {
-    pub fn prepare(
-        plan: &Plan,
-        confinement: &Confinement,
-        program: Option<Program>,
-        descriptors: impl Iterator<Item = OwnedFd>,
-        invocation: &Invocation,
-    ) -> Result<Self> {
-        match program {
-            Some(program) => Ok(Self::Native(program)),
-            None => Guest::map(plan, confinement, descriptors, invocation).map(Self::Wasm),
-        }
-    }
+/// Tells the shim this process's pid in the container, and hands over its terminal.
+pub fn report_in(channel: &Channel, terminal: Option<OwnedFd>) -> Result<()> {
+    let attached = Vec::from_iter(terminal.as_ref().map(AsFd::as_fd));
+    channel.report(Ok(rustix::process::getpid().as_raw_pid()), &attached)
+}
+
+pub fn enter(cwd: &Path) -> Result<()> {
+    std::env::set_current_dir(cwd)
+        .with_context(|| format!("cannot enter the working directory {}", cwd.display()))
 }
 
 pub fn warnings_for_stderr(plan: &Plan, confinement: Confinement) -> Vec<String> {

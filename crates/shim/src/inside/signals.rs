@@ -1,6 +1,9 @@
 //! As pid 1, a process gets no default action for a signal. A Wasm guest cannot install any, so we do.
 
 use std::io;
+use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use anyhow::{Context, Result};
 use libc::c_int;
@@ -25,13 +28,26 @@ const FATAL: [c_int; 15] = [
     libc::SIGSYS,
 ];
 
+static STOPPER: AtomicI32 = AtomicI32::new(-1);
+
+/// From now on SIGTERM shuts `stopper` down, so that a server can finish its requests.
+pub fn forward_sigterm(stopper: UnixStream) {
+    STOPPER.store(stopper.into_raw_fd(), Ordering::SeqCst);
+}
+
 /// Makes each fatal signal end the process at once, with 128 and its number. `execve` undoes it.
 pub fn exit_on_any() -> Result<()> {
     extern "C" fn exit(signal: c_int) {
-        super::exit(128 + signal);
+        let stopper = STOPPER.load(Ordering::SeqCst);
+        if signal != libc::SIGTERM || stopper < 0 {
+            super::exit(128 + signal);
+        }
+        // SAFETY: `forward_sigterm` has given the descriptor up, so it stays open.
+        let stopper = unsafe { BorrowedFd::borrow_raw(stopper) };
+        let _ = rustix::net::shutdown(stopper, rustix::net::Shutdown::Write);
     }
     for signal in FATAL.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
-        // SAFETY: the handler only calls `_exit`, which is safe in one.
+        // SAFETY: the handler calls only `_exit` and `shutdown`, which are safe in one.
         if unsafe { libc::signal(signal, exit as extern "C" fn(c_int) as libc::sighandler_t) }
             == libc::SIG_ERR
         {

@@ -25,7 +25,12 @@ pub fn open(
         let opened = (!address.is_empty()).then(|| open_one(address)).transpose();
         opened.with_context(|| format!("cannot open the output at {address}"))
     };
-    Ok((sink(&addresses.stdout)?, sink(&addresses.stderr)?, None))
+    // With a terminal, some clients name a FIFO for stderr and never make it.
+    Ok((
+        sink(&addresses.stdout)?,
+        sink(if addresses.terminal { "" } else { &addresses.stderr })?,
+        None,
+    ))
 }
 
 fn open_one(address: &str) -> Result<File> {

@@ -1,8 +1,11 @@
 //! WASI 0.2: Wasmtime's interfaces, with those that reach a file or the network wrapped.
 
 mod files;
+mod http;
+mod lookup;
 mod sockets;
 
+pub(crate) use http::Sender;
 use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Engine, Result};
 use wasmtime_wasi::p2::bindings::filesystem::{preopens, types};
@@ -14,6 +17,7 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ComponentHost>> {
     type Gated = HasSelf<ComponentHost>;
     let mut linker = Linker::new(engine);
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
     linker.allow_shadowing(true);
     types::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
     preopens::add_to_linker::<_, Gated>(&mut linker, |host| host)?;

@@ -3,12 +3,9 @@
 use wasmlsm_policy::rule::Protocol;
 use wasmtime::Result;
 use wasmtime::component::Resource;
-use wasmtime_wasi::p2::bindings::sockets::ip_name_lookup::{
-    self, HostResolveAddressStream, ResolveAddressStream,
-};
-use wasmtime_wasi::p2::bindings::sockets::network::{self, ErrorCode, IpAddress, IpAddressFamily};
+use wasmtime_wasi::p2::bindings::sockets::network::{self, ErrorCode, IpAddressFamily};
 use wasmtime_wasi::p2::bindings::sockets::{tcp_create_socket, udp_create_socket};
-use wasmtime_wasi::p2::{DynPollable, Network, SocketError, SocketResult, TcpSocket, UdpSocket};
+use wasmtime_wasi::p2::{Network, SocketError, SocketResult, TcpSocket, UdpSocket};
 use wasmtime_wasi::sockets::WasiSocketsView;
 
 use super::unchanged;
@@ -32,25 +29,6 @@ impl udp_create_socket::Host for ComponentHost {
     ) -> SocketResult<Resource<UdpSocket>> {
         require(self.world.gate.admits_socket(Protocol::Udp))?;
         self.sockets().create_udp_socket(family).await
-    }
-}
-
-impl ip_name_lookup::Host for ComponentHost {
-    fn resolve_addresses(
-        &mut self,
-        network: Resource<Network>,
-        name: String,
-    ) -> SocketResult<Resource<ResolveAddressStream>> {
-        require(self.world.gate.admits_lookup(&name))?;
-        self.sockets().resolve_addresses(network, name)
-    }
-}
-
-impl HostResolveAddressStream for ComponentHost {
-    unchanged! { HostResolveAddressStream, sockets,
-        fn resolve_next_address(stream: Resource<ResolveAddressStream>) -> SocketResult<Option<IpAddress>>;
-        fn subscribe(stream: Resource<ResolveAddressStream>) -> Result<Resource<DynPollable>>;
-        fn drop(stream: Resource<ResolveAddressStream>) -> Result<()>;
     }
 }
 

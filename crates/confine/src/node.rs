@@ -1,0 +1,81 @@
+//! The operator's files: the node's configuration and its named policies.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use wasmlsm_policy::document::{self, Format};
+use wasmlsm_policy::node::Config;
+use wasmlsm_policy::{Diagnostics, Library, Policy};
+
+/// Where the node's configuration is.
+pub const CONFIG: &str = "/etc/wasmlsm/config.toml";
+const POLICIES: &str = "/etc/wasmlsm/policies";
+const EXTENSIONS: [&str; 4] = ["yaml", "yml", "toml", "json"];
+
+/// A folder with a document for each policy, named for it.
+#[derive(Debug, Clone)]
+pub struct PolicyFolder(pub PathBuf);
+
+impl Default for PolicyFolder {
+    fn default() -> Self {
+        Self(POLICIES.into())
+    }
+}
+
+/// The configuration in `path`, or else the node's, which need not exist.
+pub fn load(path: Option<&Path>, policies: &PolicyFolder) -> Result<Config, Diagnostics> {
+    let file = path.unwrap_or(Path::new(CONFIG));
+    match read(file)? {
+        Some(text) => Config::parse(&file.to_string_lossy(), &text, policies),
+        None if path.is_none() => Ok(Config::default()),
+        None => Err(unreadable(file, &ErrorKind::NotFound.into())),
+    }
+}
+
+/// `None` only if nothing has that name: a link to nowhere must not switch a ceiling off.
+fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
+    match std::fs::read(path) {
+        Ok(bytes) => document::decode(&path.to_string_lossy(), &bytes).map(Some),
+        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        Err(error) => Err(unreadable(path, &error)),
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Diagnostics {
+    Diagnostics::about_file(
+        path,
+        format!("it cannot be read ({error})"),
+        "put a readable file there",
+    )
+}
+
+impl Library for PolicyFolder {
+    fn find(&self, name: &str) -> Result<Option<Policy>, Diagnostics> {
+        let mut found = None;
+        for path in EXTENSIONS.map(|extension| self.0.join(format!("{name}.{extension}"))) {
+            let Some(text) = read(&path)? else { continue };
+            if found
+                .replace(document::parse(&path.to_string_lossy(), &text, Format::of(&path), None)?)
+                .is_some()
+            {
+                return Err(Diagnostics::about_file(
+                    &path,
+                    format!("another file is called `{name}` too"),
+                    "remove one",
+                ));
+            }
+        }
+        Ok(found)
+    }
+
+    fn names(&self) -> Vec<String> {
+        let files = self.0.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let documents = files.filter(|path| {
+            path.extension().is_some_and(|own| EXTENSIONS.iter().any(|known| own == *known))
+        });
+        let mut names: Vec<String> =
+            documents.filter_map(|path| Some(path.file_stem()?.to_str()?.into())).collect();
+        names.sort();
+        names
+    }
+}

@@ -1,0 +1,103 @@
+//! The node's configuration: what its operator has to say about every task.
+
+mod parse;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BpfMode, Ceiling, Policy, Refusal, Request};
+
+/// `config.toml`, with the policies that it names.
+#[derive(Debug, Clone)]
+pub struct Config {
+    default_policy: Policy,
+    ceiling: Option<Ceiling>,
+    /// By Kubernetes namespace.
+    ceilings: BTreeMap<String, Ceiling>,
+    /// By image digest.
+    exempt: BTreeMap<String, (String, Policy)>,
+    always_bpf: bool,
+    /// Whether native entrypoints may run.
+    native: bool,
+    /// Whether tasks run without Landlock where the kernel lacks it.
+    pub landlock_is_optional: bool,
+    /// The code cache.
+    pub cache: PathBuf,
+    /// What compiling may take.
+    pub compile: Compile,
+}
+
+/// The budget of the node's compiles.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Compile {
+    /// Thousandths of a processor, for each.
+    pub millicpus: u32,
+    /// Bytes, for each.
+    pub memory: u64,
+    /// How many run at once.
+    pub concurrency: u32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            default_policy: Policy::default(),
+            ceiling: None,
+            ceilings: BTreeMap::new(),
+            exempt: BTreeMap::new(),
+            always_bpf: false,
+            native: true,
+            landlock_is_optional: false,
+            cache: "/var/cache/wasmlsm".into(),
+            compile: Compile { millicpus: 4000, memory: 2 << 30, concurrency: 2 },
+        }
+    }
+}
+
+impl Config {
+    /// Whether [`Self::admit`] has a use for an image's digest.
+    pub fn has_exemptions(&self) -> bool {
+        !self.exempt.is_empty()
+    }
+
+    /// The policy of a task that makes `request`, and whose image has `digest`.
+    pub fn admit(&self, request: Request, digest: Option<&str>) -> Result<Policy, Refusal> {
+        let is_pause = request.is_pause;
+        let mut policy = if is_pause { Policy::default() } else { self.bound(request, digest)? };
+        policy.wasm_only = !self.native && !is_pause;
+        if self.always_bpf {
+            if policy.bpf == BpfMode::Off {
+                return Err(Refusal::new(
+                    "`bpf=off`: this node registers every task with the BPF LSM; remove it".into(),
+                ));
+            }
+            policy.bpf = BpfMode::Required;
+        }
+        Ok(policy)
+    }
+
+    fn bound(&self, request: Request, digest: Option<&str>) -> Result<Policy, Refusal> {
+        let exempt = digest.and_then(|digest| self.exempt.get(digest));
+        // An exempt image's policy is both its default and its only ceiling.
+        let own = exempt.map(|(name, policy)| Ceiling::new(name, policy.clone()));
+        let (default, ceilings) = match exempt {
+            Some((_, policy)) => (policy, [own.as_ref(), None]),
+            None => {
+                let of_namespace =
+                    request.namespace.as_ref().and_then(|name| self.ceilings.get(name));
+                (&self.default_policy, [self.ceiling.as_ref(), of_namespace])
+            }
+        };
+        // A pod's rules were not written for a container that was injected into it.
+        let (mut policy, replaces_default) = request.merge(exempt.is_none());
+        if !replaces_default {
+            let name = policy.name.clone();
+            policy.add(default.clone());
+            policy.name = name.or(policy.name);
+        }
+        ceilings.into_iter().flatten().try_for_each(|ceiling| ceiling.impose(&mut policy))?;
+        Ok(policy)
+    }
+}

@@ -1,0 +1,241 @@
+//! Reads `config.toml`.
+
+use std::sync::Arc;
+
+use super::Config;
+use crate::diagnostic::Source;
+use crate::document::Format;
+use crate::document::tree::{Node, Value};
+use crate::library::{self, Library};
+use crate::rule::{Fault, Text};
+use crate::{Ceiling, Diagnostic, Diagnostics, Policy};
+
+const KEYS: [&str; 13] = [
+    "version",
+    "default-policy",
+    "ceiling",
+    "audit-mode",
+    "native",
+    "bpf",
+    "landlock",
+    "cache",
+    "compile",
+    "namespaces",
+    "exempt",
+    "logs",
+    "reviews",
+];
+const TRUTHS: [(&str, bool); 2] = [("true", true), ("false", false)];
+const UNITS: [(&str, u64); 7] = [
+    ("", 1),
+    ("K", 1_000),
+    ("M", 1_000_000),
+    ("G", 1_000_000_000),
+    ("KI", 1 << 10),
+    ("MI", 1 << 20),
+    ("GI", 1 << 30),
+];
+/// The compiler could not start in less.
+const LEAST_MEMORY: u64 = 16 << 20;
+
+impl Config {
+    /// Parses `text`, which errors call `name`. The policies that it names come from `library`.
+    pub fn parse(name: &str, text: &str, library: &dyn Library) -> Result<Self, Diagnostics> {
+        let source = Source::new(name, text);
+        let mut reader = Reader { source, library, faults: Vec::new(), elsewhere: Vec::new() };
+        let mut config = Self::default();
+        match Node::parse(text, Format::Toml) {
+            Ok(root) => reader.top(&root, &mut config),
+            Err(fault) => reader.faults.push(fault),
+        }
+        reader.faults.sort_by_key(|fault| fault.span.start);
+        let here = reader.faults.into_iter().map(|fault| fault.within(&reader.source));
+        Diagnostics::or(here.chain(reader.elsewhere).collect(), config)
+    }
+}
+
+struct Reader<'a> {
+    source: Arc<Source>,
+    library: &'a dyn Library,
+    faults: Vec<Fault>,
+    /// Errors of the policies that are named.
+    elsewhere: Vec<Diagnostic>,
+}
+
+impl Reader<'_> {
+    fn top(&mut self, root: &Node, config: &mut Config) {
+        for (name, key, value) in root.entries(&KEYS, &mut self.faults) {
+            match name {
+                "version" => _ = self.choice(value, "version", &[("1", true)]),
+                "default-policy" => config.default_policy = self.policy(value).1,
+                "ceiling" => config.ceiling = Some(self.ceiling(value)),
+                // No task may ask for audit mode yet, so either value holds.
+                "audit-mode" => _ = self.choice(value, "value", &TRUTHS),
+                "native" => config.native = self.choice(value, "value", &TRUTHS),
+                "bpf" => {
+                    config.always_bpf =
+                        self.choice(value, "value", &[("auto", false), ("always", true)])
+                }
+                "landlock" => {
+                    config.landlock_is_optional =
+                        self.choice(value, "value", &[("required", false), ("optional", true)]);
+                }
+                "cache" => self.cache(value, config),
+                "compile" => self.compile(value, config),
+                "namespaces" => self.namespaces(value, config),
+                "exempt" => value.items().iter().for_each(|item| self.exemption(item, config)),
+                _ => self.unsupported(key),
+            }
+        }
+    }
+
+    fn unsupported(&mut self, key: &Node) {
+        let message =
+            format!("`{}` is not supported by this version", key.scalar().unwrap_or_default());
+        self.faults.push(key.fault(message, "remove it"));
+    }
+
+    fn choice(&mut self, node: &Node, what: &str, table: &[(&str, bool)]) -> bool {
+        let chosen = Text::new(node.scalar().unwrap_or_default()).keyword(what, table);
+        chosen
+            .map_err(|fault| self.faults.push(node.fault(fault.message, fault.help)))
+            .unwrap_or_default()
+    }
+
+    fn value<T: Default>(
+        &mut self,
+        node: &Node,
+        help: &str,
+        read: impl Fn(&str) -> Option<T>,
+    ) -> T {
+        node.scalar().and_then(read).unwrap_or_else(|| {
+            self.faults.push(node.fault("this value cannot be used", help));
+            T::default()
+        })
+    }
+
+    fn policy(&mut self, node: &Node) -> (String, Policy) {
+        let name = node.scalar().unwrap_or_default();
+        let found = library::look_up(self.library, name, &self.source, Some(node.span.clone()));
+        (name.into(), found.map_err(|errors| self.elsewhere.extend(errors.0)).unwrap_or_default())
+    }
+
+    /// A policy that is to bound others. A task chooses its own working directory.
+    fn bounding(&mut self, node: &Node) -> (String, Policy) {
+        let (name, policy) = self.policy(node);
+        if let Some(rule) = policy
+            .allow
+            .fs
+            .iter()
+            .chain(&policy.deny.fs)
+            .find(|rule| rule.path.as_path().is_relative())
+        {
+            let message =
+                format!("`{name}` has the relative path `{}`, which a task could move", rule.path);
+            self.faults.push(node.fault(message, "make the path absolute"));
+        }
+        (name, policy)
+    }
+
+    fn ceiling(&mut self, node: &Node) -> Ceiling {
+        let (name, policy) = self.bounding(node);
+        Ceiling::new(&name, policy)
+    }
+
+    fn cache(&mut self, table: &Node, config: &mut Config) {
+        for (name, key, value) in table.entries(&["dir", "max-size"], &mut self.faults) {
+            match name {
+                "dir" => {
+                    config.cache = self.value(value, "give an absolute path", |path| {
+                        path.starts_with('/').then(|| path.into())
+                    })
+                }
+                _ => self.unsupported(key),
+            }
+        }
+    }
+
+    fn compile(&mut self, table: &Node, config: &mut Config) {
+        let budget = &mut config.compile;
+        for (name, _, value) in table.entries(&["cpus", "memory", "concurrency"], &mut self.faults)
+        {
+            match name {
+                "cpus" => {
+                    budget.millicpus = self.value(
+                        value,
+                        "give a number from 0.01 up, such as 0.5 or 2",
+                        thousandths,
+                    )
+                }
+                "memory" => {
+                    budget.memory =
+                        self.value(value, r#"give a size from "16MiB" up, such as "2GiB""#, bytes)
+                }
+                _ => {
+                    let count =
+                        |text: &str| text.parse().ok().filter(|count| (1..=1024).contains(count));
+                    budget.concurrency = self.value(value, "give a number from 1 to 1024", count);
+                }
+            }
+        }
+    }
+
+    fn namespaces(&mut self, table: &Node, config: &mut Config) {
+        let Value::Map(namespaces) = &table.value else {
+            return self
+                .faults
+                .push(table.fault("a table should be here", "write `[namespaces.NAME]`"));
+        };
+        for (namespace, settings) in namespaces {
+            for (_, _, value) in settings.entries(&["ceiling"], &mut self.faults) {
+                config
+                    .ceilings
+                    .insert(namespace.scalar().unwrap_or_default().into(), self.ceiling(value));
+            }
+        }
+    }
+
+    fn exemption(&mut self, table: &Node, config: &mut Config) {
+        let entries = table.entries(&["image", "policy"], &mut self.faults);
+        let named =
+            |wanted| entries.iter().find(|(name, ..)| *name == wanted).map(|(_, _, value)| *value);
+        let Some((image, policy)) = named("image").zip(named("policy")) else {
+            return self.faults.push(
+                table.fault("an exemption is incomplete", "give it an `image` and a `policy`"),
+            );
+        };
+        let digest = self.value(
+            image,
+            "give the image's digest: `sha256:` and 64 hexadecimal digits",
+            |text| {
+                let digest = text.rsplit('@').next()?;
+                let hex = digest.strip_prefix("sha256:")?;
+                (hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
+                    .then(|| digest.to_ascii_lowercase())
+            },
+        );
+        if config.exempt.insert(digest.clone(), self.bounding(policy)).is_some()
+            && !digest.is_empty()
+        {
+            self.faults
+                .push(image.fault("this image has an exemption already", "keep one of the two"));
+        }
+    }
+}
+
+fn thousandths(text: &str) -> Option<u32> {
+    format!("{:.0}", text.parse::<f64>().ok()? * 1000.0).parse().ok().filter(|count| *count >= 10)
+}
+
+fn bytes(text: &str) -> Option<u64> {
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = unit.trim().to_ascii_uppercase();
+    let (_, factor) =
+        UNITS.iter().find(|(name, _)| *name == unit.strip_suffix('B').unwrap_or(&unit))?;
+    number
+        .parse::<u64>()
+        .ok()?
+        .checked_mul(*factor)
+        .filter(|bytes| (LEAST_MEMORY..1 << 62).contains(bytes))
+}
