@@ -9,7 +9,9 @@ use serde::Serialize;
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::landlock;
-use wasmlsm_policy::Support;
+use wasmlsm_confine::node::{self, PolicyFolder};
+use wasmlsm_policy::node::Config;
+use wasmlsm_policy::{Diagnostics, Support};
 
 use crate::table;
 
@@ -58,13 +60,15 @@ fn explained(status: Status, why: &str) -> Finding {
 /// Returns whether tasks can run.
 pub fn run(args: &Args) -> Result<bool> {
     let support = Support { landlock: landlock::abi(), bpf: bpf::probe(Keep::Nothing) };
+    let config = node::load(None, &PolicyFolder::default());
     let findings = [
         ("kernel", kernel()),
-        ("landlock", landlock(&support)),
+        ("landlock", landlock(&support, config.as_ref().is_ok_and(|own| own.landlock_is_optional))),
         ("bpf-lsm", bpf_lsm(&support)),
         ("cgroups", cgroups()),
         ("containerd", containerd()),
         ("shim", shim()),
+        ("config", configuration(&config)),
     ];
     let checks = findings.map(|(name, (found, problem))| {
         let (status, remedy) = problem.unzip();
@@ -105,10 +109,10 @@ fn kernel() -> Finding {
     }
 }
 
-fn landlock(support: &Support) -> Finding {
+fn landlock(support: &Support, is_optional: bool) -> Finding {
     match support.usable_landlock() {
         Ok(abi) => (format!("ABI {abi}"), None),
-        Err(why) => explained(Status::Error, &why),
+        Err(why) => explained(if is_optional { Status::Warning } else { Status::Error }, &why),
     }
 }
 
@@ -116,6 +120,14 @@ fn bpf_lsm(support: &Support) -> Finding {
     match &support.bpf {
         Ok(()) => ("it denied the canary".into(), None),
         Err(why) => explained(Status::Warning, &format!("rules that need it are refused: {why}")),
+    }
+}
+
+fn configuration(config: &Result<Config, Diagnostics>) -> Finding {
+    match config {
+        Ok(_) if Path::new(node::CONFIG).exists() => (node::CONFIG.into(), None),
+        Ok(_) => ("none, so the defaults hold".into(), None),
+        Err(errors) => explained(Status::Error, &errors.0[0].to_string()),
     }
 }
 
@@ -182,7 +194,7 @@ fn shim() -> Finding {
     }
 }
 
-pub fn find(name: &str, also: Option<&str>) -> Option<PathBuf> {
+fn find(name: &str, also: Option<&str>) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let mut places =
         std::env::split_paths(&path).chain(also.map(PathBuf::from)).map(|folder| folder.join(name));

@@ -1,37 +1,88 @@
-//! The policy that a command is about: a document, or annotations.
+//! What a command is about: a document, a manifest or annotations, on some node.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use wasmlsm_confine::node::{self, PolicyFolder};
 use wasmlsm_policy::document::{self, Format};
-use wasmlsm_policy::{PREFIX, Policy, printable};
+use wasmlsm_policy::node::Config;
+use wasmlsm_policy::{PREFIX, Policy, Request, printable};
+
+use crate::install::HANDLER;
+use crate::manifest;
 
 /// Far more than any policy, and far less than `/dev/zero`.
 const LARGEST_FILE: u64 = 16 << 20;
 
 #[derive(clap::Args)]
-#[group(required = true, multiple = false)]
+#[command(group = clap::ArgGroup::new("rules").required(true))]
 pub struct Input {
-    /// A policy document in YAML, JSON or TOML; `-` for stdin
+    /// A policy document in YAML, JSON or TOML or, for `check`, a Kubernetes manifest; `-` for stdin
+    #[arg(group = "rules")]
     file: Option<PathBuf>,
     /// An annotation, as a client takes it. The `wasmlsm.io/` may be left out
-    #[arg(long, short, value_name = "KEY=VALUE", num_args = 1..)]
+    #[arg(long, short, value_name = "KEY=VALUE", num_args = 1.., group = "rules")]
     annotation: Vec<String>,
+    /// The node's configuration, in place of /etc/wasmlsm/config.toml
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The node's named policies, in place of /etc/wasmlsm/policies
+    #[arg(long, value_name = "DIR")]
+    policies: Option<PathBuf>,
 }
 
-impl Input {
-    pub fn check(&self) -> Result<bool> {
-        let policy = self.policy()?;
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    input: Input,
+    /// The RuntimeClass that a manifest's pods must have
+    #[arg(long, value_name = "NAME", default_value = HANDLER)]
+    runtime_class: String,
+}
+
+/// What the operator of a node has said.
+pub struct Node {
+    pub config: Config,
+    pub policies: PolicyFolder,
+}
+
+impl Check {
+    pub fn run(&self) -> Result<bool> {
+        let document = self.input.document()?;
+        if let Some((path, text)) = document.as_ref().filter(|(_, text)| manifest::is_one(text)) {
+            return manifest::check(
+                &path.to_string_lossy(),
+                text,
+                &self.input.node()?,
+                &self.runtime_class,
+            );
+        }
+        let policy = self.input.policy_of(document)?;
         anstream::println!("ok: {} allow and {} deny rules", policy.allow.len(), policy.deny.len());
         Ok(true)
     }
+}
 
+impl Input {
+    fn node(&self) -> Result<Node> {
+        let policies = self.policies.clone().map(PolicyFolder).unwrap_or_default();
+        Ok(Node { config: node::load(self.config.as_deref(), &policies)?, policies })
+    }
+
+    fn document(&self) -> Result<Option<(&Path, String)>> {
+        self.file.as_deref().map(|path| Ok((path, read(path)?))).transpose()
+    }
+
+    /// A document as it stands, or what annotations come to on the node.
     pub fn policy(&self) -> Result<Policy> {
-        if let Some(file) = &self.file {
-            let name = file.display().to_string();
-            return Ok(document::parse(&name, &read(file)?, Format::of(file), None)?);
+        self.policy_of(self.document()?)
+    }
+
+    fn policy_of(&self, document: Option<(&Path, String)>) -> Result<Policy> {
+        if let Some((path, text)) = document {
+            return Ok(document::parse(&path.to_string_lossy(), &text, Format::of(path), None)?);
         }
         let mut pairs: Vec<(String, &str)> = Vec::new();
         for annotation in &self.annotation {
@@ -50,7 +101,10 @@ impl Input {
             );
             pairs.push((key, value));
         }
-        Ok(Policy::from_annotations(pairs.iter().map(|(key, value)| (&**key, *value)), None)?)
+        let Node { config, policies } = self.node()?;
+        let request =
+            Request::parse(pairs.iter().map(|(key, value)| (&**key, *value)), None, &policies)?;
+        Ok(config.admit(request, None)?)
     }
 }
 
@@ -64,5 +118,5 @@ fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let length = source.take(LARGEST_FILE).read_to_end(&mut bytes).with_context(failed)?;
     ensure!((length as u64) < LARGEST_FILE, "{} is too large to be a policy", path.display());
-    Ok(document::decode(&path.display().to_string(), &bytes)?)
+    Ok(document::decode(&path.to_string_lossy(), &bytes)?)
 }

@@ -1,9 +1,11 @@
-//! `wasmlsm`: checks a node and a policy, and packs a module as an image.
+//! `wasmlsm`: checks a node and a policy, installs the shim, and packs a module as an image.
 
 mod bpf;
 mod doctor;
 mod explain;
 mod input;
+mod install;
+mod manifest;
 mod pack;
 mod table;
 
@@ -19,8 +21,12 @@ use wasmlsm_policy::Diagnostics;
 enum Command {
     /// Says whether this node can run tasks, and what to do if not
     Doctor(doctor::Args),
-    /// Checks a policy document or annotations, and underlines each error
-    Check(input::Input),
+    /// Puts the programs in place, and adds the runtime to a configuration
+    Install(install::Args),
+    /// Undoes `install`
+    Uninstall(install::Args),
+    /// Checks a policy document, a Kubernetes manifest or annotations, and underlines each error
+    Check(input::Check),
     /// Shows what each rule comes to, and which layers enforce it on this node
     Explain(explain::Args),
     /// Packs a module or a component as an OCI image archive
@@ -34,7 +40,9 @@ enum Command {
 fn run(command: Command) -> Result<bool> {
     match command {
         Command::Doctor(args) => doctor::run(&args),
-        Command::Check(input) => input.check(),
+        Command::Install(args) => install::install(&args).map(|()| true),
+        Command::Uninstall(args) => install::uninstall(&args).map(|()| true),
+        Command::Check(check) => check.run(),
         Command::Explain(args) => explain::run(&args),
         Command::Pack(args) => pack::run(&args).map(|()| true),
         Command::Bpf(command) => bpf::run(&command).map(|()| true),

@@ -1,0 +1,53 @@
+# An HTTP component that may read one volume, and nothing else.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: site
+data:
+  index.html: Hello from wasmlsm
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: site
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app: site
+  template:
+    metadata:
+      labels:
+        app: site
+      annotations:
+        wasmlsm.io/fs-allow: /srv:ro
+    spec:
+      runtimeClassName: wasmlsm
+      automountServiceAccountToken: false
+      containers:
+        - name: server
+          # wasmlsm pack server.wasm -t example.com/site:1 -o site.tar
+          image: example.com/site:1
+          ports:
+            - containerPort: 8080
+          readinessProbe:
+            tcpSocket:
+              port: 8080
+            periodSeconds: 2
+          resources:
+            limits:
+              memory: 64Mi
+          securityContext:
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+          volumeMounts:
+            - name: site
+              mountPath: /srv
+      volumes:
+        - name: site
+          configMap:
+            name: site
