@@ -163,15 +163,23 @@ OPERATION(fork) {
     return child < 0 ? -1 : SHOW("%d", child);
 }
 
-// Loads a program that does nothing, and shows the id that the kernel gave it.
-OPERATION(next_program) {
-    struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV}, {.code = BPF_JMP | BPF_EXIT}};
-    union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER,
-                           .insn_cnt = 2,
-                           .insns = (unsigned long)code,
-                           .license = (unsigned long)""};
-    struct bpf_prog_info facts = {0};
-    union bpf_attr ask = {.info = {syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load)),
-                                   sizeof(facts), (unsigned long)&facts}};
-    return syscall(SYS_bpf, BPF_OBJ_GET_INFO_BY_FD, &ask, sizeof(ask)) ?: SHOW("%u", facts.id);
+// Shows the id of the newest BPF link. The kernel numbers them in the order that they are made.
+OPERATION(last_link) {
+    union bpf_attr ask = {0};
+    while (!syscall(SYS_bpf, BPF_LINK_GET_NEXT_ID, &ask, sizeof(ask)))
+        ask = (union bpf_attr){.start_id = ask.next_id};
+    return SHOW("%u", ask.start_id);
+}
+
+OPERATION(share_memory) {
+    return mmap(NULL, 1, PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED ? -1 : 0;
+}
+
+// Shows how many Landlock rulesets the process is under, of the 16 that it can be.
+OPERATION(rulesets) {
+    unsigned long long handled = 1;
+    int ruleset = syscall(SYS_landlock_create_ruleset, &handled, sizeof(handled), 0), count = 16;
+    while (ruleset >= 0 && !syscall(SYS_landlock_restrict_self, ruleset, 0))
+        count--;
+    return errno == E2BIG ? SHOW("%d", count) : -1;
 }

@@ -1,4 +1,4 @@
-// Takes one operation from each argument or, with no argument, from each line of stdin.
+// The list of operations, and those that touch nothing but the probe itself.
 #include "probe.h"
 
 #include <unistd.h>
@@ -31,7 +31,8 @@ static const char *error_name(void) {
     return strerror(errno);
 }
 
-static void perform(char *line) {
+const char *perform(char *line) {
+    static char answer[sizeof(shown) + 3];
     char *words[4];
     for (int index = 0; index < 4; index++) {
         char *word = strtok(index ? NULL : line, " \r\n");
@@ -42,27 +43,12 @@ static void perform(char *line) {
             continue;
         shown[0] = 0;
         if (operations[index].run(words[1], words[2], words[3]) < 0)
-            printf("%s\n", error_name());
-        else
-            printf("ok%s%s\n", shown[0] ? " " : "", shown);
-        fflush(stdout);
-        return;
+            return error_name();
+        snprintf(answer, sizeof(answer), "ok%s%s", shown[0] ? " " : "", shown);
+        return answer;
     }
     fprintf(stderr, "probe: no operation is called '%s'\n", words[0]);
     exit(2);
-}
-
-int main(int argc, char **argv) {
-#ifdef __wasi__
-    if (getenv("PWD") && strcmp(getenv("PWD"), "/"))
-        chdir(getenv("PWD"));
-#endif
-    static char line[4096];
-    for (int index = 1; index < argc; index++)
-        perform(argv[index]);
-    while (argc == 1 && fgets(line, sizeof(line), stdin))
-        perform(line);
-    return 0;
 }
 
 OPERATION(say) {

@@ -20,6 +20,9 @@ typedef int operation(char *first, char *second, char *third);
 
 void enlist(const char *name, operation *run);
 
+// Returns "ok" and what the operation shows, or the name of its error.
+const char *perform(char *line);
+
 // Sets what is shown after "ok".
 #define SHOW(...) (snprintf(shown, sizeof(shown), __VA_ARGS__), 0)
 extern char shown[4096];

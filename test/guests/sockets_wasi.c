@@ -1,7 +1,7 @@
 // Network operations of the component probe, as those of the native one.
 #include "probe.h"
 
-#include "client.h"
+#include "bindings.h"
 
 #include <arpa/inet.h>
 
@@ -117,8 +117,7 @@ OPERATION(listen) {
 
 // Shows the first address of a name.
 OPERATION(lookup) {
-    client_string_t name;
-    client_string_set(&name, first);
+    text_t name = {(uint8_t *)first, strlen(first)};
     wasi_sockets_ip_name_lookup_own_resolve_address_stream_t owned;
     if (!wasi_sockets_ip_name_lookup_resolve_addresses(network(), &name, &owned, &code))
         return fail();

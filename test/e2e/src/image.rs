@@ -41,14 +41,21 @@ impl Image {
 
     /// `files`, in `/`.
     pub fn of_files(name: &str, entrypoint: &[&str], files: &[PathBuf]) -> Self {
+        let named =
+            |file: &PathBuf| (file.file_name().unwrap().to_str().unwrap().into(), file.clone());
+        Self::of_paths(name, entrypoint, &files.iter().map(named).collect::<Vec<_>>())
+    }
+
+    /// `files`, each at its path in the image.
+    pub fn of_paths(name: &str, entrypoint: &[&str], files: &[(String, PathBuf)]) -> Self {
         let mut rootfs = tar::Builder::new(Vec::new());
-        for file in files {
-            add(&mut rootfs, file.file_name().unwrap().to_str().unwrap(), &fs::read(file).unwrap());
+        for (path, file) in files {
+            add(&mut rootfs, path, &fs::read(file).unwrap());
         }
         let mut image = Self::new(name);
         let layer = image.blob(&format!("{OCI}.layer.v1.tar"), &rootfs.into_inner().unwrap());
         let config = json!({
-            "os": "linux", "architecture": "amd64", "config": { "Entrypoint": entrypoint },
+            "os": "linux", "architecture": "amd64", "config": { "Entrypoint": entrypoint, "Env": ["PATH=/usr/sbin:/usr/bin:/bin"] },
             "rootfs": { "type": "layers", "diff_ids": [layer["digest"]] },
         });
         image.manifest(&format!("{OCI}.config.v1+json"), &config, &layer);

@@ -42,9 +42,22 @@ pub fn containerd_version() -> u32 {
     stated("WASMLSM_TEST_CONTAINERD").parse().expect("1 or 2")
 }
 
+/// Gives the node an empty `/usr/local/bin`. From then on the build is not on its `PATH`.
+pub fn await_install() {
+    require_own();
+    must("mount -t tmpfs installed /usr/local/bin");
+}
+
+fn is_installing() -> bool {
+    fs::read_to_string("/proc/self/mounts").unwrap().contains("installed /usr/local/bin ")
+}
+
 pub(crate) fn search_path() -> OsString {
     let containerd = paths::tool(&format!("containerd{}/usr/bin", containerd_version()));
-    std::env::join_paths([paths::programs(), containerd, "/usr/sbin".into(), "/usr/bin".into()])
+    // Where a test has had the shim installed, that one is used.
+    let installed = Path::new("/usr/local/bin").into();
+    let own = if is_installing() { installed } else { paths::programs() };
+    std::env::join_paths([own, containerd, "/usr/sbin".into(), "/usr/bin".into()])
         .expect("no colon")
 }
 
@@ -139,7 +152,9 @@ pub fn remains() -> BTreeSet<String> {
         run("find /sys/fs/cgroup -type d ( -name task-* -o -name wasmlsm-compile-* )".split(' '))
             .stdout;
     let files =
-        run("find /run/containerd ( -path */task-* -o -path */s/* ) -print".split(' ')).stdout;
+        run("find /run/containerd -name fifo -prune -o ( -path */task-* -o -path */s/* ) -print"
+            .split(' '))
+        .stdout;
     let unfinished = run(["find", CACHE, "-name", "*.new"]).stdout;
     let found = [cgroups, files, unfinished].concat();
     mounts.chain(processes).chain(found.lines().map(String::from)).collect()
@@ -169,4 +184,23 @@ pub fn bpf_status() -> Vec<serde_json::Value> {
     let status: serde_json::Value =
         serde_json::from_str(&must("wasmlsm bpf status --json")).unwrap();
     status["versions"].as_array().unwrap().clone()
+}
+
+/// Files under `/etc/wasmlsm`, which are removed when this is dropped.
+pub struct Configured(());
+
+/// Gives the node `files`, as names and texts.
+pub fn configure(files: &[(&str, &str)]) -> Configured {
+    require_own();
+    fs::create_dir_all("/etc/wasmlsm/policies").unwrap();
+    for (name, text) in files {
+        fs::write(Path::new("/etc/wasmlsm").join(name), text).unwrap();
+    }
+    Configured(())
+}
+
+impl Drop for Configured {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all("/etc/wasmlsm");
+    }
 }

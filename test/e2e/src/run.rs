@@ -5,7 +5,11 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 /// Only so that a test that hangs ends. An emulated machine is slow.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+fn patience() -> Duration {
+    Duration::from_secs(
+        std::env::var("WASMLSM_TEST_PATIENCE").map_or(300, |own| own.parse().expect("seconds")),
+    )
+}
 
 /// How a program ended.
 #[derive(Debug, Clone)]
@@ -53,7 +57,7 @@ impl Outcome {
 /// `words` as a command that is killed if it hangs.
 pub fn command<S: AsRef<OsStr>>(words: impl IntoIterator<Item = S>) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--foreground", "--signal=KILL", &PATIENCE.as_secs().to_string()]).args(words);
+    command.args(["--foreground", "--signal=KILL", &patience().as_secs().to_string()]).args(words);
     command.env("PATH", crate::node::search_path()).stdin(Stdio::null());
     command
 }
@@ -72,7 +76,7 @@ pub fn must(line: &str) -> String {
 /// Waits until `holds`.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + patience();
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(50));

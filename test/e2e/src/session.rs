@@ -113,6 +113,16 @@ impl Session {
         row.expect("the task is listed")[1].parse().unwrap()
     }
 
+    /// Starts a further probe in the same task.
+    pub fn exec(&self, flags: &str, program: &str) -> Self {
+        let line = format!(
+            "ctr task exec --exec-id exec{} {flags} {} {program}",
+            program.replace('/', "-"),
+            self.id
+        );
+        Self::new(&self.id, crate::command(line.split_whitespace()), || ())
+    }
+
     /// Waits for it to end by itself.
     pub fn wait(mut self) -> Outcome {
         let mut stdout = String::new();

@@ -138,6 +138,11 @@ impl Task {
         self.words("run --rm", arguments)
     }
 
+    /// Starts it in the background, with `flags` in place of the usual `--rm`.
+    pub fn detach(&self, flags: &str, arguments: &[&str]) -> Outcome {
+        run(self.words(format!("run --detach {flags}").trim(), arguments))
+    }
+
     /// Runs it to its end.
     pub fn run(&self, arguments: &[&str]) -> Outcome {
         run(self.command_line(arguments))

@@ -12,25 +12,32 @@ use wit_bindgen_core::wit_parser::Resolve;
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const WASI: [&str; 2] = ["clang", "--target=wasm32-wasi"];
-const COMMON: [&str; 2] = ["main.c", "files.c"];
+const COMMON: [&str; 2] = ["probe.c", "files.c"];
 
 fn main() -> Result<()> {
     let out = paths::guests();
     fs::create_dir_all(&out)?;
-    let native = ["cost.c", "linux.c", "ipc.c", "sockets_linux.c"];
-    compile(
-        &["cc", "-static", "-D_GNU_SOURCE"],
-        &[&COMMON[..], &native].concat(),
-        &out.join("probe"),
-    )?;
-    compile(&WASI, &COMMON, &out.join("probe.wasm"))?;
-    let sources = [&COMMON[..], &["sockets_wasi.c"]].concat();
+    let with = |more: &[&'static str]| [&COMMON[..], more].concat();
+    let native = with(&["main.c", "cost.c", "linux.c", "ipc.c", "sockets_linux.c"]);
+    compile(&["cc", "-static", "-D_GNU_SOURCE"], &native, &out.join("probe"))?;
+    compile(&WASI, &with(&["main.c"]), &out.join("probe.wasm"))?;
+
+    let client = with(&["main.c", "sockets_wasi.c", "http_client.c"]);
     component(
         "client",
         &WASI,
-        &sources,
+        &client,
         adapters::WASI_SNAPSHOT_PREVIEW1_COMMAND_ADAPTER,
         &out.join("component.wasm"),
+    )?;
+    let server = with(&["http_server.c", "sockets_wasi.c", "http_client.c"]);
+    let reactor = [&WASI[..], &["-DSERVER", "-mexec-model=reactor"]].concat();
+    component(
+        "server",
+        &reactor,
+        &server,
+        adapters::WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
+        &out.join("server.wasm"),
     )
 }
 

@@ -71,12 +71,9 @@ fn capabilities_are_at_most_those_that_the_policy_lists() {
 #[test]
 fn dev_allow_grants_the_matching_nodes() {
     for guest in Guest::ALL {
-        let task = || Task::new(guest).flags("--privileged");
-        task().start().expect("open /dev/kmsg -> denied");
-        task()
-            .with("dev-allow", "c 1:11 r")
-            .start()
-            .expect("open /dev/kmsg -> ok \n open /dev/kmsg rw -> denied");
+        let with = |rule| Task::new(guest).with("dev-allow", rule).start();
+        with("c 5:2 r").expect("open /dev/pts/ptmx -> ok \n open /dev/pts/ptmx rw -> denied");
+        with("random").expect("open /dev/urandom rw -> ok \n open /dev/pts/ptmx -> denied");
     }
     Task::new(Guest::Native).with("dev-allow", "c 250:250").refused("no such device");
 }

@@ -1,0 +1,185 @@
+//! Through a real kubelet and API server.
+
+mod cluster;
+
+use cluster::{apply, get, kubectl};
+use serde_json::{Value, json};
+use wasmlsm_e2e::{eventually, must, node, paths, run};
+
+fn pod(name: &str, annotations: &Value, mut spec: Value) -> Value {
+    cluster::ready();
+    spec.as_object_mut().unwrap().entry("runtimeClassName").or_insert("wasmlsm".into());
+    json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name, "annotations": annotations }, "spec": spec })
+}
+
+fn container(name: &str, command: &[&str]) -> Value {
+    json!({ "name": name, "image": node::PROBES, "command": command })
+}
+
+fn await_log(source: &str, text: &str) {
+    eventually(&format!("{source} logs {text:?}"), || {
+        kubectl(&format!("logs {source}")).stdout.contains(text)
+    });
+}
+
+fn shims() -> Vec<String> {
+    run(["pgrep", "-f", "^/usr/local/bin/containerd-shim-wasmlsm-v1"])
+        .stdout
+        .lines()
+        .map(String::from)
+        .collect()
+}
+
+fn delete(what: &str) {
+    kubectl(&format!("delete {what}")).ok();
+    eventually("no shim is left", || shims().is_empty());
+}
+
+#[test]
+fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
+    let annotations = json!({
+        "wasmlsm.io/fs-allow": "/config:ro; /shared:ro",
+        "wasmlsm.io/fs-deny": "?/shared/private:*",
+        "wasmlsm.io/fs-allow.prepare": "/shared:rw",
+        "wasmlsm.io/fs-allow.sidecar": "/secret:ro; /shared:rw",
+    });
+    let mounts = ["config", "secret", "shared"]
+        .map(|name| json!({ "name": name, "mountPath": format!("/{name}") }));
+    let with_mounts = |mut container: Value| {
+        container["volumeMounts"] = json!(mounts);
+        container
+    };
+    let prepare = container(
+        "prepare",
+        &["/probe", "create /shared/page made", "create /shared/private s", "read /config/key"],
+    );
+    let mut sidecar = container(
+        "sidecar",
+        &["/probe", "read /secret/key", "read /config/key", "read /shared/private", "sleep 1000"],
+    );
+    sidecar["restartPolicy"] = "Always".into();
+    sidecar["startupProbe"] =
+        json!({ "exec": { "command": ["/probe", "exit 0"] }, "periodSeconds": 1 });
+    let mut server = container("server", &["/server.wasm"]);
+    server["readinessProbe"] =
+        json!({ "httpGet": { "path": "/say+ready", "port": 8080 }, "periodSeconds": 1 });
+    server["livenessProbe"] = json!({ "exec": { "command": ["/probe.wasm", "exit 0"] }, "periodSeconds": 1, "timeoutSeconds": 10 });
+    let volumes = json!([
+        { "name": "config", "configMap": { "name": "config" } },
+        { "name": "secret", "secret": { "secretName": "secret" } },
+        { "name": "shared", "emptyDir": {} },
+    ]);
+    let spec = json!({
+        "initContainers": [with_mounts(prepare), with_mounts(sidecar)], "containers": [with_mounts(server)],
+        "volumes": volumes, "terminationGracePeriodSeconds": 2,
+    });
+    let manifest = pod("whole", &annotations, spec);
+    kubectl("create configmap config --from-literal key=old").ok();
+    kubectl("create secret generic secret --from-literal key=hidden").ok();
+    apply(&manifest).ok();
+    kubectl("wait --for condition=Ready --timeout 100s pod/whole").ok();
+
+    assert_eq!(kubectl("logs whole -c prepare").ok(), "ok\nok\nEACCES");
+    assert_eq!(kubectl("logs whole -c sidecar").ok(), "ok hidden\nEACCES\nEACCES");
+    let address = get("pod whole")["status"]["podIP"].take();
+    let ask =
+        |path: &str| must(&format!("curl -sS http://{}:8080/{path}", address.as_str().unwrap()));
+    let paths = [
+        "config/key",
+        "shared/page",
+        "shared/private",
+        "secret/key",
+        "var/run/secrets/kubernetes.io/serviceaccount/token",
+    ];
+    assert_eq!(
+        paths.map(|path| ask(&format!("read+/{path}"))),
+        ["ok old", "ok made", "EACCES", "EACCES", "EACCES"]
+    );
+    await_log("whole -c server", "wasmlsm: denied reading /secret/");
+
+    kubectl(r#"patch configmap config --patch {"data":{"key":"new"}}"#).ok();
+    eventually("the server sees the update", || ask("read+/config/key") == "ok new");
+    assert_eq!(kubectl("exec whole -c server -- /probe.wasm").status, 0);
+
+    // The pause container is under the same shim, and confined too.
+    let pause = must("pgrep -fx /probe.sleep.1000000 --newest");
+    assert!(
+        shims().contains(&node::status_of(&pause, "PPid"))
+            && node::status_of(&pause, "Seccomp") == "2"
+    );
+    assert_eq!(get("pod whole")["status"]["containerStatuses"][0]["restartCount"], 0);
+    delete("pod whole");
+}
+
+#[test]
+fn a_container_that_ends_is_restarted_with_its_rules_and_a_layer_runs() {
+    let mut layer = container("layer", &["/app.wasm", "say layer", "sleep 1000"]);
+    layer["image"] = "test.example/layer:1".into();
+    let spec = json!({ "containers": [container("app", &["/probe.wasm", "open /probe", "open /probe.wasm", "exit 3"]), layer] });
+    apply(&pod("again", &json!({ "wasmlsm.io/fs-allow.app": "/probe:R" }), spec)).ok();
+    let mut status = Value::Null;
+    eventually("it is restarted", || {
+        status = get("pod again")["status"]["containerStatuses"][0].take();
+        status["restartCount"].as_u64() > Some(0)
+    });
+    assert_eq!(status["lastState"]["terminated"]["exitCode"], 3);
+    await_log("again -c app", "EACCES");
+    await_log("again -c layer", "ok layer");
+    delete("pod again");
+}
+
+#[test]
+fn a_bad_rule_appears_in_kubectl_describe() {
+    let spec =
+        json!({ "containers": [container("app", &["/probe.wasm"])], "restartPolicy": "Never" });
+    apply(&pod("bad", &json!({ "wasmlsm.io/fs-allow": "/data:Wrte" }), spec)).ok();
+    eventually("it is told", || {
+        kubectl("describe pod bad").stdout.contains("unknown flag `Wrte`; did you mean `write`?")
+    });
+    delete("pod bad");
+}
+
+#[test]
+fn a_handler_without_pod_annotations_gives_the_hint_and_admission_keeps_rules_from_being_lost() {
+    let rules = json!({ "wasmlsm.io/fs-allow": "/probe:R" });
+    let spec = |class: Value| json!({ "runtimeClassName": class, "containers": [container("app", &["/probe.wasm", "open /probe", "sleep 1000"])] });
+    apply(&pod("lost", &rules, spec(Value::Null))).fails("add `runtimeClassName: wasmlsm`");
+    apply(&pod("kept", &rules, spec("wasmlsm".into()))).ok();
+    for change in ["wasmlsm.io/fs-allow=/:rw", "wasmlsm.io/fs-allow-", "wasmlsm.io/log=node"] {
+        kubectl(&format!("annotate --overwrite pod kept {change}")).fails("cannot be changed");
+    }
+    kubectl(r#"patch pod kept --subresource status --patch {"metadata":{"annotations":{"wasmlsm.io/log":"node"}}}"#).fails("cannot be changed");
+    kubectl("annotate pod kept other=1").ok();
+    delete("pod kept");
+
+    kubectl("delete validatingadmissionpolicybinding wasmlsm").ok();
+    apply(&json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "forgetful" }, "handler": "forgetful" })).ok();
+    eventually("the pod is admitted", || {
+        apply(&pod("lost", &rules, spec("forgetful".into()))).status == 0
+    });
+    await_log("lost", "add \"wasmlsm.io/*\" to `pod_annotations`");
+    delete("pod lost");
+}
+
+#[test]
+fn the_example_deployment_serves_its_page() {
+    cluster::ready();
+    let example = paths::repository().join("deploy/example.yaml").display().to_string();
+    assert_eq!(must(&format!("wasmlsm check {example}")), "ok: Deployment/site");
+    kubectl(&format!("apply -f {example}")).ok();
+    kubectl("rollout status --timeout 100s deployment/site").ok();
+    let pod = get("pods --selector app=site")["items"][0].take();
+    assert!(pod["spec"]["overhead"]["memory"].is_string());
+    let page = must(&format!(
+        "curl -sS http://{}:8080/read+/srv/index.html",
+        pod["status"]["podIP"].as_str().unwrap()
+    ));
+    assert_eq!(page, "ok Hello from wasmlsm");
+    delete(&format!("-f {example}"));
+}
+
+#[test]
+fn the_plain_manifest_is_what_the_chart_renders() {
+    let plain = std::fs::read_to_string(paths::repository().join("deploy/wasmlsm.yaml")).unwrap();
+    assert_eq!(plain.trim(), cluster::helm("template --namespace kube-system wasmlsm"));
+}

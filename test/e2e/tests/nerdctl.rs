@@ -1,0 +1,38 @@
+//! Through nerdctl 2.
+
+use wasmlsm_e2e::image::Image;
+use wasmlsm_e2e::{Client, RUNTIME, node, paths};
+
+fn nerdctl() -> Client {
+    node::ready();
+    let program = format!(
+        "{} --cni-path {}",
+        paths::tool("nerdctl/nerdctl").display(),
+        paths::tool("cni/usr/lib/cni").display()
+    );
+    Client { program, run_flags: format!("--runtime {RUNTIME} --network none --dns 127.0.0.1") }
+}
+
+#[test]
+fn what_a_user_of_runc_expects_works() {
+    let client = nerdctl();
+    client.load_probes();
+    client.exercise();
+    node::assert_clean();
+}
+
+#[test]
+fn a_wasm_layer_runs_by_itself_and_behind_an_index() {
+    let client = nerdctl();
+    let module = std::fs::read(paths::guests().join("probe.wasm")).unwrap();
+    for (archive, image) in [
+        (client.load_probes(), "test.example/layer:1"),
+        (Image::behind_index("test.example/index:1", &module).save(), "test.example/index:1"),
+    ] {
+        client.call(&format!("load --platform wasip1/wasm -i {archive}")).ok();
+        assert_eq!(
+            client.call(&format!("run --rm --platform wasip1/wasm {image} say+hi list+/")).ok(),
+            "ok hi\nEACCES"
+        );
+    }
+}

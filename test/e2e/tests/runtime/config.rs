@@ -1,0 +1,224 @@
+//! The node's configuration, and the keys for one container of a pod.
+
+use std::fs;
+
+use wasmlsm_e2e::node::{self, configure};
+use wasmlsm_e2e::{Guest, Task, Tree, must, paths};
+
+const TENANT: (&str, &str) = (
+    "policies/tenant.yaml",
+    "allow: {fs: ['/data:ro', '/data/out:rw', '/absent:rw'], net: ['connect tcp *:443']}\ndeny: {fs: ['/data/key:*']}",
+);
+
+fn over(data: &Tree, guest: Guest) -> Task {
+    Task::new(guest).mount(data.root(), "/data")
+}
+
+fn in_pod(task: Task, namespace: &str, container: &str) -> Task {
+    task.annotation("io.kubernetes.cri.sandbox-namespace", namespace)
+        .annotation("io.kubernetes.cri.container-name", container)
+}
+
+#[test]
+fn the_default_policy_holds_until_an_annotation_allows_something() {
+    let _node = configure(&[
+        ("config.toml", "default-policy = 'a'"),
+        ("policies/a.toml", "allow.fs = ['/data:ro']"),
+        ("policies/b.json", r#"{"allow": {"fs": ["/data/b:R"]}}"#),
+    ]);
+    let data = Tree::new("a=1 b=2");
+    let task = || over(&data, Guest::Module);
+    task().start().expect("read /data/a -> ok \n read /data/b -> ok");
+    task()
+        .with("fs-deny", "/data/b:*")
+        .start()
+        .expect("read /data/a -> ok \n read /data/b -> denied");
+    task().with("policy", "b").start().expect("read /data/a -> denied \n read /data/b -> ok");
+    task().with("policy", "none").start().expect("read /data/a -> denied");
+    task()
+        .with("policy", "c")
+        .refused("no policy is called `c` on this node; use one of: none, container, a, b");
+}
+
+#[test]
+fn a_rule_above_the_ceiling_fails_create_and_the_ceiling_is_a_ruleset_of_its_own() {
+    let data = Tree::new("in=1 key=s out/ out/up->../in");
+    let task = |key, rule| over(&data, Guest::Native).with(key, rule);
+    task("fs-allow", "/data:ro").start().expect("rulesets -> ok 1");
+
+    let _node = configure(&[("config.toml", "ceiling = 'tenant'"), TENANT]);
+    for (key, rule) in [
+        ("fs-allow", "/data:rw"),
+        ("fs-allow", "/probe.wasm:R"),
+        ("fs-allow", "/data/key:R"),
+        ("fs-allow", "/data/out/up:rw"),
+        ("net-allow", "connect tcp *:443-444"),
+        ("net-allow", "bind tcp *:443"),
+        ("dev-allow", "terminal"),
+        ("policy", "container"),
+    ] {
+        task(key, rule)
+            .refused(&format!("`{key}={rule}`: it is above this node's ceiling `tenant`"));
+    }
+    task("fs-allow", "/data:ro; /data/out:rw").start().expect(
+        "read /data/in -> ok
+         read /data/key -> denied
+         mkdir /data/out/sub -> ok
+         create /data/out/new x -> ok
+         rename /data/out/new /data/out/sub/new -> ok
+         rulesets -> ok 2",
+    );
+    over(&data, Guest::Component)
+        .with("net-allow", "connect tcp example.com:443")
+        .start()
+        .expect("read /data/in -> denied");
+}
+
+#[test]
+fn a_namespaces_ceiling_applies_as_well_and_an_exempt_image_has_its_own_policy() {
+    node::ready();
+    let listed = must("ctr image list");
+    let row = listed.lines().find(|row| row.starts_with(node::PROBES)).unwrap();
+    let config = "ceiling = 'tenant'\n[namespaces.team-a]\nceiling = 'narrow'\n";
+    let _node = configure(&[
+        ("config.toml", config),
+        TENANT,
+        ("policies/narrow.yaml", "allow: {fs: ['/data/in:R', '/probe:R']}"),
+    ]);
+    let data = Tree::new("in=1 key=s out/");
+    let task = |namespace, rule| {
+        in_pod(over(&data, Guest::Native), namespace, "app").with("fs-allow", rule)
+    };
+    task("team-b", "/data:ro").start().expect("list /data -> ok");
+    task("team-a", "/data:ro").refused("ceiling `narrow`");
+    task("team-a", "/probe:R").refused("ceiling `tenant`");
+    task("team-a", "/data/in:R").start().expect("read /data/in -> ok \n rulesets -> ok 3");
+
+    let digest = row.split_whitespace().nth(2).unwrap();
+    fs::write(
+        "/etc/wasmlsm/config.toml",
+        format!("{config}[[exempt]]\nimage = '{digest}'\npolicy = 'container'"),
+    )
+    .unwrap();
+    task("team-a", "/data/in:R").start().expect("read /data/key -> ok s");
+    let other = Tree::with_guests("");
+    task("team-a", "/data/in:R").rootfs(other.root()).start().expect("read /data/key -> denied");
+}
+
+#[test]
+fn a_container_with_keys_of_its_own_takes_the_pods_denies_and_not_its_allows() {
+    let data = Tree::new("pod/file=1 own/file=2 own/key=s");
+    let member = |name| {
+        let task =
+            in_pod(over(&data, Guest::Module), "default", name).with("fs-allow", "/data/pod:ro");
+        task.with("fs-deny", "/data/own/key:*")
+            .with("fs-allow.own", "/data/own:ro")
+            .with("fs-allow.broken", "/data:Q")
+    };
+    member("plain").start().expect("read /data/pod/file -> ok \n read /data/own/file -> denied");
+    member("own").start().expect("read /data/pod/file -> denied \n read /data/own/file -> ok \n read /data/own/key -> denied");
+    member("broken").refused("wasmlsm.io/fs-allow.broken:1:7");
+    member("plain")
+        .annotation("io.kubernetes.cri.container-type", "sandbox")
+        .start()
+        .expect("read /data/pod/file -> denied");
+    over(&data, Guest::Module).with("fs-allow.own", "/data:ro").refused("this task is in no pod");
+}
+
+#[test]
+fn the_switches_hold() {
+    let _node = configure(&[("config.toml", "native = false")]);
+    Task::new(Guest::Native).refused("this node runs only Wasm");
+    Task::new(Guest::Native)
+        .annotation("io.kubernetes.cri.container-type", "sandbox")
+        .run(&["exit 0"])
+        .ok();
+    let task = Task::new(Guest::Module).with("fs-allow", "/probe:read").start();
+    task.exec("", "/probe").wait().fails("this node runs only Wasm");
+
+    fs::write("/etc/wasmlsm/config.toml", "bpf = 'always'").unwrap();
+    Task::new(Guest::Module).with("bpf", "off").refused("this node registers every task");
+    if node::has_bpf() {
+        Task::new(Guest::Native).flags("--privileged").start().expect("bpf -> EPERM");
+    } else {
+        Task::new(Guest::Module).refused("it needs the BPF LSM");
+    }
+}
+
+#[test]
+fn config_path_names_another_file_with_its_own_cache_and_compile_budget() {
+    let folder = Tree::new("");
+    let task = |memory| {
+        let config = format!(
+            "[cache]\ndir = '{}'\n[compile]\nmemory = '{memory}'\ncpus = 1.5\nconcurrency = 1",
+            folder.path("cache").display()
+        );
+        fs::write(folder.path("other.toml"), config).unwrap();
+        let task =
+            Task::of("/esbuild/esbuild.wasm").mount_read_only(paths::tool("esbuild"), "/esbuild");
+        task.flags(&format!("--runtime-config-path {}", folder.path("other.toml").display()))
+    };
+    task("32MiB").refused("needing over 32 MiB; raise `memory` under `[compile]`");
+    node::assert_clean();
+    Task::new(Guest::Module)
+        .flags(&format!("--runtime-config-path {}", folder.path("other.toml").display()))
+        .run(&["exit 0"])
+        .ok();
+    assert_eq!(folder.path("cache/v1").read_dir().unwrap().count(), 1);
+    Task::new(Guest::Module)
+        .flags("--runtime-config-path /absent.toml")
+        .refused("/absent.toml:1:1: it cannot be read");
+}
+
+#[test]
+fn a_broken_file_stops_tasks_with_its_line_and_column() {
+    for (files, message) in [
+        (
+            [("config.toml", "version = 1\nceilling = 'x'"), TENANT],
+            "/etc/wasmlsm/config.toml:2:1: unknown key `ceilling`; did you mean `ceiling`?",
+        ),
+        ([("config.toml", "\n\nnative = \n"), TENANT], "/etc/wasmlsm/config.toml:3:10"),
+        (
+            [("config.toml", "ceiling = 'a'"), ("policies/a.yaml", "allow:\n  fs: [/a:Q]")],
+            "/etc/wasmlsm/policies/a.yaml:2:11",
+        ),
+    ] {
+        let _node = configure(&files);
+        Task::new(Guest::Module).refused(message);
+        assert!(
+            wasmlsm_e2e::run(["wasmlsm", "doctor"])
+                .stdout
+                .contains(message.split(';').next().unwrap())
+        );
+    }
+}
+
+#[test]
+fn each_ready_policy_allows_its_work_and_no_more() {
+    let _node = configure(&[]);
+    must(&format!("cp -r {} /etc/wasmlsm", paths::repository().join("policies").display()));
+    let (first, second) = (Tree::new("page=1 app/.env=s app/.git/config=s"), Tree::new(""));
+    let task = |policy, at| {
+        Task::new(Guest::Component)
+            .mount(first.root(), at)
+            .mount(second.root(), "/output")
+            .with("policy", policy)
+    };
+    task("static-site", "/srv").start().expect(
+        "read /srv/page -> ok 1
+         write /srv/page x -> denied
+         read /srv/app/.env -> denied
+         read /srv/app/.git/config -> denied|ENOENT
+         connect tcp 10.0.0.1:5432 -> EACCES",
+    );
+    task("batch-job", "/input").start().expect("read /input/page -> ok \n write /input/page x -> denied \n create /output/result x -> ok \n lookup example.com -> EACCES");
+    must("ip address replace 10.1.2.3/32 dev lo");
+    let _database = std::net::TcpListener::bind("0.0.0.0:5432").unwrap();
+    task("database-client", "/etc/database").flags("--net-host").start().expect(
+        "read /etc/database/page -> ok
+         connect tcp 10.1.2.3:5432 -> ok
+         connect tcp 10.1.2.3:22 -> EACCES
+         connect tcp 127.0.0.1:5432 -> EACCES
+         create /output/new x -> denied",
+    );
+}

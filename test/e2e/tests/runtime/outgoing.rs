@@ -1,0 +1,201 @@
+//! Host names and outgoing HTTP, against servers of ours in a network namespace of their own.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, UdpSocket};
+use std::os::fd::AsFd;
+use std::process::Command;
+use std::sync::{LazyLock, Mutex};
+
+use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, run};
+
+const NAMESPACE: &str = "/run/netns/outgoing";
+/// What the name server has been asked.
+static QUESTIONS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Gives each name in `.test` an address: 127.0.0.9 if it starts with `inner`, or else 127.0.0.2.
+fn serve_names(socket: &UdpSocket) {
+    let mut packet = [0; 512];
+    while let Ok((length, peer)) = socket.recv_from(&mut packet) {
+        let end = 12 + packet[12..length].iter().position(|byte| *byte == 0).unwrap();
+        let name: String = packet[13..end]
+            .iter()
+            .map(|byte| if *byte < 32 { '.' } else { char::from(*byte) })
+            .collect();
+        let (exists, wants_ipv4) = (name.ends_with(".test"), packet[end + 2] == 1);
+        let mut reply = packet[..end + 5].to_vec();
+        reply[2..12].copy_from_slice(&[
+            0x81,
+            if exists { 0x80 } else { 0x83 },
+            0,
+            1,
+            0,
+            u8::from(exists && wants_ipv4),
+            0,
+            0,
+            0,
+            0,
+        ]);
+        if exists && wants_ipv4 {
+            reply.extend([
+                0xc0,
+                12,
+                0,
+                1,
+                0,
+                1,
+                0,
+                0,
+                0,
+                60,
+                0,
+                4,
+                127,
+                0,
+                0,
+                if name.starts_with("inner") { 9 } else { 2 },
+            ]);
+        }
+        QUESTIONS.lock().unwrap().push(name);
+        socket.send_to(&reply, peer).unwrap();
+    }
+}
+
+fn serve_http(listener: &TcpListener) {
+    for mut stream in listener.incoming().flatten() {
+        std::thread::spawn(move || {
+            if stream.read(&mut [0; 1024]).is_ok_and(|length| length > 0) {
+                stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nhello").unwrap();
+            }
+        });
+    }
+}
+
+/// The files that a client would mount, and the servers' certificate.
+static FILES: LazyLock<Tree> = LazyLock::new(|| {
+    node::ready();
+    must("ip netns add outgoing");
+    must("ip -n outgoing link set lo up");
+    let inside = || {
+        rustix::thread::move_into_link_name_space(fs::File::open(NAMESPACE).unwrap().as_fd(), None)
+            .unwrap();
+        (
+            UdpSocket::bind("127.0.0.53:53").unwrap(),
+            ["0.0.0.0:80", "0.0.0.0:81"].map(|at| TcpListener::bind(at).unwrap()),
+        )
+    };
+    let (names, listeners) = std::thread::spawn(inside).join().unwrap();
+    std::thread::spawn(move || serve_names(&names));
+    for listener in listeners {
+        std::thread::spawn(move || serve_http(&listener));
+    }
+
+    let files = Tree::new("");
+    fs::write(files.path("resolv.conf"), "nameserver 127.0.0.53\nsearch corp.test\n").unwrap();
+    fs::write(files.path("hosts"), "127.0.0.3 listed.example\n").unwrap();
+    let at = files.root().display();
+    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -noenc";
+    must(&format!("{new} -subj /CN=authority -keyout {at}/ca.key -out {at}/ca.pem"));
+    must(&format!(
+        "{new} -subj /CN=api -CA {at}/ca.pem -CAkey {at}/ca.key -keyout {at}/key.pem -out {at}/cert.pem \
+         -addext subjectAltName=DNS:api.test -addext basicConstraints=CA:FALSE"
+    ));
+    let server = format!(
+        "netns exec outgoing openssl s_server -www -accept 443 -key {at}/key.pem -cert {at}/cert.pem"
+    );
+    node::spawn_daemon(Command::new("ip").args(server.split(' ')), "/var/log/tls.log");
+    eventually("the TLS server listens", || {
+        run("ss -N outgoing -Hltn sport = 443".split(' ')).stdout.contains("443")
+    });
+    files
+});
+
+fn client(rules: &str) -> Task {
+    let task = Task::new(Guest::Component).mount_read_only(FILES.path("hosts"), "/etc/hosts");
+    let task = task
+        .mount_read_only(FILES.path("resolv.conf"), "/etc/resolv.conf")
+        .mount_read_only(FILES.root(), "/files");
+    task.flags(&format!("--with-ns network:{NAMESPACE}")).with("net-allow", rules)
+}
+
+#[test]
+fn a_name_rule_allows_that_lookup_and_what_it_gives_at_that_port() {
+    let mut probe = client("connect tcp api.test:80; connect tcp *.wild.test:80; connect tcp listed.example:80; connect tcp short:80; connect tcp absent.example.:80").start();
+    probe.expect(
+        "connect tcp 127.0.0.2:80 -> EACCES
+         lookup API.test. -> ok 127.0.0.2
+         connect tcp 127.0.0.2:80 -> ok
+         connect tcp 127.0.0.2:81 -> EACCES
+         connect tcp 127.0.0.4:80 -> EACCES
+         lookup secret.test -> EACCES
+         lookup a.b.wild.test -> ok 127.0.0.2
+         lookup wild.test -> EACCES
+         lookup notwild.test -> EACCES
+         lookup listed.example -> ok 127.0.0.3
+         lookup short -> ok 127.0.0.2
+         lookup short.corp.test -> EACCES
+         read /etc/resolv.conf -> denied
+         read /etc/hosts -> denied
+         send udp 127.0.0.53:53 -> EACCES",
+    );
+    probe
+        .finish()
+        .says("denied looking up secret.test; allow with net-allow=connect tcp secret.test:PORT")
+        .says("net-allow=connect tcp api.test:81");
+    let asked = QUESTIONS.lock().unwrap();
+    assert!(
+        asked.contains(&"short.corp.test".into())
+            && !asked.iter().any(|name| name.contains("secret"))
+    );
+}
+
+#[test]
+fn a_star_allows_any_lookup_an_address_none_and_denies_hold_after_resolution() {
+    client("connect tcp *:80").with("net-deny", "connect any 127.0.0.9:*").start().expect(
+        "get http any.test -> ok 200 hello
+         get http inner.test -> EACCES
+         lookup inner.test -> ok 127.0.0.9
+         connect tcp 127.0.0.9:80 -> EACCES
+         get http any.test:81 -> EACCES",
+    );
+    client("connect tcp 127.0.0.2:80").start().expect("get http 127.0.0.2 -> ok 200 hello \n get http api.test -> EACCES \n get http 127.0.0.3 -> EACCES");
+    client("").start().expect("get http 127.0.0.2 -> EACCES");
+}
+
+#[test]
+fn a_name_can_be_denied_where_that_cannot_be_got_round() {
+    let denying = |allow| client(allow).with("net-deny", "connect any admin.corp.test:*");
+    denying("connect tcp *.corp.test:80")
+        .start()
+        .expect("get http www.corp.test -> ok \n get http admin.corp.test -> EACCES");
+    denying("connect tcp *:80").refused("lets the guest reach that host by its address");
+    Task::new(Guest::Native)
+        .with("net-allow", "connect tcp api.test:80")
+        .refused("a native program looks names up by itself");
+}
+
+#[test]
+fn the_images_own_hosts_file_steers_no_name() {
+    let image = Tree::with_guests("etc/hosts=");
+    fs::write(image.path("etc/hosts"), "127.0.0.9 api.test\n").unwrap();
+    let task = Task::new(Guest::Component)
+        .rootfs(image.root())
+        .mount_read_only(FILES.path("resolv.conf"), "/etc/resolv.conf");
+    let task = task
+        .flags(&format!("--with-ns network:{NAMESPACE}"))
+        .with("net-allow", "connect tcp api.test:80");
+    task.start().expect("lookup api.test -> ok 127.0.0.2");
+}
+
+#[test]
+fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_name() {
+    const RULES: &str = "connect tcp api.test:443; connect tcp other.test:443";
+    client(RULES).start().expect("get https api.test -> EPERM");
+    client(RULES).with("ca-file", "/files/ca.pem").start().expect("get https api.test -> ok 200 <HTML \n get https other.test -> EPERM \n read /files/ca.pem -> denied");
+    client(RULES).with("ca-file", "/files/ca.key").refused("it is not a list of certificates");
+    client(RULES).with("ca-file", "/files/absent").refused("the container has no such file");
+
+    fs::create_dir_all("/etc/ssl/certs").unwrap();
+    fs::copy(FILES.path("ca.pem"), "/etc/ssl/certs/ca-certificates.crt").unwrap();
+    client(RULES).start().expect("get https api.test -> ok");
+}

@@ -1,0 +1,71 @@
+//! Pause and out-of-memory, under either version of cgroups.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use wasmlsm_e2e::{Guest, Task, command, eventually, must, node, run};
+
+fn is_frozen(id: &str) -> bool {
+    let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
+    read(format!("/sys/fs/cgroup/default/{id}/cgroup.events")).contains("frozen 1")
+        || read(format!("/sys/fs/cgroup/freezer/default/{id}/freezer.state")).contains("FROZEN")
+}
+
+#[test]
+fn a_paused_task_is_frozen_until_it_is_resumed_or_killed() {
+    let mut probe = Task::new(Guest::Module).start();
+    let id = probe.id.clone();
+    must(&format!("ctr task pause {id}"));
+    assert!(is_frozen(&id) && must("ctr task list").contains("PAUSED"));
+    run(format!("ctr task exec --exec-id more {id} /probe.wasm").split(' ')).fails("paused");
+    must(&format!("ctr task resume {id}"));
+    assert!(!is_frozen(&id));
+    probe.expect("say awake -> ok");
+
+    must(&format!("ctr task pause {id}"));
+    must(&format!("ctr task kill -s KILL {id}"));
+    assert_eq!(probe.wait().status, 137);
+    node::assert_clean();
+}
+
+#[test]
+fn running_out_of_memory_is_an_event_before_the_exit() {
+    let mut listener = command(["ctr", "events"]).stdout(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(listener.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut probe = Task::new(Guest::Module).flags("--memory-limit 33554432").start();
+    let id = probe.id.clone();
+    probe.tell("eat 512");
+    assert_eq!(probe.wait().status, 137);
+    let mut last = lines.filter(|line| {
+        line.contains(&id) && (line.contains("/tasks/oom") || line.contains("/tasks/exit"))
+    });
+    assert!(last.next().unwrap().contains("/tasks/oom"));
+    assert!(last.any(|line| line.contains("/tasks/exit")));
+    must(&format!("kill {}", listener.id()));
+    listener.wait().unwrap();
+}
+
+#[test]
+fn a_cgroup_in_systemds_form_goes_where_its_unit_would() {
+    let task = Task::new(Guest::Module).flags("--memory-limit 67108864");
+    let unit = format!("wasm-{}.scope", task.id);
+    let flags = format!("--cgroup outer-inner.slice:wasm:{}", task.id);
+    let probe = task.flags(&flags).start();
+    let groups = std::fs::read_to_string(format!("/proc/{}/cgroup", probe.pid())).unwrap();
+    assert!(groups.contains(&format!(":/outer.slice/outer-inner.slice/{unit}\n")), "{groups}");
+    assert!(must(&format!("ctr task metrics {}", probe.id)).contains("memory."));
+    must(&format!("ctr task pause {}", probe.id));
+    must(&format!("ctr task resume {}", probe.id));
+    probe.exec("", "/probe.wasm").expect("say joined -> ok");
+    // Under cgroup v2, `hack/test` runs this beside systemd.
+    if std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
+        assert_eq!(
+            must(&format!("systemctl show --property MemoryMax {unit}")),
+            "MemoryMax=67108864"
+        );
+    }
+    probe.finish().ok();
+    eventually("the cgroup is gone", || {
+        run(["find", "/sys/fs/cgroup", "-name", &unit]).stdout.is_empty()
+    });
+}

@@ -1,0 +1,133 @@
+//! HTTP components.
+
+use std::thread::{JoinHandle, spawn};
+
+use wasmlsm_e2e::{Session, Task, Tree, eventually, must, node, run};
+
+const ELSEWHERE: &str = "--env WASMTIME_HTTP_PROXY_SOCKET_ADDR=127.0.0.1:9090";
+
+struct Server {
+    session: Session,
+    /// Runs curl in the server's network namespace.
+    curl: String,
+}
+
+impl Server {
+    fn start(task: &Task, port: u16) -> Self {
+        let session = task.launch();
+        let is_running =
+            |row: &str| row.starts_with(&format!("{} ", session.id)) && row.contains("RUNNING");
+        eventually("it runs", || {
+            assert_eq!(session.stderr(), "");
+            must("ctr task list").lines().any(is_running)
+        });
+        let curl = format!(
+            "nsenter --net --target {} curl -sS --path-as-is -w |%{{http_code}}|%{{http_version}} http://127.0.0.1:{port}/",
+            session.pid()
+        );
+        Self { session, curl }
+    }
+
+    /// `BODY|STATUS|VERSION`
+    fn get(&self, path_and_flags: &str) -> String {
+        self.begin(path_and_flags).join().unwrap()
+    }
+
+    fn begin(&self, path_and_flags: &str) -> JoinHandle<String> {
+        let line = format!("{}{path_and_flags}", self.curl);
+        spawn(move || run(line.split(' ')).stdout)
+    }
+
+    fn stop(self) -> wasmlsm_e2e::Outcome {
+        must(&format!("ctr task kill {}", self.session.id));
+        self.session.wait()
+    }
+}
+
+#[test]
+fn it_is_served_over_http_1_and_h2c_with_its_rules_and_an_instance_for_each_request() {
+    let data = Tree::new("a=1 b=2");
+    // With a rule that registers it, where there is a BPF LSM: the listener still needs none.
+    let task = Task::of("/server.wasm")
+        .mount(data.root(), "/data")
+        .with("fs-allow", "/data/a:R")
+        .with("net-allow", "connect tcp 10.0.0.1:1");
+    let server = Server::start(&task.flags("--seccomp"), 8080);
+    assert_eq!(server.get("read+/data/a"), "ok 1|200|1.1");
+    assert_eq!(server.get("read+/data/b --http2-prior-knowledge"), "EACCES|200|2");
+    assert_eq!(server.get("listen+tcp+0.0.0.0:8081"), "EACCES|200|1.1");
+    assert_eq!([server.get("count"), server.get("count")], ["ok 1|200|1.1"; 2]);
+    assert_eq!(server.get("count -H Host:"), "|400|1.1");
+    assert_eq!(server.stop().says("denied reading /data/b").status, 143);
+}
+
+#[test]
+fn a_trap_or_too_much_memory_fails_one_request() {
+    let server = Server::start(&Task::of("/server.wasm"), 8080);
+    assert_eq!(server.get("abort"), "|500|1.1");
+    assert_eq!(server.get("eat+200"), "ok|200|1.1");
+    assert_eq!(server.get("eat+300"), "Out of memory|200|1.1");
+    assert_eq!(server.get("say+alive"), "ok alive|200|1.1");
+    server.stop().says("wasmlsm: a request failed").says("do_abort");
+}
+
+#[test]
+fn another_address_or_the_nodes_network_needs_a_bind_rule() {
+    let task = |flags| Task::of("/server.wasm").flags(flags);
+    task(ELSEWHERE).refused("add `net-allow=bind tcp 127.0.0.1:9090`");
+    task("--net-host").refused("of the node's network needs a rule");
+    task("").with("net-deny", "bind any *:*").refused("forbids listening");
+    task("--env WASMTIME_HTTP_PROXY_SOCKET_ADDR=80").refused("is not an address");
+
+    let allowed = || task(ELSEWHERE).flags("--net-host").with("net-allow", "bind tcp *:9090");
+    let server = Server::start(&allowed(), 9090);
+    assert_eq!(server.get("say+here"), "ok here|200|1.1");
+    allowed().refused("cannot listen on 127.0.0.1:9090: Address already in use");
+    server.stop();
+}
+
+#[test]
+fn sigterm_lets_the_requests_in_flight_finish() {
+    let upstream = std::net::TcpListener::bind("127.0.0.1:7200").unwrap();
+    let task = Task::of("/server.wasm").flags("--net-host");
+    let server =
+        Server::start(&task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7200"), 8080);
+    let request = server.begin("get+http+127.0.0.1:7200");
+    let (mut waiting, _) = upstream.accept().unwrap();
+    must(&format!("ctr task kill {}", server.session.id));
+    eventually("it takes no more", || server.get("say+late").starts_with("|000"));
+    std::io::Write::write_all(&mut waiting, b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\ndone")
+        .unwrap();
+    assert_eq!(request.join().unwrap(), "ok 200 done|200|1.1");
+    assert_eq!(server.session.wait().status, 143);
+    node::assert_clean();
+}
+
+/// It takes the minute that a request may.
+mod slow {
+    use super::*;
+
+    #[test]
+    fn at_most_128_requests_run_and_a_busy_one_neither_stops_the_others_nor_lasts() {
+        let server = Server::start(&Task::of("/server.wasm"), 8080);
+        let instances =
+            || must(&format!("find /proc/{}/fd -lname /", server.session.pid())).lines().count();
+        let spinning = [(); 9].map(|()| server.begin("spin"));
+        eventually("they all spin", || instances() == 9);
+        assert_eq!(server.get("say+served"), "ok served|200|1.1");
+
+        let sleeping = [(); 130].map(|()| server.begin("sleep+1000"));
+        let sockets = || {
+            must(&format!("nsenter --net --target {} ss -Htn sport = 8080", server.session.pid()))
+                .lines()
+                .count()
+        };
+        eventually("they have all come", || sockets() == 139 && instances() >= 128);
+        assert_eq!(instances(), 128);
+        for request in spinning.into_iter().chain(sleeping) {
+            assert_eq!(request.join().unwrap(), "|504|1.1");
+        }
+        assert_eq!(server.get("say+alive"), "ok alive|200|1.1");
+        server.stop().says("it took over 60s");
+    }
+}

@@ -1,0 +1,72 @@
+//! Logs and terminals.
+
+use std::fs;
+
+use wasmlsm_e2e::{Guest, Task, Terminal, Tree, eventually, must, node};
+
+fn run_detached(flags: &str) {
+    let task = Task::new(Guest::Module);
+    task.detach(flags, &["say out", "warn err"]).ok();
+    eventually("it has ended", || must("ctr task list").contains("STOPPED"));
+    must(&format!("ctr task delete {}", task.id));
+    must(&format!("ctr container delete {}", task.id));
+    node::assert_clean();
+}
+
+#[test]
+fn a_file_log_gets_both_streams_after_what_it_had() {
+    let logs = Tree::new("old.log=before,");
+    for (name, start) in [("old.log", "before,"), ("new/deep.log", "")] {
+        run_detached(&format!("--log-uri file://{}", logs.path(name).display()));
+        let text = logs.read(name);
+        let mut lines: Vec<_> = text.strip_prefix(start).unwrap().lines().collect();
+        lines.sort();
+        assert_eq!(lines, ["err", "ok", "ok out"]);
+    }
+}
+
+#[test]
+fn a_binary_log_gets_its_arguments_its_variables_and_each_stream() {
+    let logs = Tree::new("logger=");
+    let script = "#!/bin/sh\ncd \"${0%/*}\"; echo \"$* $CONTAINER_NAMESPACE\" >called; exec 5>&-; cat <&3 >out & cat <&4 >err; wait";
+    fs::write(logs.path("logger"), script).unwrap();
+    run_detached(&format!("--log-uri binary://{}?--key=a%20b", logs.path("logger").display()));
+    assert_eq!(
+        ["called", "out", "err"].map(|name| logs.read(name)),
+        ["--key a b default\n", "ok out\nok\n", "err\n"]
+    );
+
+    Task::new(Guest::Module)
+        .flags("--log-uri binary:///absent")
+        .refused("cannot start the logger /absent");
+    node::assert_clean();
+}
+
+#[test]
+fn a_terminal_is_one_and_ctrl_c_ends_the_guest() {
+    for guest in Guest::WASM {
+        let mut terminal = Terminal::run(Task::new(guest).flags("--tty").command_line(&[]));
+        assert_eq!(terminal.value("isatty"), "1");
+        assert_eq!(terminal.end_with("\x03"), 130);
+    }
+    Task::new(Guest::Module).start().expect("isatty -> ok 0");
+}
+
+#[test]
+fn a_terminal_follows_the_size_of_the_clients_for_init_and_for_exec() {
+    let task = Task::new(Guest::Native).flags("--tty");
+    let mut init = Terminal::run(task.command_line(&[]));
+    assert_eq!(init.value("isatty"), "1");
+    let mut exec =
+        Terminal::run(format!("ctr task exec --tty --exec-id more {} /probe", task.id).split(' '));
+    for terminal in [&mut exec, &mut init] {
+        eventually("it has the first size", || terminal.value("winsize") == "100x30");
+        eventually("it has the second size", || {
+            terminal.resize(90, 20);
+            terminal.resize(91, 21);
+            terminal.value("winsize") == "91x21"
+        });
+    }
+    assert_eq!((exec.end_with("exit 4\n"), init.end_with("exit 5\n")), (4, 5));
+    node::assert_clean();
+}
