@@ -38,3 +38,14 @@ need_build_packages() {
 cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
 }
+
+# Starts the containerd that is on the PATH, on a node that hack/isolate has made.
+start_containerd() {
+    [ -n "${WASMLSM_OWN_NODE:-}" ] || die "containerd is started only within hack/isolate"
+    printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' >/run/containerd.toml
+    containerd --config /run/containerd.toml 2>/var/log/containerd.log &
+    until ctr version &>/dev/null; do
+        kill -0 $! 2>/dev/null || die "containerd has stopped: $(tail -3 /var/log/containerd.log)"
+        sleep 0.1
+    done
+}

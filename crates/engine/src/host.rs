@@ -132,7 +132,10 @@ fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<
             wasi.env(name, value);
         }
     }
-    wasi.env("PWD", &world.cwd);
+    // Without it a guest starts at `/`, and one with no variable may count on having none.
+    if world.cwd != "/" || arguments.variables.iter().any(|pair| pair.starts_with("PWD=")) {
+        wasi.env("PWD", &world.cwd);
+    }
 
     let mut opened = Vec::new();
     for (index, preopen) in world.preopens.iter().enumerate() {

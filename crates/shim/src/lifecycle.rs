@@ -82,7 +82,8 @@ pub fn create(
 pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
     inside::privileges::empty_omitted_sets(process)?;
     inside::signals::exit_on_any()?;
-    let invocation = Invocation::of(process)?.with_home(process.user().uid());
+    let mut invocation = Invocation::of(process)?;
+let home = inside::home_of(process);
     inside::report_in(channel, inside::terminal::open_if_asked(process)?)?;
 
     let mut received = channel.receive::<Setup>()?.context("the shim has called it off")?;
@@ -90,7 +91,10 @@ pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
     let rulesets: Vec<_> = received.descriptors.by_ref().take(rulesets).collect();
     capabilities::limit(&plan)?;
     let workload = match payload {
-        Payload::Native(program) => Workload::Native(program),
+        Payload::Native(program) => {
+invocation.default_to("HOME", &home);
+Workload::Native(program)
+}
         Payload::Wasm(provisions) => Workload::Wasm(Guest::map(
             &plan,
             &confinement,

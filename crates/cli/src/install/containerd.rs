@@ -101,7 +101,9 @@ fn imported(root: &Root, config: &Table) -> Vec<PathBuf> {
         found.sort();
         found
     };
-    let files = stanza::imports_of(config).flat_map(|pattern| expand(absolute(root, pattern)));
+    // containerd 1 does not look for a relative pattern beside its configuration.
+    let is_read = |pattern: &&str| stanza::version_of(config) > 2 || pattern.starts_with('/') || !pattern.contains('*');
+    let files = stanza::imports_of(config).filter(is_read).flat_map(|pattern| expand(absolute(root, pattern)));
     // `containerd config dump` writes a file that imports itself.
     files.filter(|file| *file != root.at(CONFIG)).collect()
 }

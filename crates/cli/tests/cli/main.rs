@@ -2,6 +2,8 @@
 
 mod check;
 mod doctor;
+mod install;
+mod manifest;
 mod pack;
 
 use std::path::Path;

@@ -3,6 +3,7 @@
 mod annotations;
 mod documents;
 mod grammar;
+mod node;
 mod plans;
 mod round_trip;
 mod verdicts;

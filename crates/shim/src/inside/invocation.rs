@@ -32,13 +32,11 @@ impl Invocation {
         Ok(Self { arguments, variables, cwd: process.cwd().to_string_lossy().into() })
     }
 
-    /// Sets `HOME` from the container's `/etc/passwd`, unless it is set.
-    pub fn with_home(mut self, uid: u32) -> Self {
-        if self.variable("HOME").is_none() {
-            let home = libcontainer::utils::get_user_home(uid).unwrap_or_else(|| "/".into());
-            self.variables.push(format!("HOME={}", home.display()));
+    /// Sets the variable `name`, unless it is set.
+    pub fn default_to(&mut self, name: &str, value: &str) {
+        if self.variable(name).is_none() {
+            self.variables.push(format!("{name}={value}"));
         }
-        self
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {

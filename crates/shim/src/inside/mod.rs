@@ -18,6 +18,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 pub use guest::{Guest, Provisions};
 pub use invocation::Invocation;
+use oci_spec::runtime::Process;
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::files::{Confinement, Program};
 use wasmlsm_policy::{LogMode, Plan};
@@ -58,6 +59,11 @@ pub enum Workload {
 pub fn report_in(channel: &Channel, terminal: Option<OwnedFd>) -> Result<()> {
     let attached = Vec::from_iter(terminal.as_ref().map(AsFd::as_fd));
     channel.report(Ok(rustix::process::getpid().as_raw_pid()), &attached)
+}
+
+/// The user's home by the container's `/etc/passwd`. As under runc, a native program gets it.
+pub fn home_of(process: &Process) -> String {
+    libcontainer::utils::get_user_home(process.user().uid()).map_or("/".into(), |home| home.to_string_lossy().into())
 }
 
 pub fn enter(cwd: &Path) -> Result<()> {

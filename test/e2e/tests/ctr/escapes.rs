@@ -229,5 +229,5 @@ fn the_image_cannot_have_a_library_loaded_before_confinement() {
     );
     // Opening a FIFO blocks, so the task would hang if glibc looked for the library.
     must(&format!("mkfifo {}", image.path("lib/libnss_trap.so.2").display()));
-    Task::new(Guest::Module).rootfs(image.root()).start().expect("env HOME -> ok /home/app");
+    Task::new(Guest::Native).rootfs(image.root()).start().expect("env HOME -> ok /home/app");
 }

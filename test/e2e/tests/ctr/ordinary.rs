@@ -82,6 +82,8 @@ fn nobody_works_with_a_read_only_root_no_capabilities_and_the_default_seccomp_pr
         );
         if guest == Guest::Native {
             probe.expect("keyctl -> EPERM \n cwd -> ok /data");
+        } else {
+            probe.expect("env PWD -> ok /data \n env HOME -> ENOENT");
         }
     }
     Task::new(Guest::Native).start().expect("keyctl -> ok");

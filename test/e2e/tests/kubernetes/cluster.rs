@@ -116,16 +116,19 @@ fn start_containerd() {
     node::ready();
 
     let probe = [paths::guests().join("probe")];
-    let module = fs::read(paths::guests().join("probe.wasm")).unwrap();
+    let pack = format!(
+        "pack {} -t test.example/layer:1 -o /run/layer.tar --layer",
+        paths::guests().join("probe.wasm").display()
+    );
+    must(&format!("{} {pack}", paths::programs().join("wasmlsm").display()));
     let images = [
         Image::of_guests(node::PROBES, "/probe.wasm"),
         Image::of_guests("example.com/site:1", "/server.wasm"),
         Image::of_files("test.example/pause:1", &["/probe", "sleep 1000000"], &probe),
-        Image::behind_index("test.example/layer:1", &module),
         installer_image(),
     ];
-    for image in images {
-        must(&format!("ctr --namespace k8s.io image import --all-platforms {}", image.save()));
+    for archive in images.map(Image::save).into_iter().chain(["/run/layer.tar".into()]) {
+        must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
     }
 }
 

@@ -1,0 +1,174 @@
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use crate::{Said, folder, wasmlsm};
+
+const MAIN: &str = "etc/containerd/config.toml";
+const SHIM: &str = "usr/local/bin/containerd-shim-wasmlsm-v1";
+const OURS: &str = "runtimes.wasmlsm]";
+
+fn k3s(name: &str) -> String {
+    format!("var/lib/rancher/k3s/agent/etc/containerd/{name}")
+}
+
+fn call(root: &Path, line: &str) -> Said {
+    wasmlsm(root, &[&line.split(' ').collect::<Vec<_>>()[..], &["--root", "."]].concat())
+}
+
+fn read(root: &Path, name: &str) -> String {
+    fs::read_to_string(root.join(name)).expect(name)
+}
+
+/// Each file, with its inode.
+fn files(folder: &Path) -> BTreeMap<String, u64> {
+    let mut found = BTreeMap::new();
+    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            found.extend(files(&path));
+        } else {
+            found.insert(path.display().to_string(), path.metadata().unwrap().ino());
+        }
+    }
+    found
+}
+
+#[test]
+fn the_users_file_is_kept_to_the_byte_backed_up_and_restored() {
+    for mine in
+        ["# Mine.\r\nversion = 2 # old\r\n[debug]\r\n  level='warn'", "version = 3\n\n# The end.\n"]
+    {
+        let root = folder(&[(MAIN, mine)]);
+        let root = root.path();
+        fs::set_permissions(root.join(MAIN), fs::Permissions::from_mode(0o600)).unwrap();
+        let before = files(root);
+        assert!(
+            call(root, "install --target containerd --dry-run")
+                .ok()
+                .contains("Would write ./etc/containerd/config.toml (backup: ")
+        );
+        assert_eq!(files(root), before);
+
+        assert!(
+            call(root, "install --target containerd").ok().contains("systemctl restart containerd")
+        );
+        assert!(read(root, MAIN).starts_with(mine) && read(root, MAIN).contains(OURS));
+        assert_eq!(read(root, &format!("{MAIN}.backup-1")), mine);
+        assert_eq!(
+            [MAIN, SHIM].map(|name| root.join(name).metadata().unwrap().mode() & 0o777),
+            [0o600, 0o755]
+        );
+        let installed = files(root);
+        assert_eq!(call(root, "install --target containerd").ok(), "Nothing to change.\n");
+        assert_eq!(files(root), installed);
+
+        call(root, "uninstall --target containerd").ok();
+        assert_eq!(read(root, MAIN), mine);
+        assert!(!root.join(SHIM).exists());
+        assert_eq!(call(root, "uninstall --target containerd").ok(), "Nothing to change.\n");
+    }
+}
+
+#[test]
+fn a_program_is_replaced_by_rename_so_that_a_running_one_keeps_its_file() {
+    let root = folder(&[(SHIM, "old")]);
+    let running = fs::File::open(root.path().join(SHIM)).unwrap();
+    call(root.path(), "install --target docker").ok();
+    assert_eq!(std::io::read_to_string(running).unwrap(), "old");
+    assert!(fs::read(root.path().join(SHIM)).unwrap().starts_with(b"\x7fELF"));
+}
+
+#[test]
+fn a_drop_in_is_used_where_one_is_imported_and_safe() {
+    for (version, is_dropped_in) in [(3, true), (2, false)] {
+        let mine = format!("version = {version}\nimports = ['/etc/containerd/conf.d/*.toml']\n");
+        let root = folder(&[(MAIN, &mine)]);
+        let drop_in = root.path().join("etc/containerd/conf.d/wasmlsm.toml");
+        call(root.path(), "install --target containerd").ok();
+        assert_eq!(
+            (drop_in.exists(), read(root.path(), MAIN) == mine),
+            (is_dropped_in, is_dropped_in)
+        );
+        assert_eq!(call(root.path(), "install --target containerd").ok(), "Nothing to change.\n");
+        call(root.path(), "uninstall --target containerd").ok();
+        assert!(!drop_in.exists() && read(root.path(), MAIN) == mine);
+    }
+}
+
+#[test]
+fn k3s_gets_the_file_that_it_really_reads() {
+    let imports = "version = 3\nimports = ['/var/lib/rancher/k3s/agent/etc/containerd/config-v3.toml.d/*.toml']";
+    for (generated, templates, changed, plugin) in [
+        (imports, &[][..], "config-v3.toml.d/wasmlsm.toml", "cri.v1.runtime"),
+        ("version = 3", &[], "config-v3.toml.tmpl", "cri.v1.runtime"),
+        ("version = 2", &[], "config.toml.tmpl", "grpc.v1.cri"),
+        // A new k3s reads an old template, unless there is a new one.
+        ("version = 2", &["config.toml.tmpl"], "config.toml.tmpl", "grpc.v1.cri"),
+        ("version = 3", &["config.toml.tmpl"], "config.toml.tmpl", "grpc.v1.cri"),
+        (
+            "version = 3",
+            &["config.toml.tmpl", "config-v3.toml.tmpl"],
+            "config-v3.toml.tmpl",
+            "cri.v1.runtime",
+        ),
+    ] {
+        let root = folder(&[(&k3s("config.toml"), generated)]);
+        let (root, mine) = (root.path(), "{{ template \"base\" . }}\n# Mine.\n");
+        templates.iter().for_each(|name| fs::write(root.join(k3s(name)), mine).unwrap());
+        let said = call(root, "install --target k3s");
+        assert_eq!(
+            said.ok().matches("/rancher/").count(),
+            1 + usize::from(!templates.is_empty()),
+            "{said:?}"
+        );
+        assert!(
+            read(root, &k3s(changed)).contains(&format!("{plugin}\".containerd.{OURS}")),
+            "{generated} {templates:?}"
+        );
+        assert_eq!(call(root, "install --target k3s").ok(), "Nothing to change.\n");
+
+        call(root, "uninstall --target k3s").ok();
+        assert_eq!(
+            fs::read_to_string(root.join(k3s(changed))).ok().as_deref(),
+            (!templates.is_empty()).then_some(mine)
+        );
+    }
+}
+
+#[test]
+fn docker_keeps_its_settings_and_the_programs_stay_while_another_target_has_them() {
+    let mine = serde_json::json!({ "debug": true, "runtimes": { "other": { "path": "/x" } } });
+    let root = folder(&[("etc/docker/daemon.json", &mine.to_string())]);
+    let settings = || {
+        serde_json::from_str::<serde_json::Value>(&read(root.path(), "etc/docker/daemon.json"))
+            .unwrap()
+    };
+    call(root.path(), "install --target docker").ok();
+    call(root.path(), "install --target containerd").ok();
+    assert_eq!(settings()["runtimes"]["wasmlsm"]["runtimeType"], "io.containerd.wasmlsm.v1");
+    call(root.path(), "uninstall --target docker").ok();
+    assert_eq!((settings(), root.path().join(SHIM).exists()), (mine, true));
+}
+
+#[test]
+fn a_file_that_cannot_be_changed_safely_stops_everything() {
+    let cri = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd";
+    for (target, name, text, message) in [
+        ("containerd", MAIN, "version = ".into(), "is not valid TOML"),
+        ("containerd", MAIN, "root = '/x'".into(), "is of version 1"),
+        ("containerd", MAIN, format!("{cri}]\nruntimes = {{ runc = {{}} }}"), "inline table"),
+        (
+            "containerd",
+            MAIN,
+            format!("{cri}.runtimes.wasmlsm]\nruntime_type = 'io.containerd.wasmlsm.v1'"),
+            "`pod_annotations",
+        ),
+        ("docker", "etc/docker/daemon.json", "{,}".into(), "is not a JSON object"),
+        ("k3s", MAIN, String::new(), "start k3s once first"),
+    ] {
+        let root = folder(&[(name, &text)]);
+        call(root.path(), &format!("install --target {target}")).fails(message);
+        assert_eq!((files(root.path()).len(), read(root.path(), name)), (1, text));
+    }
+}

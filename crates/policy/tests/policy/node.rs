@@ -1,0 +1,93 @@
+use wasmlsm_policy::document::{self, Format};
+use wasmlsm_policy::node::{Compile, Config};
+use wasmlsm_policy::{Diagnostics, Library, Policy, Request};
+
+/// One policy, called `top`.
+struct One(&'static str);
+
+impl Library for One {
+    fn find(&self, name: &str) -> Result<Option<Policy>, Diagnostics> {
+        (name == "top").then(|| document::parse("top", self.0, Format::Yaml, None)).transpose()
+    }
+
+    fn names(&self) -> Vec<String> {
+        vec!["top".into()]
+    }
+}
+
+fn under(ceiling: &'static str, key: &str, value: &str) -> Result<Policy, String> {
+    let config = Config::parse("config", "ceiling = 'top'", &One(ceiling)).unwrap();
+    let request =
+        Request::parse([(&*format!("wasmlsm.io/{key}"), value)], None, &One(ceiling)).unwrap();
+    config.admit(request, None).map_err(|refusal| refusal.to_string())
+}
+
+#[test]
+fn a_rule_must_lie_within_the_ceiling() {
+    let ceiling = "
+allow:
+  net: ['connect tcp 10.0.0.0/8:80-90', 'connect tcp 10.0.0.0/8:91', 'connect any *.corp.example:443', 'bind udp *:*']
+  dev: ['c 10:* r', random]
+  ipc: ['unix db', 'signal * TERM,HUP']
+deny: {net: ['connect any 10.9.0.0/16:*']}";
+    for (key, within, beyond) in [
+        ("net-allow", "connect tcp 10.1.0.0/16:85-91", "connect tcp 10.1.0.0/16:85-92"),
+        ("net-allow", "connect tcp 10.0.0.0/8:80", "connect tcp 10.0.0.0/7:80"),
+        ("net-allow", "connect tcp 10.8.0.1:80", "connect tcp 10.9.0.1:80"),
+        ("net-allow", "connect any *.a.corp.example:443", "connect tcp corp.example:443"),
+        ("net-allow", "connect udp a.corp.example:443", "connect tcp a.corp.example:80"),
+        ("net-allow", "bind udp 127.0.0.1:53", "bind any 127.0.0.1:53"),
+        ("dev-allow", "c 10:200 r", "c 10:200"),
+        ("dev-allow", "c 1:8", "c 1:*"),
+        ("ipc-allow", "unix db", "unix"),
+        ("ipc-allow", "signal web HUP", "signal web"),
+    ] {
+        assert!(under(ceiling, key, within).is_ok(), "{within}");
+        assert!(
+            under(ceiling, key, beyond).unwrap_err().contains("above this node's ceiling `top`"),
+            "{beyond}"
+        );
+    }
+}
+
+#[test]
+fn a_task_takes_on_the_ceilings_restrictions_but_not_its_name_or_its_allows() {
+    let ceiling = "{name: top, capabilities: [kill], allow: {fs: ['/a:ro'], ipc: ['unix db']}, deny: {fs: ['/b:*']}}";
+    let policy = under(ceiling, "policy-inline", "capabilities: [kill, chown]").unwrap();
+    assert_eq!((policy.name, policy.allow.fs.len(), policy.allow.ipc.len()), (None, 0, 1));
+    assert_eq!(
+        [policy.deny.fs[0].to_string(), policy.capabilities.unwrap().to_string()],
+        ["?/b:*", "[KILL]"]
+    );
+}
+
+#[test]
+fn the_compile_budget_takes_fractions_and_units() {
+    let config =
+        Config::parse("c", "[compile]\ncpus = 0.25\nmemory = '1 GiB'\nconcurrency = 3", &One(""))
+            .unwrap();
+    assert_eq!(config.compile, Compile { millicpus: 250, memory: 1 << 30, concurrency: 3 });
+}
+
+#[test]
+fn what_cannot_be_honoured_is_an_error_at_its_place() {
+    for (text, message) in [
+        ("version = 2", "c:1:11: unknown version `2`"),
+        ("native = 'no'", "c:1:10: unknown value `no`"),
+        ("\nceiling = 'tpo'", "c:2:11: no policy is called `tpo`"),
+        ("ceiling = 'top'", "has the relative path `data`"),
+        ("[compile]\nmemory = 5", "c:2:10: this value cannot be used"),
+        ("[compile]\ncpus = -1", "c:2:8"),
+        ("[compile]\nconcurrency = 0", "c:2:15"),
+        ("[cache]\ndir = 'cache'", "give an absolute path"),
+        ("[cache]\nmax-size = '1GiB'", "`max-size` is not supported"),
+        ("[logs]", "`logs` is not supported"),
+        ("[namespaces.a]\ndefault-policy = 'none'", "unknown key `default-policy`"),
+        ("[[exempt]]\nimage = 'debug:latest'\npolicy = 'none'", "give the image's digest"),
+        ("[[exempt]]\npolicy = 'none'", "an exemption is incomplete"),
+    ] {
+        let error =
+            Config::parse("c", text, &One("allow: {fs: ['data:ro']}")).unwrap_err().to_string();
+        assert!(error.contains(message), "{text}: {error}");
+    }
+}
