@@ -127,6 +127,11 @@ spec:
     - expression: variables.keys.all(key, key.startsWith('wasmlsm.io/')) || oldObject != null
       message: "containerd passes on only annotations that start with `wasmlsm.io/` in lower case"
     - expression: >-
+        oldObject != null || variables.keys.all(key, size(key.split('.')) < 3
+        || object.spec.containers.exists(own, key.endsWith('.' + own.name))
+        || object.spec.?initContainers.orValue([]).exists(own, key.endsWith('.' + own.name)))
+      message: "a wasmlsm.io/KEY.CONTAINER annotation names no container of this pod"
+    - expression: >-
         variables.keys.all(key, key in variables.before && variables.before[key] == variables.now[key])
         && variables.before.all(key, !key.lowerAscii().startsWith('wasmlsm.io/') || key in variables.now)
       message: "a pod's wasmlsm.io annotations cannot be changed; replace the pod"

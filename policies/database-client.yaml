@@ -1,4 +1,5 @@
-# A client of PostgreSQL or MySQL on a private network, with its credentials in /etc/database.
+# A Wasm client of PostgreSQL or MySQL on a private network, with its credentials in /etc/database.
+# A native program cannot have the rules for names.
 version: 1
 name: database-client
 allow:

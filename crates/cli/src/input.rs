@@ -61,6 +61,11 @@ impl Check {
         }
         let policy = self.input.policy_of(document)?;
         anstream::println!("ok: {} allow and {} deny rules", policy.allow.len(), policy.deny.len());
+        if !policy.ceilings.is_empty() && !policy.allow.fs.is_empty() {
+            anstream::println!(
+                "Whether the file rules are within the ceiling shows only at Create."
+            );
+        }
         Ok(true)
     }
 }

@@ -107,6 +107,11 @@ impl Request {
         Diagnostics::or(errors, request)
     }
 
+    /// Whether the annotations say that this is a pod's pause container.
+    pub fn is_pause(&self) -> bool {
+        self.is_pause
+    }
+
     /// The containers for which `keys` have a `KEY.CONTAINER`, each with that key.
     pub fn containers_named<'a>(keys: impl IntoIterator<Item = &'a str>) -> Vec<(String, &'a str)> {
         keys.into_iter()

@@ -51,23 +51,34 @@ impl Ceiling {
         if let Some(rule) = policy.allow.dev.iter().find(|rule| !covers_device(allow, rule)) {
             return refuse("dev-allow", rule);
         }
-        // With no `ipc-allow`, all IPC is allowed.
-        let is_beyond = |rule: &&IpcRule| {
-            !allow.ipc.is_empty() && !allow.ipc.iter().any(|own| covers_ipc(own, rule))
-        };
-        if let Some(rule) = policy.allow.ipc.iter().find(is_beyond) {
+        if let Some(rule) = policy.allow.ipc.iter().find(|rule| !self.allows_ipc(rule)) {
             return refuse("ipc-allow", rule);
         }
-        let ipc = if policy.allow.ipc.is_empty() { allow.ipc.clone() } else { Vec::new() };
-        let allow = Rules { ipc, ..Rules::default() };
-        policy.add(Policy {
-            allow,
-            deny: deny.clone(),
-            capabilities: *capabilities,
-            ..Policy::default()
-        });
+        policy.add(Policy { deny: deny.clone(), capabilities: *capabilities, ..Policy::default() });
         policy.ceilings.push(self.clone());
         Ok(())
+    }
+
+    /// With no `ipc-allow`, all IPC is allowed.
+    fn allows_ipc(&self, rule: &IpcRule) -> bool {
+        let listed = &self.policy.allow.ipc;
+        listed.is_empty() || listed.iter().any(|own| covers_ipc(own, rule))
+    }
+}
+
+/// Gives a policy with no `ipc-allow`, which would be free, those that all its ceilings allow.
+pub(crate) fn inherit_ipc(policy: &mut Policy) {
+    let listed: Vec<_> =
+        policy.ceilings.iter().flat_map(|ceiling| &ceiling.policy.allow.ipc).collect();
+    if listed.is_empty() || !policy.allow.ipc.is_empty() {
+        return;
+    }
+    let common = listed
+        .into_iter()
+        .filter(|rule| policy.ceilings.iter().all(|ceiling| ceiling.allows_ipc(rule)));
+    policy.allow.ipc = common.cloned().collect();
+    if policy.allow.ipc.is_empty() {
+        policy.deny.ipc.push(IpcRule { kind: None, peer: None, signals: Vec::new() });
     }
 }
 

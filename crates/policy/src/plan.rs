@@ -286,12 +286,12 @@ impl<'a> Planner<'a> {
             }
             let goes_round = |own: &NetRule| {
                 own.action == rule.action
-                    && own.address == Address::Any
+                    && !matches!(own.address, Address::Name(_))
                     && own.ports.start() <= rule.ports.end()
                     && rule.ports.start() <= own.ports.end()
             };
             if is_deny && access.allow.iter().any(goes_round) {
-                return Err("a rule for `*` lets the guest reach that host by its address; deny addresses, or allow only names".into());
+                return Err("a rule for addresses lets the guest reach that host by its address; deny addresses, or allow only names".into());
             }
             if is_deny {
                 return Ok(vec![Layer::Gate]);

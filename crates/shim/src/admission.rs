@@ -39,9 +39,14 @@ pub fn admit(
     let config = node::load(path, &policies).context("the node's configuration is broken")?;
 
     let request = Request::parse(bundle.annotations(), Some(bundle.process()?.cwd()), &policies)?;
+    anyhow::ensure!(
+        !request.is_pause() || bundle.pod() == Some(&bundle.id),
+        "an annotation calls this task a pod's pause container, which it is not; remove that annotation"
+    );
     // A container whose image is not known is not exempt.
-    let digest = || Image::connect(containerd).and_then(|image| image.target(&bundle.id)).ok();
-    let digest = config.has_exemptions().then(digest).flatten().map(|target| target.digest);
+    let digest =
+        || Image::connect(containerd).and_then(|image| image.proven_digest(&bundle.id)).ok();
+    let digest = config.has_exemptions().then(digest).flatten();
     let policy = config.admit(request, digest.as_deref())?;
     Ok((config, policy))
 }

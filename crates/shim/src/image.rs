@@ -1,14 +1,19 @@
 //! A container's image, through containerd: its digest and its Wasm layer.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use containerd_client::services::v1::containers_client::ContainersClient;
 use containerd_client::services::v1::content_client::ContentClient;
 use containerd_client::services::v1::images_client::ImagesClient;
-use containerd_client::services::v1::{GetContainerRequest, GetImageRequest, ReadContentRequest};
+use containerd_client::services::v1::snapshots::StatSnapshotRequest;
+use containerd_client::services::v1::snapshots::snapshots_client::SnapshotsClient;
+use containerd_client::services::v1::{
+    Container, GetContainerRequest, GetImageRequest, ReadContentRequest,
+};
 use containerd_client::tonic::transport::Channel;
 use containerd_client::tonic::{Request, Status};
 use serde::Deserialize;
 use tokio::runtime::{Builder, Runtime};
+use wasmlsm_engine::cache::Digest;
 
 use crate::daemon::Containerd;
 
@@ -42,6 +47,7 @@ struct Document {
     manifests: Vec<Descriptor>,
     #[serde(default)]
     layers: Vec<Descriptor>,
+    config: Option<Descriptor>,
 }
 
 pub struct Image<'a> {
@@ -66,21 +72,64 @@ impl<'a> Image<'a> {
     }
 
     pub fn wasm_layer(&self, container: &str) -> Result<Descriptor> {
-        let mut pending = vec![self.target(container)?];
+        let found = self.search(self.target(&self.container(container)?)?, |mut manifest| {
+            manifest.layers.retain(|layer| WASM_LAYERS.contains(&&*layer.media_type));
+            let count = manifest.layers.len();
+            ensure!(count <= 1, "its image has {count} Wasm layers; compose them into one");
+            Ok(manifest.layers.pop())
+        });
+        found?.with_context(|| format!("{MISSING}, and its image has no Wasm layer; check the image's entrypoint and the command"))
+    }
+
+    /// The digest of the container's image. Its name may have been moved to another since, so the
+    /// container's snapshot must be of this one's layers.
+    pub fn proven_digest(&self, container: &str) -> Result<String> {
+        let container = self.container(container)?;
+        let target = self.target(&container)?;
+        let request = self.request(StatSnapshotRequest {
+            snapshotter: container.snapshotter,
+            key: container.snapshot_key,
+        })?;
+        let snapshot = self
+            .runtime
+            .block_on(SnapshotsClient::new(self.channel.clone()).stat(request))
+            .map_err(said)?;
+        let parent = snapshot.into_inner().info.context("there is no snapshot")?.parent;
+        let proof = self.search(target.clone(), |manifest| {
+            let Some(config) = manifest.config else { return Ok(None) };
+            let config: serde_json::Value =
+                serde_json::from_slice(&self.read(&config, LARGEST_MANIFEST)?)?;
+            let layers = config["rootfs"]["diff_ids"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|id| id.as_str());
+            let link = |chain: String, next| {
+                Digest::of(format!("{chain} {next}").as_bytes())
+                    .map(|own| own.to_string())
+                    .unwrap_or_default()
+            };
+            Ok((layers.map(String::from).reduce(link).unwrap_or_default() == parent).then_some(()))
+        });
+        proof?.map(|()| target.digest).context("the container is of another image")
+    }
+
+    /// The first thing that `pick` finds in a manifest at or beneath `top`, those for Wasm first.
+    fn search<T>(
+        &self,
+        top: Descriptor,
+        pick: impl Fn(Document) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let mut pending = vec![top];
         for _ in 0..MOST_MANIFESTS {
             let Some(next) = pending.pop() else { break };
             // Only the platform that was pulled is on the node.
             let Ok(text) = self.read(&next, LARGEST_MANIFEST) else { continue };
-            let Document { mut manifests, mut layers } = serde_json::from_slice(&text)
+            let mut document: Document = serde_json::from_slice(&text)
                 .with_context(|| format!("cannot read the manifest {}", next.digest))?;
-            layers.retain(|layer| WASM_LAYERS.contains(&&*layer.media_type));
-            ensure!(
-                layers.len() <= 1,
-                "its image has {} Wasm layers; compose them into one",
-                layers.len()
-            );
-            if let Some(layer) = layers.pop() {
-                return Ok(layer);
+            let mut manifests = std::mem::take(&mut document.manifests);
+            if let Some(found) = pick(document)? {
+                return Ok(Some(found));
             }
             manifests.reverse();
             manifests.sort_by_key(|own| {
@@ -88,25 +137,26 @@ impl<'a> Image<'a> {
             });
             pending.extend(manifests);
         }
-        bail!(
-            "{MISSING}, and its image has no Wasm layer; check the image's entrypoint and the command"
-        )
+        Ok(None)
     }
 
-    /// The index or the manifest that the image's name stands for.
-    pub fn target(&self, container: &str) -> Result<Descriptor> {
-        let request = self.request(GetContainerRequest { id: container.into() })?;
+    fn container(&self, id: &str) -> Result<Container> {
+        let request = self.request(GetContainerRequest { id: id.into() })?;
         let found = self
             .runtime
             .block_on(ContainersClient::new(self.channel.clone()).get(request))
             .map_err(said)?;
-        let name =
-            found.into_inner().container.map(|container| container.image).unwrap_or_default();
+        Ok(found.into_inner().container.unwrap_or_default())
+    }
+
+    /// The index or the manifest that the name of the container's image stands for.
+    fn target(&self, container: &Container) -> Result<Descriptor> {
+        let name = &container.image;
         ensure!(
             !name.is_empty(),
             "{MISSING}; check the command. If the image has a Wasm layer instead, this client does not \
-             tell the runtime which image it runs (Docker before 28 does not): put the module in the \
-             image's file system"
+             tell the runtime which image it runs (Docker 26 does not): put the module in the image's \
+             file system"
         );
         let request = self.request(GetImageRequest { name: name.clone() })?;
         let found = self

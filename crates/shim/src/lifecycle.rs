@@ -83,7 +83,7 @@ pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
     inside::privileges::empty_omitted_sets(process)?;
     inside::signals::exit_on_any()?;
     let mut invocation = Invocation::of(process)?;
-let home = inside::home_of(process);
+    let home = inside::home_of(process);
     inside::report_in(channel, inside::terminal::open_if_asked(process)?)?;
 
     let mut received = channel.receive::<Setup>()?.context("the shim has called it off")?;
@@ -92,9 +92,9 @@ let home = inside::home_of(process);
     capabilities::limit(&plan)?;
     let workload = match payload {
         Payload::Native(program) => {
-invocation.default_to("HOME", &home);
-Workload::Native(program)
-}
+            invocation.default_to("HOME", &home);
+            Workload::Native(program)
+        }
         Payload::Wasm(provisions) => Workload::Wasm(Guest::map(
             &plan,
             &confinement,

@@ -28,10 +28,7 @@ impl Change {
         Self { path, content: Some(bytes), is_program: true }
     }
 
-    /// If `path` is a link, it stays one.
     pub fn text(path: PathBuf, text: String) -> Self {
-        let target = path.read_link().ok().filter(|target| target.is_relative() || target.exists());
-        let path = target.and_then(|_| path.canonicalize().ok()).unwrap_or(path);
         Self { path, content: Some(text.into()), is_program: false }
     }
 

@@ -45,8 +45,7 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
     // containerd 1, which may be what reads version 2, lets an import replace a plugin's whole
     // section. So there a drop-in would undo the user's settings, and the last section is what counts.
     let takes_drop_in = |pattern: &&Path| matches(pattern, stanza::DROP_IN);
-    let patterns: Vec<_> =
-        stanza::imports_of(&config).map(|pattern| absolute(root, pattern)).collect();
+    let patterns: Vec<_> = stanza::imports_of(&config).map(absolute).collect();
     if let Some(folder) = patterns
         .iter()
         .map(PathBuf::as_path)
@@ -55,7 +54,7 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
         .filter(|_| version > 2)
         && stanza::strip(&files[0].1) == files[0].1
     {
-        return Ok(vec![stanza::drop_in(folder, version)?]);
+        return Ok(vec![stanza::drop_in(root.at(folder.join(stanza::DROP_IN)), version)?]);
     }
     let has_section = |config: &Table| {
         config.get("plugins").is_some_and(|plugins| plugins.get(stanza::plugin(2)).is_some())
@@ -63,7 +62,8 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
     let (path, text, config) =
         files.iter().rfind(|(_, _, own)| version == 2 && has_section(own)).unwrap_or(&files[0]);
     // It also forgets runc as soon as any runtime is listed.
-    let with_runc = version == 2 && stanza::runtimes_of(config, version).is_none();
+    let with_runc =
+        version == 2 && (stanza::runtimes_of(config, version).is_none() || stanza::has_runc(text));
     let changed = stanza::add(text, version, with_runc);
     changed.parse::<Table>().with_context(|| {
         format!("{} has its runtimes in an inline table; write them as sections", path.display())
@@ -77,8 +77,8 @@ pub fn remove(root: &Root) -> Result<Vec<Change>> {
     stanza::remove_from(imported(root, &config).into_iter().chain([main]))
 }
 
-fn absolute(root: &Root, pattern: &str) -> PathBuf {
-    root.at(Path::new(CONFIG).with_file_name("").join(pattern))
+fn absolute(pattern: &str) -> PathBuf {
+    Path::new(CONFIG).with_file_name("").join(pattern)
 }
 
 fn matches(pattern: &Path, name: &str) -> bool {
@@ -88,22 +88,19 @@ fn matches(pattern: &Path, name: &str) -> bool {
 /// The files that `config` imports, in containerd's order.
 fn imported(root: &Root, config: &Table) -> Vec<PathBuf> {
     let expand = |pattern: PathBuf| {
-        let entries = pattern
-            .parent()
-            .and_then(|folder| folder.read_dir().ok())
-            .into_iter()
-            .flatten()
-            .flatten();
-        let mut found: Vec<_> = entries
-            .filter(|entry| matches(&pattern, &entry.file_name().to_string_lossy()))
-            .map(|entry| entry.path())
-            .collect();
-        found.sort();
-        found
+        let entries = pattern.parent().and_then(|folder| root.at(folder).read_dir().ok());
+        let mut names: Vec<_> =
+            entries.into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
+        names.retain(|name| matches(&pattern, &name.to_string_lossy()));
+        names.sort();
+        names.into_iter().map(move |name| root.at(pattern.with_file_name(name)))
     };
     // containerd 1 does not look for a relative pattern beside its configuration.
-    let is_read = |pattern: &&str| stanza::version_of(config) > 2 || pattern.starts_with('/') || !pattern.contains('*');
-    let files = stanza::imports_of(config).filter(is_read).flat_map(|pattern| expand(absolute(root, pattern)));
+    let is_read = |pattern: &&str| {
+        stanza::version_of(config) > 2 || pattern.starts_with('/') || !pattern.contains('*')
+    };
+    let files =
+        stanza::imports_of(config).filter(is_read).flat_map(|pattern| expand(absolute(pattern)));
     // `containerd config dump` writes a file that imports itself.
     files.filter(|file| *file != root.at(CONFIG)).collect()
 }

@@ -6,7 +6,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::change::{self, Change};
-use super::{HANDLER, Root, stanza};
+use super::stanza::{self, DROP_IN};
+use super::{HANDLER, Root};
 
 const FOLDER: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
 const GENERATED: &str = "config.toml";
@@ -15,8 +16,8 @@ const TEMPLATE_3: &str = "config-v3.toml.tmpl";
 const TEMPLATE_2: &str = "config.toml.tmpl";
 
 pub fn add(root: &Root) -> Result<Vec<Change>> {
-    let folder = root.at(FOLDER);
-    let path = folder.join(GENERATED);
+    let file = |name: &str| root.at(format!("{FOLDER}/{name}"));
+    let path = file(GENERATED);
     let generated = change::read(&path)?
         .with_context(|| format!("{} does not exist; start k3s once first", path.display()))?;
     let generated = stanza::parse(&path, &stanza::strip(&generated))?;
@@ -25,14 +26,13 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
         return Ok(Vec::new());
     }
 
-    let (new, old) =
-        (change::read(&folder.join(TEMPLATE_3))?, change::read(&folder.join(TEMPLATE_2))?);
+    let (new, old) = (change::read(&file(TEMPLATE_3))?, change::read(&file(TEMPLATE_2))?);
     let is_in_template = new.iter().chain(&old).any(|text| stanza::strip(text) != *text);
     if !is_in_template
         && stanza::imports_of(&generated)
             .any(|pattern| pattern.ends_with(&format!("{DROP_INS}/*.toml")))
     {
-        return Ok(vec![stanza::drop_in(&folder.join(DROP_INS), version)?]);
+        return Ok(vec![stanza::drop_in(file(&format!("{DROP_INS}/{DROP_IN}")), version)?]);
     }
     let fresh = format!("{}{{{{ template \"base\" . }}}}\n", stanza::MADE);
     let (name, text, version) = match (new, old) {
@@ -56,15 +56,15 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
         !stanza::strip(&text).lines().any(is_heading),
         "{name} has a runtime `{HANDLER}` that k3s has not read yet; restart k3s"
     );
-    Ok(vec![Change::text(folder.join(name), stanza::add(&text, version, false))])
+    Ok(vec![Change::text(file(name), stanza::add(&text, version, false))])
 }
 
 pub fn remove(root: &Root) -> Result<Vec<Change>> {
-    let folder = root.at(FOLDER);
+    let file = |name: &str| root.at(format!("{FOLDER}/{name}"));
     stanza::remove_from([
-        folder.join(DROP_INS).join(stanza::DROP_IN),
-        folder.join(TEMPLATE_3),
-        folder.join(TEMPLATE_2),
+        file(&format!("{DROP_INS}/{DROP_IN}")),
+        file(TEMPLATE_3),
+        file(TEMPLATE_2),
     ])
 }
 

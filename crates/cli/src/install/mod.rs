@@ -48,8 +48,14 @@ enum Target {
 struct Root(PathBuf);
 
 impl Root {
+    /// Where the node's `path` leads. Its links are followed as the node would, never out of the root.
     fn at(&self, path: impl AsRef<Path>) -> PathBuf {
-        self.0.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+        let inside = |path: &Path| self.0.join(path.strip_prefix("/").unwrap_or(path));
+        let resolved = wasmlsm_policy::path::resolve(Path::new("/"), path.as_ref(), |step| {
+            Ok(inside(step).read_link().ok())
+        });
+        // For a loop of links, using the path gives the error.
+        inside(resolved.as_deref().unwrap_or(path.as_ref()))
     }
 }
 

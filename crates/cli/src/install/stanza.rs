@@ -12,6 +12,7 @@ use super::{HANDLER, RUNTIME};
 
 const BEGIN: &str = "\n# wasmlsm: begin. `wasmlsm uninstall` removes this part.\n";
 const END: &str = "# wasmlsm: end\n";
+const RUNC: &str = "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc]\n  runtime_type = \"io.containerd.runc.v2\"\n";
 /// The first line of a file that we made.
 pub const MADE: &str = "# Made by `wasmlsm install`.\n";
 /// What our drop-in is called.
@@ -53,6 +54,11 @@ pub fn is_configured(path: &Path, config: &Table, version: i64) -> Result<bool> 
     Ok(true)
 }
 
+/// Whether our part of `text` is what defines runc.
+pub fn has_runc(text: &str) -> bool {
+    text.contains(&format!("{BEGIN}{RUNC}"))
+}
+
 /// `text` without our part.
 pub fn strip(text: &str) -> String {
     let around =
@@ -66,19 +72,14 @@ pub fn strip(text: &str) -> String {
 /// `text` with our part, which stays where it is if it is up to date.
 pub fn add(text: &str, version: i64, with_runc: bool) -> String {
     let runtimes = format!("plugins.\"{}\".containerd.runtimes", plugin(version));
-    let runc = if with_runc {
-        format!("[{runtimes}.runc]\n  runtime_type = \"io.containerd.runc.v2\"\n")
-    } else {
-        String::new()
-    };
+    let runc = if with_runc { RUNC } else { "" };
     let part = format!(
         "{BEGIN}{runc}[{runtimes}.{HANDLER}]\n  runtime_type = \"{RUNTIME}\"\n  pod_annotations = [\"{PREFIX}*\"]\n{END}"
     );
     if text.contains(&part) { text.into() } else { strip(text) + &part }
 }
 
-pub fn drop_in(folder: &Path, version: i64) -> Result<Change> {
-    let path = folder.join(DROP_IN);
+pub fn drop_in(path: PathBuf, version: i64) -> Result<Change> {
     let text = change::read(&path)?.unwrap_or_else(|| format!("{MADE}version = {version}\n"));
     Ok(Change::text(path, add(&text, version, false)))
 }
@@ -87,8 +88,23 @@ pub fn drop_in(folder: &Path, version: i64) -> Result<Change> {
 pub fn remove_from(files: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     for path in files {
-        let Some(text) = change::read(&path)?.filter(|text| text.contains(BEGIN)) else { continue };
-        let rest = strip(&text);
+        let text = change::read(&path)?.unwrap_or_default();
+        let is_default = |line: &str| {
+            line.trim_start().starts_with("default_runtime_name") && line.contains(HANDLER)
+        };
+        ensure!(
+            !text.lines().any(is_default),
+            "`{HANDLER}` is the `default_runtime_name` in {}; change that first",
+            path.display()
+        );
+        if !text.contains(BEGIN) {
+            continue;
+        }
+        let mut rest = strip(&text);
+        // The user has since added runtimes, or options for runc, that rest on it.
+        if has_runc(&text) && rest.contains(".runtimes.") {
+            rest = format!("{rest}\n{RUNC}");
+        }
         let is_ours = rest.strip_prefix(MADE).is_some_and(|rest| rest.lines().count() == 1);
         changes.push(if is_ours { Change::removal(path) } else { Change::text(path, rest) });
     }

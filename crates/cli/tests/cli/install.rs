@@ -172,3 +172,36 @@ fn a_file_that_cannot_be_changed_safely_stops_everything() {
         assert_eq!((files(root.path()).len(), read(root.path(), name)), (1, text));
     }
 }
+
+#[test]
+fn a_link_is_followed_within_the_root_and_stays_a_link() {
+    let root = folder(&[("elsewhere/real.toml", "version = 3\n"), ("etc/containerd/other", "")]);
+    std::os::unix::fs::symlink("/elsewhere/real.toml", root.path().join(MAIN)).unwrap();
+    call(root.path(), "install --target containerd").ok();
+    assert!(
+        root.path().join(MAIN).is_symlink()
+            && read(root.path(), "elsewhere/real.toml").contains(OURS)
+    );
+}
+
+#[test]
+fn what_the_user_has_built_on_our_part_is_not_broken() {
+    let root = folder(&[(MAIN, "version = 2\n")]);
+    let (root, table) = (root.path(), "[plugins.'io.containerd.grpc.v1.cri'.containerd");
+    call(root, "install --target containerd").ok();
+    let extended =
+        format!("{}{table}.runtimes.runc.options]\nSystemdCgroup = true\n", read(root, MAIN));
+    fs::write(root.join(MAIN), format!("{extended}{table}]\ndefault_runtime_name = 'wasmlsm'"))
+        .unwrap();
+    assert_eq!(call(root, "install --target containerd").ok(), "Nothing to change.\n");
+    call(root, "uninstall --target containerd").fails("is the `default_runtime_name`");
+
+    fs::write(root.join(MAIN), extended).unwrap();
+    call(root, "uninstall --target containerd").ok();
+    let left = read(root, MAIN);
+    assert!(
+        left.contains("io.containerd.runc.v2")
+            && !left.contains(OURS)
+            && left.parse::<toml::Table>().is_ok()
+    );
+}

@@ -8,6 +8,7 @@ use std::time::Duration;
 use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode};
 use tokio::sync::{Semaphore, oneshot};
+use tokio::time::timeout_at;
 use wasmtime::{Store, UpdateDeadline};
 use wasmtime_wasi_http::p2::bindings::ProxyPre;
 use wasmtime_wasi_http::p2::bindings::http::types::{ErrorCode, Scheme};
@@ -62,18 +63,23 @@ impl Handler {
         {
             return bare(StatusCode::BAD_REQUEST);
         }
+        // It waits here, and not in a task, so that it is dropped if its client goes away.
+        let deadline = tokio::time::Instant::now() + REQUEST_TIME;
+        let Ok(Ok(turn)) = timeout_at(deadline, self.turns.clone().acquire_owned()).await else {
+            return bare(StatusCode::GATEWAY_TIMEOUT);
+        };
         let (outparam, response) = oneshot::channel();
         // The guest goes on writing the body after it has set the response.
         let work = tokio::spawn(async move {
-            let (status, error) =
-                match tokio::time::timeout(REQUEST_TIME, self.run(request, outparam)).await {
-                    Ok(Ok(())) => return StatusCode::INTERNAL_SERVER_ERROR,
-                    Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
-                    Err(_) => (
-                        StatusCode::GATEWAY_TIMEOUT,
-                        wasmtime::format_err!("it took over {REQUEST_TIME:?}"),
-                    ),
-                };
+            let _turn = turn;
+            let (status, error) = match timeout_at(deadline, self.run(request, outparam)).await {
+                Ok(Ok(())) => return StatusCode::INTERNAL_SERVER_ERROR,
+                Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
+                Err(_) => (
+                    StatusCode::GATEWAY_TIMEOUT,
+                    wasmtime::format_err!("it took over {REQUEST_TIME:?}"),
+                ),
+            };
             self.world.gate.reporter().request_failed(&error);
             status
         });
@@ -85,7 +91,6 @@ impl Handler {
     }
 
     async fn run(&self, request: Request<Incoming>, outparam: Outparam) -> wasmtime::Result<()> {
-        let _turn = self.turns.acquire().await?;
         self.clock.unpark();
         let host = ComponentHost::new(&self.world, &self.arguments)
             .map_err(wasmtime::Error::from_anyhow)?;

@@ -98,6 +98,7 @@ impl Config {
             policy.name = name.or(policy.name);
         }
         ceilings.into_iter().flatten().try_for_each(|ceiling| ceiling.impose(&mut policy))?;
+        crate::ceiling::inherit_ipc(&mut policy);
         Ok(policy)
     }
 }

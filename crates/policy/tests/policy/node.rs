@@ -91,3 +91,25 @@ fn what_cannot_be_honoured_is_an_error_at_its_place() {
         assert!(error.contains(message), "{text}: {error}");
     }
 }
+
+#[test]
+fn a_task_with_no_ipc_rule_gets_those_that_both_of_its_ceilings_allow() {
+    struct Two;
+    impl Library for Two {
+        fn find(&self, name: &str) -> Result<Option<Policy>, Diagnostics> {
+            One(if name == "wide" {
+                "allow: {ipc: [unix, signal]}"
+            } else {
+                "allow: {ipc: [signal db]}"
+            })
+            .find("top")
+        }
+        fn names(&self) -> Vec<String> {
+            Vec::new()
+        }
+    }
+    let config =
+        Config::parse("c", "ceiling = 'wide'\nnamespaces.a.ceiling = 'narrow'", &Two).unwrap();
+    let request = Request::parse([(wasmlsm_policy::POD_NAMESPACE, "a")], None, &Two).unwrap();
+    assert_eq!(crate::texts(&config.admit(request, None).unwrap().allow.ipc), ["signal db"]);
+}

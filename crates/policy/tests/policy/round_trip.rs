@@ -37,7 +37,8 @@ fn net_rule() -> impl Strategy<Value = String> {
     let ports = prop_oneof![r"\*", "[0-9]{1,4}", "[0-9]{1,2}-[1-5][0-9]{4}"];
     let by_address = ("(connect|bind) (tcp|udp|any)", prop_oneof![r"\*", v4, v6]);
     let by_name = ("connect (tcp|udp|any)", r"(\*\.)?([a-zA-Z0-9_-]{1,8}\.){0,3}[a-z]{2,5}\.?");
-    (prop_oneof![by_address, by_name], ports).prop_map(|((start, address), ports)| format!("{start} {address}:{ports}"))
+    (prop_oneof![by_address, by_name], ports)
+        .prop_map(|((start, address), ports)| format!("{start} {address}:{ports}"))
 }
 
 proptest! {

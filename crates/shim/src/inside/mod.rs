@@ -63,7 +63,8 @@ pub fn report_in(channel: &Channel, terminal: Option<OwnedFd>) -> Result<()> {
 
 /// The user's home by the container's `/etc/passwd`. As under runc, a native program gets it.
 pub fn home_of(process: &Process) -> String {
-    libcontainer::utils::get_user_home(process.user().uid()).map_or("/".into(), |home| home.to_string_lossy().into())
+    libcontainer::utils::get_user_home(process.user().uid())
+        .map_or("/".into(), |home| home.to_string_lossy().into())
 }
 
 pub fn enter(cwd: &Path) -> Result<()> {

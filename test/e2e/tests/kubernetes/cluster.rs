@@ -144,8 +144,7 @@ fn installer_image() -> Image {
     );
     let tools = ["/bin/sh", "/usr/sbin/chroot"].map(String::from).into_iter();
     let tools = tools.chain(
-        ["cat", "curl", "dirname", "grep", "rm", "sleep", "touch"]
-            .map(|name| format!("/usr/bin/{name}")),
+        ["cat", "curl", "dirname", "rm", "sleep", "touch"].map(|name| format!("/usr/bin/{name}")),
     );
     files.extend(tools.map(|path| (path[1..].to_owned(), PathBuf::from(path))));
     let needed =

@@ -144,6 +144,8 @@ fn a_handler_without_pod_annotations_gives_the_hint_and_admission_keeps_rules_fr
     let rules = json!({ "wasmlsm.io/fs-allow": "/probe:R" });
     let spec = |class: Value| json!({ "runtimeClassName": class, "containers": [container("app", &["/probe.wasm", "open /probe", "sleep 1000"])] });
     apply(&pod("lost", &rules, spec(Value::Null))).fails("add `runtimeClassName: wasmlsm`");
+    apply(&pod("typo", &json!({ "wasmlsm.io/fs-deny.ap": "/:*" }), spec("wasmlsm".into())))
+        .fails("names no container");
     apply(&pod("kept", &rules, spec("wasmlsm".into()))).ok();
     for change in ["wasmlsm.io/fs-allow=/:rw", "wasmlsm.io/fs-allow-", "wasmlsm.io/log=node"] {
         kubectl(&format!("annotate --overwrite pod kept {change}")).fails("cannot be changed");

@@ -2,8 +2,9 @@
 
 use std::fs;
 
+use wasmlsm_e2e::image::Image;
 use wasmlsm_e2e::node::{self, configure};
-use wasmlsm_e2e::{Guest, Task, Tree, must, paths};
+use wasmlsm_e2e::{Guest, RUNTIME, Task, Tree, must, paths};
 
 const TENANT: (&str, &str) = (
     "policies/tenant.yaml",
@@ -12,6 +13,12 @@ const TENANT: (&str, &str) = (
 
 fn over(data: &Tree, guest: Guest) -> Task {
     Task::new(guest).mount(data.root(), "/data")
+}
+
+fn as_pause(task: Task) -> Task {
+    let id = task.id.clone();
+    task.annotation("io.kubernetes.cri.container-type", "sandbox")
+        .annotation("io.kubernetes.cri.sandbox-id", &id)
 }
 
 fn in_pod(task: Task, namespace: &str, container: &str) -> Task {
@@ -103,6 +110,15 @@ fn a_namespaces_ceiling_applies_as_well_and_an_exempt_image_has_its_own_policy()
     task("team-a", "/data/in:R").start().expect("read /data/key -> ok s");
     let other = Tree::with_guests("");
     task("team-a", "/data/in:R").rootfs(other.root()).start().expect("read /data/key -> denied");
+
+    // Nor is a container exempt whose image's name has since been moved to the exempt one.
+    Image::of_files("test.example/moved:1", &["/probe"], &[other.path("probe")]).import();
+    let create =
+        format!("ctr container create --runtime {RUNTIME} test.example/moved:1 task-moved /probe");
+    wasmlsm_e2e::run(create.split(' ').chain(["list /"])).ok();
+    must(&format!("ctr image tag --force {} test.example/moved:1", node::PROBES));
+    assert_eq!(must("ctr task start task-moved"), "EACCES");
+    must("ctr container delete task-moved");
 }
 
 #[test]
@@ -118,10 +134,7 @@ fn a_container_with_keys_of_its_own_takes_the_pods_denies_and_not_its_allows() {
     member("plain").start().expect("read /data/pod/file -> ok \n read /data/own/file -> denied");
     member("own").start().expect("read /data/pod/file -> denied \n read /data/own/file -> ok \n read /data/own/key -> denied");
     member("broken").refused("wasmlsm.io/fs-allow.broken:1:7");
-    member("plain")
-        .annotation("io.kubernetes.cri.container-type", "sandbox")
-        .start()
-        .expect("read /data/pod/file -> denied");
+    as_pause(member("plain")).start().expect("read /data/pod/file -> denied");
     over(&data, Guest::Module).with("fs-allow.own", "/data:ro").refused("this task is in no pod");
 }
 
@@ -129,10 +142,10 @@ fn a_container_with_keys_of_its_own_takes_the_pods_denies_and_not_its_allows() {
 fn the_switches_hold() {
     let _node = configure(&[("config.toml", "native = false")]);
     Task::new(Guest::Native).refused("this node runs only Wasm");
+    as_pause(Task::new(Guest::Native)).run(&["exit 0"]).ok();
     Task::new(Guest::Native)
         .annotation("io.kubernetes.cri.container-type", "sandbox")
-        .run(&["exit 0"])
-        .ok();
+        .refused("which it is not");
     let task = Task::new(Guest::Module).with("fs-allow", "/probe:read").start();
     task.exec("", "/probe").wait().fails("this node runs only Wasm");
 

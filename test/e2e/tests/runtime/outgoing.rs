@@ -168,7 +168,7 @@ fn a_name_can_be_denied_where_that_cannot_be_got_round() {
     denying("connect tcp *.corp.test:80")
         .start()
         .expect("get http www.corp.test -> ok \n get http admin.corp.test -> EACCES");
-    denying("connect tcp *:80").refused("lets the guest reach that host by its address");
+    denying("connect tcp 127.0.0.0/8:80").refused("lets the guest reach that host by its address");
     Task::new(Guest::Native)
         .with("net-allow", "connect tcp api.test:80")
         .refused("a native program looks names up by itself");

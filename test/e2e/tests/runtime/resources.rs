@@ -69,3 +69,22 @@ fn a_cgroup_in_systemds_form_goes_where_its_unit_would() {
         run(["find", "/sys/fs/cgroup", "-name", &unit]).stdout.is_empty()
     });
 }
+
+#[test]
+fn an_update_changes_a_limit_and_keeps_the_device_rules() {
+    for cgroup in ["/updated", "system.slice:wasm:updated"] {
+        let task = Task::new(Guest::Native)
+            .with("fs-allow", "/:*")
+            .flags(&format!("--cgroup {cgroup} --memory-limit 67108864"));
+        let mut probe = task.start();
+        let devices = "open /dev/zero -> ok \n open /memory -> denied";
+        probe.expect("mknod /memory c 1:1 -> ok").expect(devices);
+        let nerdctl = wasmlsm_e2e::paths::tool("nerdctl/nerdctl");
+        must(&format!(
+            "{} update --memory 256m --memory-swap 256m {}",
+            nerdctl.display(),
+            probe.id
+        ));
+        probe.expect("eat 128 -> ok").expect(devices);
+    }
+}
