@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Address, FileRule, NetRule, Protocol};
+use crate::rule::{Action, Address, FileRule, NetRule, Protocol};
 use crate::{BpfMode, NetAccess, Policy, Rights};
 
 /// The first Landlock ABI with which files can be moved between folders at all.
@@ -155,6 +155,27 @@ impl Plan {
     /// Whether every kind of socket may be made. A raw one would get round any exception.
     pub fn every_socket(&self) -> bool {
         self.policy.every_socket && self.policy.deny.net.is_empty()
+    }
+
+    /// What the user should know about how far the layers of this node go.
+    pub fn warnings(&self) -> Vec<String> {
+        let network = NetAccess::of(&self.policy);
+        let ports = network.ports(Action::Bind, Protocol::Tcp);
+        let is_unheld = self.workload == Workload::Native
+            && !self.registered
+            && network.ever_allows(Action::Bind, Protocol::Tcp)
+            && !ports.is_everything();
+        let all = [
+            (
+                !self.has_landlock(),
+                "this node runs tasks without Landlock, so the kernel does not limit what they read",
+            ),
+            (
+                is_unheld,
+                "without the BPF LSM, a native program with a `bind tcp` rule can also listen on a port that the kernel picks",
+            ),
+        ];
+        all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()
     }
 
     /// Whether the task runs under Landlock at all.

@@ -40,7 +40,7 @@ impl Job for Build {
     fn perform(self) -> Result<()> {
         let Self(bundle, Ends { channel, stdio }) = self;
         let [stdin, stdout, stderr] = stdio.map(WireFd::into_inner);
-        look_users_up_in_files_only()?;
+        look_no_user_up()?;
         let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
             .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
             .with_pid_file(Some(bundle.pid_file()))?
@@ -84,16 +84,16 @@ fn causes(error: &libcontainer::error::LibcontainerError) -> anyhow::Error {
     anyhow!(text)
 }
 
-/// The user's home is looked up in the container, before any confinement. There, `nsswitch.conf`
-/// could have glibc load a library of the image.
-pub fn look_users_up_in_files_only() -> Result<()> {
+/// libcontainer looks the user up in the container, before any confinement. There, `nsswitch.conf`
+/// could have glibc load a library of the image, and `passwd` could be a FIFO.
+pub fn look_no_user_up() -> Result<()> {
     unsafe extern "C" {
         fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
     }
     // SAFETY: both are C strings that live for ever, and a worker has no other thread.
-    let result = unsafe { __nss_configure_lookup(c"passwd".as_ptr(), c"files".as_ptr()) };
+    let result = unsafe { __nss_configure_lookup(c"passwd".as_ptr(), c"dns".as_ptr()) };
     ensure!(result == 0, "cannot configure the lookup of users");
-    // Before glibc 2.34, `files` is itself a library. This loads the node's.
+    // That service knows no users. Before glibc 2.34 it is itself a library: this loads the node's.
     libcontainer::utils::get_user_home(0);
     Ok(())
 }

@@ -143,9 +143,7 @@ impl Job for Confine {
             }
         };
         let (mut confinement, rulesets) = files::confine(&tree, &plan, program)?;
-        if !plan.has_landlock() {
-            confinement.warnings.push("this node runs tasks without Landlock, so the kernel does not limit what they read".into());
-        }
+        confinement.warnings.extend(plan.warnings());
         let rulesets = rulesets.into_iter().map(WireFd::new).collect();
         Ok(Confined { plan, workpiece, confinement, rulesets, own_roots })
     }

@@ -47,7 +47,7 @@ impl Job for Join {
     fn perform(self) -> Result<()> {
         let Self { bundle, mut process, init: (pid, pidfd), ends } = self;
         inherit(&mut process, bundle.process()?);
-        container::look_users_up_in_files_only()?;
+        container::look_no_user_up()?;
         // So that the container's processes cannot look into this one.
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         // Both need the node's privileges.

@@ -38,7 +38,8 @@ pub fn create(
 
     // 1. libcontainer builds the container, and its init calls `confine_self`.
     let build = || Build(bundle.clone(), ends).run();
-    Newborn::during(channel, build, |init| {
+    let abort = || drop(bundle.cgroup.signal_all(rustix::process::Signal::KILL));
+    Newborn::during(channel, (build, abort), |init| {
         if bundle.has_own(LinuxNamespaceType::Network) {
             crate::loopback::bring_up(init.pid)?;
         }
@@ -132,31 +133,27 @@ pub fn exec(
     join: Join,
 ) -> Result<Newborn> {
     let (bundle, process, init) = (join.bundle.clone(), join.process.clone(), join.init.0);
-    let (tenant, ()) = Newborn::during(
-        channel,
-        move || join.run(),
-        |tenant| {
-            crate::cgroups::follow(init, tenant.pid)?;
-            let layout = Layout {
-                volumes: Vec::new(),
-                cwd: process.cwd().clone(),
-                init_pid: tenant.inner_pid,
-                cache: None,
-            };
-            let policy = restraints.plan.policy().clone();
-            let (plan, workpiece) =
-                Survey::new(tenant, layout, policy, &process, !restraints.plan.has_landlock())?
-                    .run()?;
-            if let Workpiece::Native(program) = &workpiece {
-                program.check_allowed(&restraints.confinement.access)?;
-            }
-            let confinement = restraints.confinement.for_exec();
-            restraints.equip(
-                containerd,
-                &bundle,
-                Recruit { newborn: tenant, process: &process, plan, workpiece, confinement },
-            )
-        },
-    )?;
+    let (tenant, ()) = Newborn::during(channel, (move || join.run(), || ()), |tenant| {
+        crate::cgroups::follow(init, tenant.pid)?;
+        let layout = Layout {
+            volumes: Vec::new(),
+            cwd: process.cwd().clone(),
+            init_pid: tenant.inner_pid,
+            cache: None,
+        };
+        let policy = restraints.plan.policy().clone();
+        let (plan, workpiece) =
+            Survey::new(tenant, layout, policy, &process, !restraints.plan.has_landlock())?
+                .run()?;
+        if let Workpiece::Native(program) = &workpiece {
+            program.check_allowed(&restraints.confinement.access)?;
+        }
+        let confinement = restraints.confinement.for_exec();
+        restraints.equip(
+            containerd,
+            &bundle,
+            Recruit { newborn: tenant, process: &process, plan, workpiece, confinement },
+        )
+    })?;
     Ok(tenant)
 }

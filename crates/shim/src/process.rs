@@ -34,19 +34,21 @@ impl Newborn {
     pub const DIED: &str = "the task's process died while it was being set up; if it has a memory \
                             or pids limit, raise that";
 
-    /// Calls `attend` on the process that `launch` makes. `launch` need not return before that.
+    /// Calls `attend` on the process that `launch` makes. `launch` need not return before that,
+    /// and `abort` must make it return if the process never reports in.
     pub fn during<T>(
         channel: Channel,
-        launch: impl FnOnce() -> Result<()> + Send,
+        (launch, abort): (impl FnOnce() -> Result<()> + Send, impl FnOnce()),
         attend: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<(Self, T)> {
         std::thread::scope(|scope| {
             let launching = std::thread::Builder::new().spawn_scoped(scope, launch)?;
-            let attended = Self::await_first_word(channel).and_then(|newborn| {
-                newborn
-                    .map(|newborn| attend(&newborn).map(|outcome| (newborn, outcome)))
-                    .transpose()
-            });
+            let attended =
+                Self::await_first_word(channel).inspect_err(|_| abort()).and_then(|newborn| {
+                    newborn
+                        .map(|newborn| attend(&newborn).map(|outcome| (newborn, outcome)))
+                        .transpose()
+                });
             let launched = launching.join().unwrap_or_else(|_| Err(anyhow!("the launch panicked")));
             // If we gave up, the launch failed for that reason, and ours is the error to show.
             let attended = attended?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 use anyhow::{Context, Result, bail};
 use containerd_shim::api::*;
@@ -59,13 +59,21 @@ pub struct Service {
     exit: Arc<ExitSignal>,
     tasks: Mutex<HashMap<String, Slot>>,
     /// A containerd that tires of a Create sends Delete and Shutdown, and waits for neither. So
-    /// Delete waits for that Create, and Shutdown, through this, for that Delete.
-    deleting: RwLock<()>,
+    /// Delete waits for that Create, and Shutdown, by this count, for that Delete.
+    deleting: Mutex<usize>,
+    deleted: Condvar,
 }
 
 impl Service {
     pub fn new(containerd: Containerd, events: Events, exit: Arc<ExitSignal>) -> Self {
-        Self { containerd, events, exit, tasks: Mutex::default(), deleting: RwLock::default() }
+        Self {
+            containerd,
+            events,
+            exit,
+            tasks: Mutex::default(),
+            deleting: Mutex::default(),
+            deleted: Condvar::new(),
+        }
     }
 
     fn task(&self, id: &str) -> Result<Arc<Task>> {
@@ -159,8 +167,8 @@ impl containerd_shim::Task for Service {
     }
 
     fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
-        answer(|| {
-            let _deleting = self.deleting.read().unwrap_or_else(PoisonError::into_inner);
+        *lock(&self.deleting) += 1;
+        let response = answer(|| {
             let slot = lock(&self.tasks).get(&request.id).cloned();
             slot.inspect(|slot| _ = slot.wait());
             let (pid, exit) = self.task(&request.id)?.delete(&request.exec_id)?;
@@ -173,7 +181,10 @@ impl containerd_shim::Task for Service {
                 exited_at: Some(exit.at.into()).into(),
                 ..Default::default()
             })
-        })
+        });
+        *lock(&self.deleting) -= 1;
+        self.deleted.notify_all();
+        response
     }
 
     fn exec(&self, _: &TtrpcContext, request: ExecProcessRequest) -> TtrpcResult<Empty> {
@@ -260,7 +271,7 @@ impl containerd_shim::Task for Service {
     }
 
     fn shutdown(&self, _: &TtrpcContext, _: ShutdownRequest) -> TtrpcResult<Empty> {
-        drop(self.deleting.write());
+        drop(self.deleted.wait_while(lock(&self.deleting), |count| *count > 0));
         if lock(&self.tasks).is_empty() {
             self.exit.signal();
         }

@@ -28,8 +28,9 @@ use crate::teardown::Teardown;
 use crate::worker::Job;
 use crate::{admission, lifecycle};
 
-/// The task's processes can stop one that joins them, and must not hold up the shim by that.
-const EXEC_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a new process has for each answer. An image can make init block, and a task's processes
+/// can stop one that joins them.
+const PATIENCE: Duration = Duration::from_secs(240);
 /// The status of a process that is deleted without ever having existed.
 const NEVER_STARTED: u32 = 255;
 
@@ -210,7 +211,7 @@ impl Task {
 
     fn launch(&self, process: &Process, spec: ProcessSpec) -> Result<Pid> {
         let (channel, ends) = connect(&self.containerd, &self.bundle, process, &spec)?;
-        channel.give_up_after(EXEC_PATIENCE)?;
+
         let handle = self.init.handle().context("the task has no init")?.try_clone_to_owned()?;
         let init = (self.init.pid().cast_signed(), handle.into());
         let join = Join { bundle: self.bundle.clone(), process: spec, init, ends };
@@ -315,6 +316,7 @@ fn connect(
     let stdio =
         process.streams.open(&process.addresses, &containerd.namespace, &bundle.id, owner)?;
     let (channel, far) = Channel::pair()?;
+    channel.give_up_after(PATIENCE)?;
     Ok((channel, Ends { channel: far.into(), stdio: stdio.map(Into::into) }))
 }
 

@@ -104,6 +104,14 @@ impl Grants {
                 "list the keys that the task may have under the volume's `items:`",
             ));
         }
+        if found.kind == FileKind::Socket && !rights.is_all() {
+            return Err(Error::refused(
+                item,
+                "connecting to a socket takes no file right",
+                "deny `*`",
+            ));
+        }
+        self.warn_if_movable(tree, item, &found.path);
         let ignores_mounts =
             matches!(found.kind, FileKind::Char | FileKind::Block | FileKind::Fifo);
         if ignores_mounts && rights == Rights::CHANGE && !plan.policy().needs_file_hooks() {
@@ -123,6 +131,24 @@ impl Grants {
             self.except(path, rights, item);
         }
         Ok(())
+    }
+
+    /// An exception follows a renamed folder, but the next start knows only the path.
+    fn warn_if_movable(&mut self, tree: &Tree, item: &str, path: &Path) {
+        let is_movable = |folder: &&Path| {
+            let above =
+                folder.parent().filter(|_| tree.mounts.iter().all(|mount| mount.point != *folder));
+            above.is_some_and(|above| {
+                self.access.allowed(above).contains(Rights::REMOVE_DIR | Rights::MAKE_DIR)
+            })
+        };
+        let on_volume = |folder: &&Path| tree.volume_holding(folder).is_some();
+        if let Some(folder) = path.ancestors().skip(1).filter(on_volume).filter(is_movable).last() {
+            self.warn(format!(
+                "{item} does not hold at a later start if the task renames {}; deny that whole folder, or leave `DDir` out",
+                show(folder)
+            ));
+        }
     }
 
     pub fn except(&mut self, path: &Path, rights: Rights, why: &str) {

@@ -44,11 +44,16 @@ fn check_links(tree: &Tree, grants: &Grants, as_written: &FileAccess, grant: &Gr
 /// covers what is mounted beneath it there.
 fn check_aliases(tree: &Tree, grants: &Grants, grant: &Grant) -> Result<()> {
     let access = &grants.access;
-    // Writing is left to the mounts, which are read-only unless a rule says otherwise.
-    let leaking = grant.rights - Rights::CHANGE;
     let aliases = tree.mounts.paths_of(&tree.mounts.locate(&grant.path)?);
-    for alias in aliases.iter().filter(|alias| !access.granted(alias).contains(leaking)) {
+    for alias in aliases.iter().filter(|alias| !access.granted(alias).contains(grant.rights)) {
         for mount in tree.mounts.iter().filter(|mount| is_beneath(&mount.point, alias)) {
+            // Writing leaks only into a mount that some rule makes writable.
+            let writes = |own: &Grant| {
+                own.path.starts_with(&mount.point) && access.write_root(&own.path).is_some()
+            };
+            let is_writable = mount.writable
+                && (access.write_root(&mount.point).is_some() || grants.list.iter().any(writes));
+            let leaking = if is_writable { grant.rights } else { grant.rights - Rights::CHANGE };
             let meant =
                 |path: &Path| (access.granted(path) | access.denied(path)).contains(leaking);
             if !tree.mounts.paths_of(&mount.root).iter().any(|path| meant(path)) {

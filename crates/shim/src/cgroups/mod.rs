@@ -149,12 +149,34 @@ impl Cgroup {
             let _ = self.freeze(false);
             std::thread::sleep(Duration::from_millis(2));
         }
+        if is_unified() {
+            remove_children(&self.folder());
+        } else {
+            let hierarchies = Path::new(ROOT).read_dir()?.flatten();
+            hierarchies.for_each(|root| {
+                remove_children(&root.path().join(self.0.iter().skip(1).collect::<PathBuf>()))
+            });
+        }
         // systemd removes an empty scope by itself.
         if !self.is_systemd() || self.folder().exists() {
             let removed = self.manager()?.remove();
             removed.with_context(|| format!("cannot remove the cgroup {}", self.0.display()))?;
         }
         Hierarchy::find().map_or(Ok(()), |hierarchy| Ok(hierarchy.release(&self.0)?))
+    }
+}
+
+/// A privileged task can make groups within its own. If one stays, removing that one says so.
+fn remove_children(folder: &Path) {
+    for child in folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+    {
+        remove_children(&child.path());
+        let _ = fs::remove_dir(child.path());
     }
 }
 

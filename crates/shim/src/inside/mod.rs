@@ -10,7 +10,10 @@ pub mod signals;
 pub mod terminal;
 
 use std::convert::Infallible;
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -27,6 +30,7 @@ use crate::channel::Channel;
 
 /// The exit status of a process whose workload could not be started.
 const NOT_STARTED: i32 = 128;
+const LARGEST_PASSWD: u64 = 1 << 20;
 
 /// What the shim sends. The Landlock rulesets come with it, and then what the payload needs.
 #[derive(Serialize, Deserialize)]
@@ -63,8 +67,18 @@ pub fn report_in(channel: &Channel, terminal: Option<OwnedFd>) -> Result<()> {
 
 /// The user's home by the container's `/etc/passwd`. As under runc, a native program gets it.
 pub fn home_of(process: &Process) -> String {
-    libcontainer::utils::get_user_home(process.user().uid())
-        .map_or("/".into(), |home| home.to_string_lossy().into())
+    let mut users = String::new();
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open("/etc/passwd");
+    let _ = file.and_then(|file| file.take(LARGEST_PASSWD).read_to_string(&mut users));
+    let uid = process.user().uid().to_string();
+    let mut entries = users.lines().map(|line| line.split(':').collect::<Vec<_>>());
+    entries
+        .find(|fields| fields.len() > 5 && fields[2] == uid)
+        .map_or("/", |fields| fields[5])
+        .into()
 }
 
 pub fn enter(cwd: &Path) -> Result<()> {

@@ -71,9 +71,8 @@ impl Streams {
         }
 
         let mut pipe_for = |index: usize, client: Option<File>| -> Result<OwnedFd> {
-            let Some(client) = client else {
-                return Ok(File::options().read(true).write(true).open("/dev/null")?.into());
-            };
+            let nowhere = || File::options().read(true).write(true).open("/dev/null");
+            let client = client.map_or_else(nowhere, Ok)?;
             let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
             std::os::unix::fs::fchown(&reader, Some(owner), None)?;
             let (ours, theirs) = if index == 0 { (writer, reader) } else { (reader, writer) };
@@ -88,15 +87,9 @@ impl Streams {
         let mut state = lock(&self.0);
         let [mut stdin, mut stdout, mut stderr] = std::mem::take(&mut state.pending);
         if let Some(terminal) = terminal.map(File::from) {
-            // Unless someone reads a terminal, it fills up.
-            let nowhere = || File::options().write(true).open("/dev/null");
-            stdout = Some((
-                stdout.map_or_else(nowhere, |(client, _)| Ok(client))?,
-                terminal.try_clone()?,
-            ));
-            stdin = stdin
-                .map(|(client, _)| terminal.try_clone().map(|own| (client, own)))
-                .transpose()?;
+            for (_, process) in stdin.iter_mut().chain(&mut stdout) {
+                *process = terminal.try_clone()?;
+            }
             stderr = None;
             state.terminal = Some(terminal);
         }

@@ -230,4 +230,40 @@ fn the_image_cannot_have_a_library_loaded_before_confinement() {
     // Opening a FIFO blocks, so the task would hang if glibc looked for the library.
     must(&format!("mkfifo {}", image.path("lib/libnss_trap.so.2").display()));
     Task::new(Guest::Native).rootfs(image.root()).start().expect("env HOME -> ok /home/app");
+    std::fs::rename(image.path("lib/libnss_trap.so.2"), image.path("etc/passwd")).unwrap();
+    Task::new(Guest::Native).rootfs(image.root()).start().expect("env HOME -> ok /");
+}
+
+#[test]
+fn a_rule_that_would_reach_a_volume_beneath_its_folders_second_mount_is_refused() {
+    let (data, other) = (Tree::new("inner/"), Tree::new("file=text"));
+    let task = |rules| {
+        over(&data, Guest::Native, rules)
+            .mount(data.root(), "/again")
+            .mount(other.root(), "/again/inner")
+    };
+    task("/data:ro").refused("where it would cover /again/inner");
+    task("/data:rw; /again/inner:ro,MDir").refused("where it would cover /again/inner");
+    task("/data:rw; /again/inner:ro")
+        .start()
+        .expect("read /again/inner/file -> ok \n write /again/inner/file x -> denied");
+}
+
+/// An exec'd program has the ruleset of its task, so it shows what an escaped guest could do.
+#[test]
+fn a_wasm_task_reaches_no_other_by_signal_or_abstract_socket_where_landlock_has_scopes() {
+    let shared = |guest| {
+        Task::new(guest)
+            .flags("--net-host --with-ns pid:/proc/1/ns/pid")
+            .with("fs-allow", "/probe:read")
+            .start()
+    };
+    let mut target = shared(Guest::Native);
+    target.expect("unix_serve @scoped -> ok");
+    let table =
+        format!("kill {} 0 -> VERDICT \n unix_reach @scoped -> VERDICT", target.value("pid"));
+    shared(Guest::Native).expect(&table.replace("VERDICT", "ok"));
+    let (wasm, verdict) =
+        (shared(Guest::Module), if node::landlock_abi() < 6 { "ok" } else { "EPERM" });
+    wasm.exec("", "/probe").expect(&table.replace("VERDICT", verdict));
 }

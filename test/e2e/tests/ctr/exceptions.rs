@@ -46,6 +46,10 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
              read /data/renamed/open -> ok o",
         );
         assert_eq!(data.read("renamed/key"), "s");
+        let again = |deny| over(&data, guest, "/data:rw").with("fs-deny", deny).run(&["exit 0"]);
+        again("/data/renamed/key:*")
+            .says("does not hold at a later start if the task renames /data/renamed");
+        assert_eq!(again("/data/renamed:*").stderr, "");
     }
 }
 
@@ -99,4 +103,16 @@ fn a_rule_that_needs_the_bpf_lsm_is_refused_without_it() {
     }
     let required = Task::new(Guest::Module).with("bpf", "required").run(&["exit 0"]);
     assert_eq!(required.status == 0, node::has_bpf(), "{required:?}");
+}
+
+#[test]
+fn a_socket_can_only_be_denied_altogether() {
+    let data = Tree::new("");
+    let _listeners = ["open", "shut"]
+        .map(|name| std::os::unix::net::UnixListener::bind(data.path(name)).unwrap());
+    let task = |deny| over(&data, Guest::Native, "/data:rw").with("fs-deny", deny);
+    task("/data/shut:write").refused("connecting to a socket takes no file right");
+    task("/data/shut:*")
+        .start()
+        .expect("unix_reach /data/open -> ok \n unix_reach /data/shut -> denied|ECONNREFUSED");
 }

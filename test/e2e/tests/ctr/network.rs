@@ -79,6 +79,12 @@ fn a_native_program_gets_the_port_rules_that_landlock_can_say() {
              bind tcp 127.0.0.1:7032 -> EACCES
              listen tcp 0.0.0.0:0 unbound -> EACCES",
         );
+        let served =
+            task("bind tcp *:7032").run(&["listen tcp 0.0.0.0:7032", "listen tcp 0.0.0.0:7033"]);
+        assert_eq!(
+            served.says("can also listen on a port that the kernel picks").ok(),
+            "ok\nEACCES"
+        );
     }
     if node::landlock_abi() < 10 {
         task("connect udp *:7030").refused("Landlock ABI 10 would do too");

@@ -162,3 +162,26 @@ fn the_kernel_is_the_one_that_was_stated() {
     let wanted = if node::containerd_version() > 1 { "2." } else { "1.6." };
     assert!(containerd["found"].as_str().unwrap().starts_with(wanted), "{containerd}");
 }
+
+#[test]
+fn with_no_streams_output_is_taken_and_input_is_empty() {
+    let image = wasmlsm_e2e::Tree::new("");
+    std::fs::copy(wasmlsm_e2e::paths::tool("busybox/bin/busybox"), image.path("sh")).unwrap();
+    let script = "echo out && echo err >&2 && ! read -r line && exit 5";
+    assert_eq!(
+        Task::of("/sh").rootfs(image.root()).flags("--null-io").run(&["-c", script]).status,
+        5
+    );
+}
+
+#[test]
+fn cgroups_that_a_task_made_within_its_own_go_with_it() {
+    let task =
+        Task::new(Guest::Native).mount("/sys/fs/cgroup", "/cgroups").with("policy", "container");
+    let hierarchy = if std::fs::exists("/sys/fs/cgroup/pids").unwrap() { "pids" } else { "." };
+    assert_eq!(
+        task.run(&[&format!("mkdir /cgroups/{hierarchy}/default/{}/child", task.id)]).ok(),
+        "ok"
+    );
+    node::assert_clean();
+}

@@ -165,3 +165,20 @@ fn a_full_map_refuses_a_task_until_dead_cgroups_are_collected() {
     let _probe = task(Guest::Native).with("bpf", "required").start();
     assert_eq!(node::bpf_status()[0]["tasks"], 1);
 }
+
+/// `hack/test` runs this on cgroup v2 and on a hybrid node.
+#[test]
+fn a_task_is_registered_by_a_cgroup_of_its_own_which_an_exec_joins() {
+    let mut denied = task(Guest::Native).with("dev-deny", "random").start();
+    denied
+        .expect("open /dev/urandom -> denied")
+        .exec("", "/probe")
+        .expect("open /dev/urandom -> denied \n open /dev/zero -> ok");
+    let groups = fs::read_to_string(format!("/proc/{}/cgroup", denied.pid())).unwrap();
+    assert!(groups.contains(&format!("0::/default/{}\n", denied.id)), "{groups}");
+    assert_eq!(groups.lines().count() > 1, std::env::var_os("WASMLSM_TEST_HYBRID").is_some());
+    task(Guest::Native).start().expect("open /dev/urandom -> ok");
+    denied.finish().ok();
+    node::assert_clean();
+    assert_eq!(entries(), 0);
+}
