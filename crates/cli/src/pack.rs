@@ -58,7 +58,8 @@ pub fn run(args: &Args) -> Result<()> {
 fn read(module: &Path) -> Result<Vec<u8>> {
     let name = module.display();
     let bytes = fs::read(module).with_context(|| format!("cannot read {name}"))?;
-    if !bytes.starts_with(b"\0asm") && module.extension().is_none_or(|extension| extension != "wat")
+    if !bytes.starts_with(b"\0asm")
+        && module.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("wat"))
     {
         bail!(
             "{name} is not WebAssembly; give a `.wasm` file, or a text one whose name ends in `.wat`"

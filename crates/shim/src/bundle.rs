@@ -130,7 +130,8 @@ impl Bundle {
         self.cgroup.check_vacant()?;
         let own = Self::own_folder(&self.path);
         fs::create_dir(&own).with_context(|| format!("cannot make {}", own.display()))?;
-        self.adapt_spec().context("cannot rewrite the spec")?;
+        crate::adapt::spec(&self.path.join(SPEC), &own.join(SPEC), &self.cgroup)
+            .context("cannot rewrite the spec")?;
         for mount in rootfs {
             let target = self.path.join(ROOTFS);
             if !mount.target.is_empty() {
@@ -149,25 +150,6 @@ impl Bundle {
             .with_context(|| format!("cannot mount the root file system ({})", mount.type_))?;
         }
         Ok(())
-    }
-
-    /// libcontainer reads the spec from the file. It must get the cgroup as we name it, and no
-    /// `startContainer` hook: it would tell those that the container is still being made.
-    fn adapt_spec(&self) -> Result<()> {
-        let cgroup = self.cgroup.path();
-        if self.hooks().start_container().is_none()
-            && self.linux()?.cgroups_path().as_deref() == Some(cgroup)
-        {
-            return Ok(());
-        }
-        let (file, staged) = (self.path.join(SPEC), Self::own_folder(&self.path).join(SPEC));
-        let mut spec: serde_json::Value = serde_json::from_slice(&fs::read(&file)?)?;
-        spec["linux"]["cgroupsPath"] = serde_json::to_value(cgroup)?;
-        if let Some(hooks) = spec.get_mut("hooks").and_then(|hooks| hooks.as_object_mut()) {
-            hooks.remove("startContainer");
-        }
-        fs::write(&staged, serde_json::to_vec(&spec)?)?;
-        Ok(fs::rename(staged, file)?)
     }
 
     pub fn unmount_root(&self) {

@@ -2,6 +2,7 @@
 //!
 //! Start reading at [`lifecycle`], which has the whole order from Create to the first guest code.
 
+mod adapt;
 mod admission;
 mod bundle;
 mod cgroups;

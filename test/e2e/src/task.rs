@@ -35,6 +35,8 @@ impl Guest {
     }
 }
 
+type Edit = Box<dyn Fn(&mut Value)>;
+
 /// A task that has not been run yet.
 pub struct Task {
     /// Its container's id.
@@ -43,7 +45,7 @@ pub struct Task {
     /// An image, or `--rootfs` and a folder.
     root: Vec<String>,
     flags: Vec<String>,
-    edit: Option<Box<dyn Fn(&mut Value)>>,
+    edit: Option<Edit>,
 }
 
 impl Task {

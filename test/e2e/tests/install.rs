@@ -51,6 +51,7 @@ fn containerd_gets_the_runtime_and_keeps_runc_and_the_users_settings() {
     let mine = |table| format!("[{table}.cni]\nconf_dir = '/mine'\n");
     for (versions, kept, files) in [
         (&[1, 2][..], "", vec![]),
+        (&[1], "", vec![(MAIN, "# Nothing.".into())]),
         (&[1, 2], "/mine", vec![(MAIN, format!("version = 2\n{}", mine(CRI_2)))]),
         (
             &[1, 2],

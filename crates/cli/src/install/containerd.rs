@@ -14,7 +14,14 @@ const CONFIG: &str = "/etc/containerd/config.toml";
 pub fn add(root: &Root) -> Result<Vec<Change>> {
     let main = root.at(CONFIG);
     // Every containerd from 1.6 on reads version 2.
-    let text = change::read(&main)?.unwrap_or_else(|| format!("{}version = 2\n", stanza::MADE));
+    let mut text = change::read(&main)?.unwrap_or_else(|| stanza::MADE.into());
+    if stanza::parse(&main, &text)?.is_empty() {
+        text += if text.is_empty() || text.ends_with('\n') {
+            "version = 2\n"
+        } else {
+            "\nversion = 2\n"
+        };
+    }
     let config = stanza::parse(&main, &stanza::strip(&text))?;
     let version = stanza::version_of(&config);
     let disabled = config.get("disabled_plugins").and_then(Value::as_array).into_iter().flatten();

@@ -23,12 +23,13 @@ fn every_error_is_underlined_at_its_place() {
 
 #[test]
 fn what_is_not_a_policy_is_an_error() {
-    let files = folder(&[("empty.yaml", "")]);
+    let files = folder(&[("empty.yaml", ""), ("empty.toml", "")]);
     for (arguments, message) in [
         (&["absent.yaml"][..], "cannot read absent.yaml: No such file"),
         (&["."], "Is a directory"),
         (&["/dev/zero"], "too large"),
         (&["empty.yaml"], "the document is empty"),
+        (&["empty.toml"], "the document is empty"),
         (&["-a", "fs-allow"], "write KEY=VALUE"),
         (&["-a", "wasmlsm.oi/fs-allow=/a:R"], "is not an annotation of wasmlsm"),
         (&["-a", "fs-allow=/a:R", "-a", "fs-allow=/b:R"], "given twice"),

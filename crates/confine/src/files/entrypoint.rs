@@ -91,7 +91,8 @@ impl Tree {
         let (file, head) = open(&found.path)?;
         let is_elf = head.starts_with(b"\x7fELF");
         // Errors in the text format quote the file, which must not become a way to read any file.
-        let is_text = found.path.extension().is_some_and(|extension| extension == "wat");
+        let is_text =
+            found.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wat"));
         if head.starts_with(b"\0asm")
             || is_text
             || (is_elf && head.get(7) == Some(&ELF_OS_WASMTIME))

@@ -71,7 +71,7 @@ impl Reader<'_> {
     fn policy(&mut self, root: &Node, cwd: Option<&Path>) -> Policy {
         let mut policy = Policy::default();
         // What `policy-inline=$(cat missing.yaml)` gives.
-        if let Value::Null = root.value {
+        if matches!(root.value, Value::Null) || self.text.trim().is_empty() {
             let help = "write `version: 1` alone for a policy that allows nothing";
             self.faults.push(Fault::new(0..0, "the document is empty", help));
         }

@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::cgroup2::Hierarchy;
 
-const ROOT: &str = "/sys/fs/cgroup";
+pub const ROOT: &str = "/sys/fs/cgroup";
 /// How long killed processes may take to leave.
 const DEATH: Duration = Duration::from_secs(5);
 
@@ -24,7 +24,7 @@ const DEATH: Duration = Duration::from_secs(5);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
-fn is_unified() -> bool {
+pub fn is_unified() -> bool {
     Hierarchy::find() == Some(Hierarchy::Unified)
 }
 

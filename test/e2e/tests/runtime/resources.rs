@@ -88,3 +88,21 @@ fn an_update_changes_a_limit_and_keeps_the_device_rules() {
         probe.expect("eat 128 -> ok").expect(devices);
     }
 }
+
+#[test]
+fn a_task_in_anothers_pid_namespace_sees_its_cgroup_and_takes_kubernetes_propagation() {
+    let (first, image) = (Task::new(Guest::Native).start(), wasmlsm_e2e::Tree::with_guests(""));
+    let flags = format!("--with-ns pid:/proc/{}/ns/pid --memory-limit 67108864", first.pid());
+    let second = Task::new(Guest::Native)
+        .rootfs(image.root())
+        .flags(&flags)
+        .with("fs-allow", "/sys/fs/cgroup:ro");
+    let second = second.edit_spec(|spec| {
+        let mount = serde_json::json!({ "destination": "/sys/fs/cgroup", "type": "cgroup", "source": "cgroup", "options": ["ro"] });
+        spec["mounts"].as_array_mut().unwrap().push(mount);
+        spec["linux"]["rootfsPropagation"] = "rshared".into();
+    });
+    let is_unified = std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap();
+    let limit = if is_unified { "memory.max" } else { "memory/memory.limit_in_bytes" };
+    second.start().expect(&format!("read /sys/fs/cgroup/{limit} -> ok 67108864"));
+}
