@@ -92,7 +92,7 @@ metadata:
 handler: wasmlsm
 overhead:
   podFixed:
-    memory: 8Mi
+    memory: 4Mi
 scheduling:
   nodeSelector:
     wasmlsm.io/runtime: "true"

@@ -11,7 +11,7 @@ installer:
 
 # What a pod's shim takes beyond its containers. docs/performance.md has the measurement.
 overhead:
-  memory: 8Mi
+  memory: 4Mi
 
 admissionPolicy:
   enabled: true
