@@ -112,6 +112,8 @@ impl Task {
     fn exited(&self, id: &str, process: &Process, status: i32) {
         let _turn = process.take_turn();
         let exit = Exit { status: status.cast_unsigned(), at: SystemTime::now() };
+        // First, since Docker asks for the state as soon as it hears.
+        process.enter(Phase::Exited(exit));
         self.events.publish(event::TaskExit {
             container_id: self.id(),
             id: id.into(),
@@ -120,7 +122,6 @@ impl Task {
             exited_at: Some(exit.at.into()).into(),
             ..Default::default()
         });
-        process.enter(Phase::Exited(exit));
     }
 
     /// Init, if `exec_id` is empty.

@@ -53,10 +53,21 @@ impl Client {
 
     /// Tries each command that a user of runc would expect to work.
     pub fn exercise(&self) {
+        self.a_packed_image_runs();
         self.rules_hold();
         self.logs_exec_pause_update_stats_and_stop_work();
         self.a_terminal_works();
         self.running_out_of_memory_is_told();
+    }
+
+    fn a_packed_image_runs(&self) {
+        let module = paths::guests().join("component.wasm");
+        crate::must(&format!(
+            "wasmlsm pack {} -t example.com/app:1 -o /run/app.tar",
+            module.display()
+        ));
+        self.call("load -i /run/app.tar").ok();
+        assert_eq!(self.call("run --rm example.com/app:1 say+hi").ok(), "ok hi");
     }
 
     fn rules_hold(&self) {

@@ -56,6 +56,8 @@ impl Docker {
         self.client
             .call(&format!("run --rm --init {} say+hi", node::PROBES))
             .fails("leave `--init` out");
+        let native = "run --rm --init --annotation wasmlsm.io/fs-allow=/sbin/docker-init:read;/probe:read --entrypoint /probe";
+        assert_eq!(self.client.call(&format!("{native} {} say+hi", node::PROBES)).ok(), "ok hi");
     }
 }
 

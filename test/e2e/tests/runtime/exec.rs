@@ -45,7 +45,8 @@ fn an_execd_process_has_the_tasks_seccomp_profile_namespaces_and_cgroups() {
     let image = Tree::with_guests("proc/ sys/ dev/ run/");
     must(&format!("chown -R 100000:100000 {}", image.root().display()));
     // A user namespace may mount a /proc only if one is in plain view, and the node's is not.
-    must("mount --mkdir -t proc none /run/whole-proc");
+    fs::create_dir_all("/run/whole-proc").unwrap();
+    must("mount -t proc none /run/whole-proc");
     // The container's root must be able to get to the bundle.
     must("chmod 711 /run/containerd /run/containerd/io.containerd.runtime.v2.task");
     let task = Task::new(Guest::Native)
