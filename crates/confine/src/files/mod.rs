@@ -92,7 +92,9 @@ pub fn confine(
         access.write_root(&grant.path).is_some()
             && !access.granted(&grant.path).contains(Rights::TRUNCATE)
     };
-    let guard_truncation = !plan.landlock_truncates() && grants.list.iter().any(exposed);
+    // Where some file is append-only, the BPF LSM judges every truncation.
+    let is_judged = plan.landlock_truncates() || plan.policy().has_append_only();
+    let guard_truncation = !is_judged && grants.list.iter().any(exposed);
     let grants::Grants { access, warnings, .. } = grants;
     Ok((Confinement { access, preopens, warnings, mount_limits, guard_truncation }, rulesets))
 }
