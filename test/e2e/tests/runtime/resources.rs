@@ -97,12 +97,16 @@ fn a_task_in_anothers_pid_namespace_sees_its_cgroup_and_takes_kubernetes_propaga
         .rootfs(image.root())
         .flags(&flags)
         .with("fs-allow", "/sys/fs/cgroup:ro");
-    let second = second.edit_spec(|spec| {
+    let is_unified = std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap();
+    let second = second.edit_spec(move |spec| {
+        // As the CRI does.
+        if is_unified {
+            spec["linux"]["namespaces"].as_array_mut().unwrap().push(serde_json::json!({ "type": "cgroup" }));
+        }
         let mount = serde_json::json!({ "destination": "/sys/fs/cgroup", "type": "cgroup", "source": "cgroup", "options": ["ro"] });
         spec["mounts"].as_array_mut().unwrap().push(mount);
         spec["linux"]["rootfsPropagation"] = "rshared".into();
     });
-    let is_unified = std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap();
     let limit = if is_unified { "memory.max" } else { "memory/memory.limit_in_bytes" };
     second.start().expect(&format!("read /sys/fs/cgroup/{limit} -> ok 67108864"));
 }
