@@ -65,9 +65,15 @@ impl Channel {
         let header = rustix::io::retry_on_intr(|| {
             rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut length)], &mut control, flags)
         });
-        if header.context("the task's process does not answer")?.bytes == 0 {
+        let header = header.context("the task's process does not answer")?;
+        if header.bytes == 0 {
             return Ok(None);
         }
+        // The kernel drops the descriptors that do not fit, and one of them could be a ruleset.
+        anyhow::ensure!(
+            !header.flags.contains(rustix::net::ReturnFlags::CTRUNC),
+            "the process has no room for the files that confine it; raise its limit on open files"
+        );
         let (mut descriptors, mut sender) = (Vec::new(), None);
         for item in control.drain() {
             match item {
@@ -111,5 +117,26 @@ impl From<OwnedFd> for Channel {
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_that_has_lost_a_descriptor_is_an_error() {
+        for (count, arrives) in [(2, true), (64, false)] {
+            let (near, far) = Channel::pair().unwrap();
+            let (body, attached) = (rmp_serde::to_vec(&()).unwrap(), vec![far.as_fd(); count]);
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(64))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            assert!(control.push(SendAncillaryMessage::ScmRights(&attached)));
+            let length = body.len().to_ne_bytes();
+            let parts = [IoSlice::new(&length), IoSlice::new(&body)];
+            rustix::net::sendmsg(&far, &parts, &mut control, SendFlags::empty()).unwrap();
+            let received = near.receive::<()>().map(|own| own.unwrap().descriptors.len());
+            assert_eq!(received.ok(), arrives.then_some(count));
+        }
     }
 }
