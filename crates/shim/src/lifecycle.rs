@@ -145,6 +145,11 @@ pub fn exec(
         let (plan, workpiece) =
             Survey::new(tenant, layout, policy, &process, !restraints.plan.has_landlock())?
                 .run()?;
+        // The node may have gained the BPF LSM since Create, which alone registers a task.
+        anyhow::ensure!(
+            restraints.plan.is_registered() || !plan.is_registered(),
+            "this task started without the BPF LSM that its policy now gets; restart the task"
+        );
         if let Workpiece::Native(program) = &workpiece {
             program.check_allowed(&restraints.confinement.access)?;
         }
