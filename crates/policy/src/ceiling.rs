@@ -26,7 +26,7 @@ impl Ceiling {
         Self { name: name.into(), policy }
     }
 
-    /// Why `item` cannot be had, and what to do.
+    /// Why a rule above it cannot be had, and what to do.
     pub fn excess(&self) -> (String, &'static str) {
         (
             format!("it is above this node's ceiling `{}`", self.name),
