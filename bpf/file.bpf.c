@@ -3,40 +3,49 @@
 //
 // An exception is known by its mount. The shim binds each excepted path over itself, so the
 // exception follows a renamed parent, and the kernel refuses to link or move a file out of it.
-#include "maps.h"
+#include "files.h"
 
-#define FMODE_READ 0x1
-#define FMODE_WRITE 0x2
-#define OPENED_TO_EXECUTE 0x20
-#define O_APPEND 02000
 #define F_SETFL 4
+// No fcntl() command has this number. With it, a task taints itself.
+#define TAINT_COMMAND 0x7761736d
 #define MAP_SHARED 0x1
 #define RENAME_EXCHANGE 0x2
 #define RENAME_WHITEOUT 0x4
 #define MAX_MOUNTS 65536
 
 HASH_MAP(file_policies, __u64, struct file_policy, MAX_TASKS);
-// The rights that are refused.
-HASH_MAP(mount_limits, struct mount_key, __u32, MAX_MOUNTS);
+HASH_MAP(mount_limits, struct mount_key, struct mount_limits, MAX_MOUNTS);
+TAINTS;
 
-static __always_inline __u32 limits_at(struct vfsmount *visible) {
-    struct mount *mount = (void *)visible - bpf_core_field_offset(struct mount, mnt);
+static __always_inline struct mount_limits *limits_at(struct vfsmount *visible) {
+    struct mount *mount = mount_of(visible);
     struct mount_key key = {bpf_get_current_cgroup_id(), BPF_CORE_READ(mount, mnt_id)};
-    __u32 *limits = bpf_map_lookup_elem(&mount_limits, &key);
-    return limits ? *limits : 0;
+    return bpf_map_lookup_elem(&mount_limits, &key);
 }
 
-// A probe's result is a plain number, on which the verifier allows the arithmetic above.
-static __always_inline __u32 limits_of_path(const struct path *path) {
-    return own_entry(&file_policies) ? limits_at(BPF_CORE_READ(path, mnt)) : 0;
+static __always_inline int judge_at(struct vfsmount *mount, __u32 wanted) {
+    struct mount_limits *limits = limits_at(mount);
+    if (!limits)
+        return 0;
+    __u32 *tainted = own_entry(&taints);
+    if ((wanted & limits->refused) ||
+        (tainted && *tainted && (wanted & limits->refused_once_tainted)))
+        return -EACCES;
+    if (tainted && (wanted & limits->tainting))
+        *tainted = 1;
+    return 0;
 }
 
-static __always_inline __u32 limits_of_file(struct file *file) {
-    return own_entry(&file_policies) ? limits_at(BPF_CORE_READ(file, f_path.mnt)) : 0;
+static __always_inline int judge(const struct path *path, __u32 wanted) {
+    return own_entry(&file_policies) ? judge_at(BPF_CORE_READ(path, mnt), wanted) : 0;
 }
 
-static __always_inline int refuse_if(__u32 rights) {
-    return rights ? -EACCES : 0;
+// For a file that is open already, of which a taint takes nothing.
+static __always_inline int judge_open_file(struct file *file, __u32 wanted) {
+    if (!own_entry(&file_policies))
+        return 0;
+    struct mount_limits *limits = limits_at(BPF_CORE_READ(file, f_path.mnt));
+    return limits && (wanted & limits->refused) ? -EACCES : 0;
 }
 
 static __always_inline __u32 to_make(__u32 mode) {
@@ -72,14 +81,8 @@ int BPF_PROG(on_open, struct file *file) {
     if (!policy)
         return 0;
     __u32 type = file->f_inode->i_mode & S_IFMT;
-    __u32 wanted = 0;
-    if (file->f_mode & FMODE_READ)
-        wanted |= type == S_IFDIR ? RIGHT_LIST : RIGHT_READ;
-    if (file->f_mode & FMODE_WRITE)
-        wanted |= file->f_flags & O_APPEND ? RIGHT_APPEND : RIGHT_WRITE;
-    if (file->f_flags & OPENED_TO_EXECUTE)
-        wanted |= RIGHT_EXECUTE;
-    if (wanted & limits_at(BPF_CORE_READ(file, f_path.mnt)))
+    __u32 wanted = to_open(file);
+    if (judge_at(BPF_CORE_READ(file, f_path.mnt), wanted))
         return -EACCES;
     if (!is_device(type))
         return 0;
@@ -101,9 +104,14 @@ int BPF_PROG(on_open, struct file *file) {
 
 SEC("lsm/file_fcntl")
 int BPF_PROG(on_fcntl, struct file *file, unsigned int command, unsigned long flags) {
+    __u32 *tainted = command == TAINT_COMMAND ? own_entry(&taints) : NULL;
+    if (tainted) {
+        *tainted = 1;
+        return -EXDEV;
+    }
     if (command != F_SETFL || (flags & O_APPEND) || !(file->f_mode & FMODE_WRITE))
         return 0;
-    return refuse_if(limits_of_file(file) & RIGHT_WRITE);
+    return judge_open_file(file, RIGHT_WRITE);
 }
 
 SEC("lsm/mmap_file")
@@ -113,52 +121,51 @@ int BPF_PROG(on_mmap, struct file *file, unsigned long asked, unsigned long prot
     // only a probing read is safe, and gives 0.
     if (!(flags & MAP_SHARED) || !(BPF_CORE_READ(file, f_mode) & FMODE_WRITE))
         return 0;
-    return refuse_if(limits_of_file(file) & RIGHT_WRITE);
+    return judge_open_file(file, RIGHT_WRITE);
 }
 
 SEC("lsm/file_ioctl")
 int BPF_PROG(on_ioctl, struct file *file) {
-    __u32 limits = limits_of_file(file);
     if (is_device(file->f_inode->i_mode & S_IFMT))
-        return refuse_if(limits & RIGHT_IOCTL);
+        return judge_open_file(file, RIGHT_IOCTL);
     // File systems have ioctls that swap or free a file's blocks.
-    return file->f_mode & FMODE_WRITE ? refuse_if(limits & RIGHT_WRITE) : 0;
+    return file->f_mode & FMODE_WRITE ? judge_open_file(file, RIGHT_WRITE) : 0;
 }
 
 SEC("lsm/path_truncate")
 int BPF_PROG(on_truncate, const struct path *path) {
-    return refuse_if(limits_of_path(path) & RIGHT_TRUNCATE);
+    return judge(path, RIGHT_TRUNCATE);
 }
 
 // From Linux 6.2. Before, ftruncate() and O_TRUNC come to the hook above.
 SEC("lsm/file_truncate")
 int BPF_PROG(on_ftruncate, struct file *file) {
-    return refuse_if(limits_of_file(file) & RIGHT_TRUNCATE);
+    return judge_open_file(file, RIGHT_TRUNCATE);
 }
 
 SEC("lsm/path_mknod")
 int BPF_PROG(on_mknod, const struct path *folder, struct dentry *name, unsigned short mode) {
-    return refuse_if(limits_of_path(folder) & to_make(mode));
+    return judge(folder, to_make(mode));
 }
 
 SEC("lsm/path_mkdir")
 int BPF_PROG(on_mkdir, const struct path *folder) {
-    return refuse_if(limits_of_path(folder) & RIGHT_MAKE_DIR);
+    return judge(folder, RIGHT_MAKE_DIR);
 }
 
 SEC("lsm/path_symlink")
 int BPF_PROG(on_symlink, const struct path *folder) {
-    return refuse_if(limits_of_path(folder) & RIGHT_MAKE_SYMLINK);
+    return judge(folder, RIGHT_MAKE_SYMLINK);
 }
 
 SEC("lsm/path_unlink")
 int BPF_PROG(on_unlink, const struct path *folder) {
-    return refuse_if(limits_of_path(folder) & RIGHT_REMOVE_FILE);
+    return judge(folder, RIGHT_REMOVE_FILE);
 }
 
 SEC("lsm/path_rmdir")
 int BPF_PROG(on_rmdir, const struct path *folder) {
-    return refuse_if(limits_of_path(folder) & RIGHT_REMOVE_DIR);
+    return judge(folder, RIGHT_REMOVE_DIR);
 }
 
 // Links and renames stay within one mount, so one set of limits is both ends'.
@@ -168,14 +175,13 @@ int BPF_PROG(on_link, struct dentry *old, const struct path *folder) {
     __u32 wanted = to_make(BPF_CORE_READ(old, d_inode, i_mode));
     if (BPF_CORE_READ(old, d_parent) != BPF_CORE_READ(folder, dentry))
         wanted |= RIGHT_REFER;
-    return refuse_if(limits_of_path(folder) & wanted);
+    return judge(folder, wanted);
 }
 
 SEC("lsm/path_rename")
 int BPF_PROG(on_rename, const struct path *from, struct dentry *old, const struct path *to,
              struct dentry *new, unsigned int flags) {
-    __u32 limits = limits_of_path(from);
-    if (!limits)
+    if (!own_entry(&file_policies))
         return 0;
     __u32 moved = BPF_CORE_READ(old, d_inode, i_mode);
     __u32 replaced = BPF_CORE_READ(new, d_inode, i_mode);
@@ -186,5 +192,5 @@ int BPF_PROG(on_rename, const struct path *from, struct dentry *old, const struc
         wanted |= RIGHT_MAKE_CHAR;
     if (BPF_CORE_READ(from, dentry) != BPF_CORE_READ(to, dentry))
         wanted |= RIGHT_REFER;
-    return refuse_if(limits & wanted);
+    return judge(from, wanted);
 }

@@ -22,9 +22,15 @@ typedef long long __s64;
 #define EACCES 13
 #define EXDEV 18
 #define ENOSPC 28
+#define EROFS 30
 
 #define BPF_MAP_TYPE_HASH 1
+#define BPF_MAP_TYPE_LRU_HASH 9
+#define BPF_MAP_TYPE_HASH_OF_MAPS 13
+#define BPF_MAP_TYPE_RINGBUF 27
+#define BPF_MAP_TYPE_TASK_STORAGE 29
 #define BPF_F_NO_PREALLOC 1
+#define BPF_LOCAL_STORAGE_GET_F_CREATE 1
 
 #define S_IFMT 0170000
 #define S_IFSOCK 0140000
@@ -74,6 +80,8 @@ struct task_struct {
     struct pid *thread_pid;
     struct nsproxy *nsproxy;
     struct css_set *cgroups;
+    struct fs_struct *fs;
+    struct files_struct *files;
 };
 
 struct super_block {
@@ -86,17 +94,26 @@ struct inode {
     struct super_block *i_sb;
 };
 
+struct qstr {
+    __u64 hash_len;
+    const unsigned char *name;
+};
+
 struct dentry {
     struct dentry *d_parent;
+    struct qstr d_name;
     struct inode *d_inode;
 };
 
 struct vfsmount {
-    int mnt_flags;
+    struct dentry *mnt_root;
 };
 
 struct mount {
     struct vfsmount mnt;
+    struct mount *mnt_parent;
+    struct dentry *mnt_mountpoint;
+    struct mnt_namespace *mnt_ns;
     int mnt_id;
 };
 
@@ -110,6 +127,22 @@ struct file {
     struct inode *f_inode;
     unsigned int f_flags;
     unsigned int f_mode;
+};
+
+struct fs_struct {
+    struct path pwd;
+};
+
+struct fdtable {
+    struct file **fd;
+};
+
+struct files_struct {
+    struct fdtable *fdt;
+};
+
+struct landlock_blockers {
+    __u32 access;
 };
 
 struct in6_addr {

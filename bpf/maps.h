@@ -39,6 +39,9 @@ static __always_inline __u64 address_of(const void *argument) {
     return address;
 }
 
+// Whether each task that has `startup` rules is tainted. Nothing sets it back.
+#define TAINTS HASH_MAP(taints, __u64, __u32, MAX_TASKS)
+
 enum net_flag {
     NET_DENY = 1 << 0,
     NET_CONNECT = 1 << 1,
@@ -47,6 +50,8 @@ enum net_flag {
     NET_UDP = 1 << 4,
     NET_V4 = 1 << 5,
     NET_V6 = 1 << 6,
+    NET_STARTUP = 1 << 7,
+    NET_TAINT = 1 << 8,
 };
 
 // Addresses are in network order, an IPv4 one in the first four bytes.
@@ -104,6 +109,13 @@ struct mount_key {
     __u64 mount;
 };
 
+// Rights on the files of one mount.
+struct mount_limits {
+    __u32 refused;
+    __u32 refused_once_tainted;
+    __u32 tainting;
+};
+
 enum ipc_flag {
     IPC_DENY = 1 << 0,
     IPC_UNIX = 1 << 1,
@@ -128,4 +140,40 @@ struct ipc_policy {
     // Whether what no rule allows is denied.
     __u64 closed;
     struct ipc_rule rules[MAX_IPC_RULES];
+};
+
+struct watch {
+    // Whether what is allowed is reported too.
+    __u64 everything;
+    __u64 dropped;
+};
+
+struct repeat_key {
+    __u64 cgroup;
+    __u64 sight;
+};
+
+// What `detail` and `more` hold, and what follows the sight.
+enum sight_kind {
+    SIGHT_USE,          // rights, open flags; a path
+    SIGHT_CREATE,       // the mode; a path
+    SIGHT_REMOVE,       // the mode; a path
+    SIGHT_RENAME,       // the modes of what is at both; two paths
+    SIGHT_LINK,         // the same
+    SIGHT_OPEN_BY_NAME, // nothing, open flags; a folder's path and a name
+    SIGHT_LANDLOCK,     // Landlock's own bits for what was lacking; a path
+    SIGHT_CONNECT,      // the protocol; a sockaddr
+    SIGHT_BIND,
+    SIGHT_LISTEN,
+    SIGHT_IPC, // an ipc_flag
+};
+
+struct sight {
+    // A hash of all the rest.
+    __u64 key;
+    __u32 kind;
+    // 0 if the kernel allowed it.
+    __u32 error;
+    __u32 detail;
+    __u32 more;
 };

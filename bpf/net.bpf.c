@@ -35,9 +35,12 @@ struct search {
     __u16 port;
     bool listens;
     bool allowed;
+    bool is_tainted;
+    bool taints;
 };
 
 HASH_MAP(net_policies, __u64, struct net_policy, MAX_TASKS);
+TAINTS;
 
 // Every rule is looked at, so a narrow one can never hide a wide one.
 static long weigh(__u64 index, struct search *search) {
@@ -54,7 +57,14 @@ static long weigh(__u64 index, struct search *search) {
     bool contains = family && (address[0] & rule->mask[0]) == rule->address[0] &&
                     (address[1] & rule->mask[1]) == rule->address[1];
     if (!(rule->flags & NET_DENY)) {
-        if (contains && (port || (search->listens && rule->low == 0)))
+        if (!contains || !(port || (search->listens && rule->low == 0)))
+            return 0;
+        // A socket that a startup rule has let be bound may still begin to listen.
+        bool has_ended = (rule->flags & NET_STARTUP) && search->is_tainted &&
+                         !(search->listens && rule->low != 0);
+        if (rule->flags & NET_TAINT)
+            search->taints = true;
+        else if (!has_ended)
             search->allowed = true;
         return 0;
     }
@@ -88,8 +98,14 @@ static __always_inline int judge(struct net_policy *policy, enum operation opera
     bool wildcard = !search.address.halves[0] && !search.address.halves[1];
     if (operation == BIND && wildcard && !search.port && connects)
         return 0;
+    __u32 *tainted = own_entry(&taints);
+    search.is_tainted = tainted && *tainted;
     bpf_loop(policy->count, weigh, &search, 0);
-    return search.allowed ? 0 : -EACCES;
+    if (!search.allowed)
+        return -EACCES;
+    if (tainted && search.taints)
+        *tainted = 1;
+    return 0;
 }
 
 static __always_inline bool is_ip(struct sock *sock) {

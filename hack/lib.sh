@@ -39,6 +39,23 @@ cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
 }
 
+# Builds the programs for release, linked statically, and sets $static to their folder.
+build_static() {
+    local archives=$target/archives host library flags
+    host=$(rustc --print host-tuple)
+    # Crates ask for shared libraries by name, so the linker must find the archives first.
+    flags="-C target-feature=+crt-static -L native=$archives"
+    mkdir -p "$archives"
+    for library in $(pkg-config --static --libs-only-l libelf libseccomp); do
+        ln -sf "$(cc -print-file-name="lib${library#-l}.a")" "$archives"
+        flags+=" -C link-arg=$library"
+    done
+    RUSTFLAGS=$flags cargo build --locked --manifest-path "$repo/Cargo.toml" --release \
+        --target "$host" --bins --examples "$@"
+    # shellcheck disable=SC2034
+    static=$target/$host/release
+}
+
 # Starts the containerd that is on the PATH, on a node that hack/isolate has made.
 start_containerd() {
     [ -n "${WASMLSM_OWN_NODE:-}" ] || die "containerd is started only within hack/isolate"

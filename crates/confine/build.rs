@@ -15,7 +15,7 @@ fn main() {
     });
     let clang = clang.expect("the BPF programs need clang 14 or later: install it, or set CLANG");
 
-    for family in ["guard", "net", "file", "ipc"] {
+    for family in ["guard", "net", "file", "ipc", "watch"] {
         let status = Command::new(&clang)
             .current_dir("../../bpf")
             .args(["-target", "bpfel", "-mcpu=v3", "-O2", "-g", "-Wall", "-Werror"])

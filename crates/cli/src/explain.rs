@@ -1,6 +1,7 @@
 //! `wasmlsm explain`
 
 use anyhow::Result;
+use serde_json::json;
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::landlock;
 use wasmlsm_policy::{Assignment, Plan, Support, Workload};
@@ -15,6 +16,9 @@ pub struct Args {
     /// For a native entrypoint, not a Wasm guest
     #[arg(long)]
     native: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
 }
 
 /// Returns whether this node can enforce every rule.
@@ -25,6 +29,17 @@ pub fn run(args: &Args) -> Result<bool> {
     let workload = if args.native { Workload::Native } else { Workload::Wasm };
     let assignments =
         Plan::explain(&policy, workload, &Support { landlock: landlock::abi(), bpf })?;
+    if args.json {
+        let describe = |Assignment { key, rule, rights, layers }: &Assignment| {
+            let names = layers.iter().flatten().map(ToString::to_string);
+            json!({ "key": key, "rule": rule, "rights": rights, "layers": Vec::from_iter(names), "refusal": layers.as_ref().err() })
+        };
+        let ok = assignments.iter().all(|own| own.layers.is_ok());
+        table::json(
+            &json!({ "ok": ok, "rules": Vec::from_iter(assignments.iter().map(describe)) }),
+        );
+        return Ok(ok);
+    }
     if assignments.is_empty() {
         anstream::println!("There is no rule, so the task gets no file and no network.");
         return Ok(true);

@@ -5,13 +5,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
 use wasmlsm_confine::node::{self, PolicyFolder};
 use wasmlsm_policy::document::{self, Format};
 use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{PREFIX, Policy, Request, printable};
+use wasmlsm_policy::{Diagnostics, PREFIX, Policy, Request, printable};
 
 use crate::install::HANDLER;
-use crate::manifest;
+use crate::{manifest, table};
 
 /// Far more than any policy, and far less than `/dev/zero`.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -40,6 +41,9 @@ pub struct Check {
     /// The RuntimeClass that a manifest's pods must have
     #[arg(long, value_name = "NAME", default_value = HANDLER)]
     runtime_class: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
 }
 
 /// What the operator of a node has said.
@@ -50,6 +54,16 @@ pub struct Node {
 
 impl Check {
     pub fn run(&self) -> Result<bool> {
+        self.check().or_else(|error| {
+            let Some(Diagnostics(errors)) = error.downcast_ref().filter(|_| self.json) else {
+                return Err(error);
+            };
+            table::json(&json!({ "ok": false, "errors": errors }));
+            Ok(false)
+        })
+    }
+
+    fn check(&self) -> Result<bool> {
         let document = self.input.document()?;
         if let Some((path, text)) = document.as_ref().filter(|(_, text)| manifest::is_one(text)) {
             return manifest::check(
@@ -57,10 +71,26 @@ impl Check {
                 text,
                 &self.input.node()?,
                 &self.runtime_class,
+                self.json,
             );
         }
         let policy = self.input.policy_of(document)?;
-        anstream::println!("ok: {} allow and {} deny rules", policy.allow.len(), policy.deny.len());
+        let policy = policy.stated();
+        if self.json {
+            table::json(
+                &json!({ "ok": true, "errors": [], "allow": policy.allow.len(), "deny": policy.deny.len(), "rules": policy.rule_count() }),
+            );
+            return Ok(true);
+        }
+        let others = match policy.rule_count() - policy.allow.len() - policy.deny.len() {
+            0 => String::new(),
+            count => format!(", and {}", table::counted(count, "other")),
+        };
+        anstream::println!(
+            "ok: {} allow and {} deny rules{others}",
+            policy.allow.len(),
+            policy.deny.len()
+        );
         if !policy.ceilings.is_empty() && !policy.allow.fs.is_empty() {
             anstream::println!(
                 "Whether the file rules are within the ceiling shows only at Create."
@@ -113,7 +143,13 @@ impl Input {
     }
 }
 
-fn read(path: &Path) -> Result<String> {
+/// The document at `path`, and its text.
+pub fn read_document(path: &Path) -> Result<(Policy, String)> {
+    let text = read(path)?;
+    Ok((document::parse(&path.to_string_lossy(), &text, Format::of(path), None)?, text))
+}
+
+pub fn read(path: &Path) -> Result<String> {
     let failed = || format!("cannot read {}", path.display());
     let source: Box<dyn Read> = if path == "-" {
         Box::new(std::io::stdin())

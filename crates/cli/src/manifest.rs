@@ -21,13 +21,13 @@ pub fn is_one(text: &str) -> bool {
 }
 
 /// Reports on each pod in `text`, and returns whether all are good.
-pub fn check(name: &str, text: &str, node: &Node, runtime_class: &str) -> Result<bool> {
+pub fn check(name: &str, text: &str, node: &Node, runtime_class: &str, json: bool) -> Result<bool> {
     let documents: Vec<Value> = serde_saphyr::from_multiple(text)
         .map_err(|error| anyhow!("{name} is not valid YAML: {error}"))?;
     let listed = |document: &Value| {
         document["items"].as_array().cloned().unwrap_or_else(|| vec![document.clone()])
     };
-    let (mut pods, mut all_good) = (0, true);
+    let (mut pods, mut all_good) = (Vec::new(), true);
     for object in documents.iter().flat_map(listed) {
         let Some(pod) = PODS
             .iter()
@@ -42,17 +42,23 @@ pub fn check(name: &str, text: &str, node: &Node, runtime_class: &str) -> Result
             text_of(&object["metadata"]["name"])
         ));
         let errors = errors_of(&object, pod, node, runtime_class);
-        for error in &errors {
+        let ours = pod["spec"]["runtimeClassName"] == runtime_class;
+        for error in errors.iter().filter(|_| !json) {
             anstream::eprintln!("{name}: {title}: {error}\n");
         }
-        if errors.is_empty() {
-            let ours = pod["spec"]["runtimeClassName"] == runtime_class;
+        if errors.is_empty() && !json {
             anstream::println!("ok: {title}{}", if ours { "" } else { " does not use wasmlsm" });
         }
-        pods += 1;
+        let plain = Vec::from_iter(
+            errors.iter().map(|error| anstream::adapter::strip_str(error).to_string()),
+        );
+        pods.push(serde_json::json!({ "name": title, "uses_wasmlsm": ours, "errors": plain }));
         all_good &= errors.is_empty();
     }
-    anyhow::ensure!(pods > 0, "{name} has no pod and no pod template");
+    anyhow::ensure!(!pods.is_empty(), "{name} has no pod and no pod template");
+    if json {
+        crate::table::json(&serde_json::json!({ "ok": all_good, "pods": pods }));
+    }
     Ok(all_good)
 }
 

@@ -1,4 +1,10 @@
-//! Aligned columns.
+//! Aligned columns, and the other forms of a report.
+
+use std::time::SystemTime;
+
+use anstream::println;
+use clap::builder::styling::AnsiColor;
+use wasmlsm_policy::printable;
 
 /// Prints `rows`, with two spaces between the columns.
 pub fn print<const N: usize>(rows: &[[String; N]]) {
@@ -8,6 +14,30 @@ pub fn print<const N: usize>(rows: &[[String; N]]) {
     for row in rows {
         let line: String =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        anstream::println!("{}", line.trim_end());
+        println!("{}", line.trim_end());
     }
+}
+
+/// Prints `report`, with nothing in it that a terminal would act on.
+pub fn json(report: &serde_json::Value) {
+    format!("{report:#}").lines().for_each(|line| println!("{}", printable(line)));
+}
+
+/// `text` in `colour`, which `anstream` takes out again unless it writes to a terminal.
+pub fn painted(colour: AnsiColor, text: impl std::fmt::Display) -> String {
+    let style = colour.on_default();
+    format!("{style}{text}{style:#}")
+}
+
+pub fn size(bytes: u64) -> String {
+    indicatif::BinaryBytes(bytes).to_string()
+}
+
+pub fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+/// `count` and `noun`, in the plural if need be.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -48,8 +48,16 @@ impl Hierarchy {
     /// Gives `pid` a group that it shares with nobody and that can have no children, and returns
     /// its id. On a hybrid node the container runtime has made none, so `name` is made.
     pub fn isolate(self, pid: i32, name: &Path) -> Result<u64> {
-        if self == Self::Hybrid {
-            let group = self.group(name);
+        let id = self.identify(pid, name)?;
+        let group = self.group_of(pid)?;
+        fs::write(group.join("cgroup.max.descendants"), "0").doing_to("limit", &group)?;
+        Ok(id)
+    }
+
+    /// The same, but the group may have children.
+    pub fn identify(self, pid: i32, name: &Path) -> Result<u64> {
+        let group = self.group(name);
+        if self == Self::Hybrid && self.group_of(pid)? != group {
             fs::create_dir_all(&group).doing_to("make the cgroup", &group)?;
             fs::write(group.join("cgroup.procs"), pid.to_string()).doing_to("join", &group)?;
         }
@@ -64,7 +72,6 @@ impl Hierarchy {
             let item = format!("the cgroup {}", group.display());
             return Err(Error::refused(item, "other processes are in it", "give the task its own"));
         }
-        fs::write(group.join("cgroup.max.descendants"), "0").doing_to("limit", &group)?;
         Ok(group.metadata().doing_to("identify", &group)?.ino())
     }
 

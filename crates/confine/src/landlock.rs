@@ -109,9 +109,26 @@ pub(crate) fn ruleset<'a>(
 /// Puts the calling thread, and all that it starts, under `ruleset` for good.
 pub fn restrict(ruleset: BorrowedFd<'_>) -> Result<()> {
     rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
+    enter(ruleset, 0)
+}
+
+/// Puts every thread of this process, which is under a ruleset already, under a further one.
+pub fn restrict_all_threads(ruleset: BorrowedFd<'_>) -> Result<()> {
+    const ALL_THREADS: u32 = 1 << 3;
+    enter(ruleset, ALL_THREADS)
+}
+
+fn enter(ruleset: BorrowedFd<'_>, flags: u32) -> Result<()> {
     // SAFETY: the call takes an open file descriptor and flags, and touches no memory.
-    let result = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) };
+    let result =
+        unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), flags) };
     checked(result)
         .map(drop)
         .doing("enter Landlock (the container's seccomp profile must allow landlock_restrict_self)")
+}
+
+/// The rights for which Landlock has the bits `access`.
+pub(crate) fn rights_of(access: u32) -> Rights {
+    let held = FILES.iter().filter(|(own, ..)| *own as u64 & u64::from(access) != 0);
+    held.map(|(_, rights, _)| *rights).collect()
 }

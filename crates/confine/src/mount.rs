@@ -1,5 +1,6 @@
 //! The mount calls that we make. All of them go by file descriptor, so no link is followed.
 
+use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -15,13 +16,25 @@ use crate::error::{Doing, checked};
 pub fn detached_read_only(path: &Path) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree = rustix::mount::open_tree(CWD, path, flags).doing_to("bind", path)?;
-    let change = Change {
-        set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
-        clear: libc::MOUNT_ATTR_NOEXEC,
-        ..Change::default()
-    };
-    change.apply(tree.as_fd()).doing_to("make a read-only mount of", path)?;
+    Change::FOR_CODE.apply(tree.as_fd()).doing_to("make a read-only mount of", path)?;
     Ok(tree)
+}
+
+/// The same of a new folder in memory, which has only the file `name`.
+pub fn detached_with_file(name: &str, bytes: &[u8]) -> Result<OwnedFd> {
+    let make = || {
+        let (tree, readable) = (tmpfs("555")?, Mode::from_raw_mode(0o444));
+        let file = rustix::fs::openat(
+            &tree,
+            name,
+            OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC,
+            readable,
+        )?;
+        rustix::fs::fchmod(&file, readable)?;
+        std::fs::File::from(file).write_all(bytes)?;
+        Change::FOR_CODE.apply(tree.as_fd()).map(|()| tree)
+    };
+    make().doing("keep the code in memory")
 }
 
 /// A handle on `path`, which must have no link in it.
@@ -71,6 +84,11 @@ pub(crate) struct Change {
 
 impl Change {
     pub const READ_ONLY: Self = Self { set: libc::MOUNT_ATTR_RDONLY, clear: 0, propagation: 0 };
+    const FOR_CODE: Self = Self {
+        set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
+        clear: libc::MOUNT_ATTR_NOEXEC,
+        propagation: 0,
+    };
 
     pub fn apply(self, tree: BorrowedFd<'_>) -> std::io::Result<()> {
         let attributes: [u64; 4] = [self.set, self.clear, self.propagation, 0];

@@ -38,10 +38,28 @@ pub(crate) struct MountTable(Vec<Mount>);
 impl Location {
     /// Where `path` is, for a process that can see `/proc`.
     pub fn of(path: &Path) -> Result<Self> {
-        let path = path.canonicalize().doing_to("resolve", path)?;
-        let table = std::fs::read("/proc/self/mountinfo").doing("read the mount table")?;
-        MountTable(parse(&table)?).locate(&path)
+        Self::of_each([path]).and_then(|[location]| location)
     }
+
+    /// Whether one of the two is at or beneath the other.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (own, others) = (Path::new(&self.path), Path::new(&other.path));
+        self.device == other.device && (own.starts_with(others) || others.starts_with(own))
+    }
+
+    /// The same as [`Self::of`] for several, with one reading of the mount table.
+    pub fn of_each<const N: usize>(paths: [&Path; N]) -> Result<[Result<Self>; N]> {
+        let table = std::fs::read("/proc/self/mountinfo").doing("read the mount table")?;
+        let table = MountTable(parse(&table)?);
+        Ok(paths.map(|path| table.locate(&path.canonicalize().doing_to("resolve", path)?)))
+    }
+}
+
+/// Some mount point beneath `folder`, which has no link in it.
+pub fn mount_beneath(folder: &Path) -> Result<Option<PathBuf>> {
+    let table = std::fs::read("/proc/self/mountinfo").doing("read the mount table")?;
+    let mut points = parse(&table)?.into_iter().map(|mount| mount.point);
+    Ok(points.find(|point| point != folder && point.starts_with(folder)))
 }
 
 impl MountTable {

@@ -23,7 +23,7 @@ impl WasmCompiler {
             code::engine(interruptible)?.precompile_compatibility_hash().hash(&mut hasher);
         }
         // Wasmtime loads the code of any patch release, but a patch may mend a miscompilation.
-        crate::WASMTIME_VERSION.hash(&mut hasher);
+        (crate::WASMTIME_VERSION, "with names").hash(&mut hasher);
         Ok(Self { key: format!("{:.16x}", hasher.0.finalize()) })
     }
 

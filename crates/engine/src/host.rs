@@ -22,13 +22,13 @@ const FIRST_PREOPEN: u32 = 3;
 pub(crate) struct Arguments {
     words: Vec<String>,
     variables: Vec<String>,
-    /// Whether file calls run on the guest's thread. A server's would hold up other requests there.
-    blocks: bool,
+    /// Whether the instance has its process to itself, as a server's do not.
+    is_alone: bool,
 }
 
 impl Arguments {
-    pub fn of(context: &impl RuntimeContext, blocks: bool) -> Self {
-        Self { words: context.args().into(), variables: context.envs().into(), blocks }
+    pub fn of(context: &impl RuntimeContext, is_alone: bool) -> Self {
+        Self { words: context.args().into(), variables: context.envs().into(), is_alone }
     }
 }
 
@@ -70,6 +70,8 @@ pub(crate) struct ComponentHost {
     pub wasi: WasiCtx,
     pub table: ResourceTable,
     pub files: FileGate,
+    /// Which of the world's preopens it has.
+    pub preopened: Vec<usize>,
     pub world: Arc<World>,
     pub allowance: Allowance,
     http: WasiHttpCtx,
@@ -79,7 +81,7 @@ pub(crate) struct ComponentHost {
 impl ModuleHost {
     pub fn new(world: &World, arguments: &Arguments) -> Result<Self> {
         let (mut wasi, opened) = builder(world, arguments)?;
-        let mut files = FileGate::new(world.gate.clone());
+        let mut files = FileGate::new(world.gate.clone(), arguments.is_alone);
         for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
             files.opened(fd, Some(world.preopens[index].path().into()));
         }
@@ -89,18 +91,19 @@ impl ModuleHost {
 
 impl ComponentHost {
     pub fn new(world: &Arc<World>, arguments: &Arguments) -> Result<Self> {
-        let (mut wasi, _) = builder(world, arguments)?;
+        let (mut wasi, preopened) = builder(world, arguments)?;
         let gate = world.gate.clone();
         // The gate decides, and says why.
         wasi.allow_tcp(true).allow_udp(true);
         wasi.socket_addr_check(move |address, purpose| {
             Box::pin(std::future::ready(Gate::admits(&gate, address, purpose)))
         });
-        let files = FileGate::new(world.gate.clone());
+        let files = FileGate::new(world.gate.clone(), arguments.is_alone);
         Ok(Self {
             wasi: wasi.build(),
             table: ResourceTable::new(),
             files,
+            preopened,
             world: world.clone(),
             allowance: Allowance(usize::MAX),
             http: WasiHttpCtx::new(),
@@ -124,8 +127,9 @@ impl WasiHttpView for ComponentHost {
 /// The guest's surroundings, and which of the world's preopens it has.
 fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<usize>)> {
     let mut wasi = WasiCtxBuilder::new();
-    // Before the preopens, which take this setting with them.
-    wasi.allow_blocking_current_thread(arguments.blocks);
+    // Before the preopens, which take this setting with them. On a server's thread a file call would
+    // hold up other requests, but on another it could outlive the gate's turn.
+    wasi.allow_blocking_current_thread(arguments.is_alone || world.gate.is_conditional());
     wasi.inherit_stdio().args(&arguments.words).initial_cwd(&world.cwd);
     for (name, value) in arguments.variables.iter().filter_map(|pair| pair.split_once('=')) {
         if name != "PWD" {
@@ -145,7 +149,8 @@ fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<
             continue;
         }
         // The rules say what is writable, and the kernel holds them.
-        let added = wasi.preopened_dir(preopen.path(), preopen.name(), FsPerms::ReadWrite);
+        let perms = if preopen.is_read_only() { FsPerms::ReadOnly } else { FsPerms::ReadWrite };
+        let added = wasi.preopened_dir(preopen.path(), preopen.name(), perms);
         added
             .map_err(anyhow::Error::from)
             .with_context(|| format!("cannot open {}", preopen.name()))?;

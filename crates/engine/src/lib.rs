@@ -6,15 +6,20 @@
 pub mod cache;
 mod code;
 mod compiler;
+#[cfg(all(feature = "escape", debug_assertions))]
+mod escape;
+mod functions;
 mod gate;
 mod host;
 pub mod lookup;
+pub mod progress;
 mod sandbox;
 mod server;
 mod tls;
 
 pub use code::Code;
 pub use compiler::WasmCompiler;
+pub use functions::Functions;
 pub use gate::{Gate, Reporter};
 pub use sandbox::{TRAP_STATUS, WasmSandbox, World};
 pub use server::Listener;

@@ -1,5 +1,6 @@
 //! runwasi's [`Sandbox`]: instantiates linked code and calls its entrypoint.
 
+use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
@@ -40,18 +41,27 @@ pub struct World {
 
 /// A guest that is ready to run. The default, which runwasi asks for, has none and runs nothing.
 #[derive(Default)]
-pub struct WasmSandbox(Option<(Code, Arc<World>)>, Mutex<Option<Listener>>);
+pub struct WasmSandbox {
+    guest: Option<(Code, Arc<World>)>,
+    listener: Mutex<Option<Listener>>,
+    reuse: Option<NonZeroU32>,
+}
 
 impl WasmSandbox {
     /// `code` in `world`. None of it runs yet, not even a start function.
     ///
     /// Code that [serves HTTP](Code::serves_http) needs a `listener`.
     pub fn new(code: Code, world: World, listener: Option<Listener>) -> Self {
-        Self(Some((code, Arc::new(world))), Mutex::new(listener))
+        Self { guest: Some((code, Arc::new(world))), listener: Mutex::new(listener), reuse: None }
+    }
+
+    /// Has each instance of a server take that many requests, one after another, in place of one.
+    pub fn reusing(self, reuse: Option<NonZeroU32>) -> Self {
+        Self { reuse, ..self }
     }
 
     fn guest(&self) -> Result<&(Code, Arc<World>)> {
-        self.0.as_ref().context("this sandbox was made without code")
+        self.guest.as_ref().context("this sandbox was made without code")
     }
 }
 
@@ -92,19 +102,21 @@ impl Sandbox for WasmSandbox {
 
     async fn run_wasi(&self, context: &impl RuntimeContext) -> Result<i32> {
         let (code, world) = self.guest()?;
+        // A process that joins a tainted task starts as one.
+        world.gate.check_taint();
         let function = context.entrypoint().func;
         let arguments = Arguments::of(context, !code.serves_http(context));
         let outcome = match &code.0 {
             Linked::Component(linked) if code.serves_http(context) => {
                 let listener = self
-                    .1
+                    .listener
                     .lock()
                     .ok()
                     .and_then(|mut own| own.take())
                     .context("it serves HTTP, and has no listener")?;
                 server::serve(
                     listener,
-                    Arc::new(Handler::new(proxy(linked)?, world.clone(), arguments)?),
+                    Arc::new(Handler::new(proxy(linked)?, world.clone(), arguments, self.reuse)?),
                 )
                 .await?;
                 Ok(STOPPED_STATUS)

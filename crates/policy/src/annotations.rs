@@ -6,8 +6,8 @@ use std::path::Path;
 use crate::diagnostic::{Source, suggest};
 use crate::document::{self, Format};
 use crate::library::{self, BuiltIn, Library};
-use crate::rule::{Fault, Rule, Text, parse_list};
-use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Policy, Rules, narrowing};
+use crate::rule::{Fault, Rule, RulePath, Text, parse_list};
+use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Mode, Policy, limits, narrowing};
 
 /// What every annotation of ours starts with.
 pub const PREFIX: &str = "wasmlsm.io/";
@@ -18,7 +18,7 @@ pub const POD_NAMESPACE: &str = "io.kubernetes.cri.sandbox-namespace";
 const PAUSE: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
 
 /// In the order that their rules are added.
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 16] = [
     "policy",
     "policy-inline",
     "fs-allow",
@@ -33,8 +33,11 @@ const KEYS: [&str; 14] = [
     "bpf",
     "log",
     "ca-file",
+    "fs-review",
+    "http-reuse",
 ];
-const UNSUPPORTED_KEYS: [&str; 2] = ["fs-review", "http-reuse"];
+
+const MODES: [(&str, Mode); 2] = [("enforce", Mode::Enforce), ("audit", Mode::Audit)];
 
 const BPF_MODES: [(&str, BpfMode); 3] =
     [("auto", BpfMode::Auto), ("required", BpfMode::Required), ("off", BpfMode::Off)];
@@ -123,13 +126,13 @@ impl Request {
     pub(crate) fn merge(self, takes_pod_allows: bool) -> (Policy, bool) {
         let Self { own, mut shared, has_own_grants, mut names_none, .. } = self;
         if has_own_grants || !takes_pod_allows {
-            shared = Policy { name: None, allow: Rules::default(), every_socket: false, ..shared };
+            shared = shared.restrictions();
             names_none[1] = false;
         }
         let mut policy = own.settings();
         policy.add(shared);
         policy.add(own);
-        let replaces_default = !policy.allow.is_empty() || names_none.contains(&true);
+        let replaces_default = policy.grants_anything() || names_none.contains(&true);
         (policy, replaces_default)
     }
 }
@@ -151,6 +154,9 @@ impl Policy {
         cwd: Option<&Path>,
         library: &dyn Library,
     ) -> Vec<Diagnostic> {
+        if let Err(errors) = limits::check_size(key, value.len()) {
+            return errors.0;
+        }
         let (text, source) = (Text::new(value), Source::new(key, value));
         let mut faults = Vec::new();
         match name {
@@ -181,7 +187,15 @@ impl Policy {
             "ipc-deny" => faults = add_rules(&mut self.deny.ipc, value),
             "bpf" => faults.extend(text.keyword("value", &BPF_MODES).map(|m| self.bpf = m).err()),
             "log" => faults.extend(text.keyword("value", &LOG_MODES).map(|m| self.log = m).err()),
-            "mode" => faults.extend(enforce_only(text).err()),
+            "mode" => faults.extend(text.keyword("value", &MODES).map(|m| self.mode = m).err()),
+            "fs-review" => faults = add_reviewed(&mut self.reviewed, value),
+            "http-reuse" => match text.number() {
+                Some(count) => self.http_reuse = Some(count),
+                None => faults.push(text.fault(
+                    "this is not a number of requests",
+                    "write how many an instance serves, such as `100`",
+                )),
+            },
             "ca-file" => {
                 self.ca_file = Some(value.trim().to_owned()).filter(|path| !path.is_empty())
             }
@@ -209,9 +223,7 @@ impl Key {
                 format!("`{key}` is for one container of a pod, and this task is in no pod"),
                 format!("use `{PREFIX}{name}`"),
             )),
-            None if UNSUPPORTED_KEYS.contains(&name) => {
-                Err(text.fault(format!("`{key}` is not supported by this version"), "remove it"))
-            }
+
             None => Err(text.fault(format!("unknown key `{key}`"), suggest(name, KEYS))),
         }
     }
@@ -222,12 +234,18 @@ fn add_rules<R: Rule>(rules: &mut Vec<R>, value: &str) -> Vec<Fault> {
     parsed.filter_map(|rule| rule.map(|(rule, _)| rules.push(rule)).err()).collect()
 }
 
-fn enforce_only(mode: Text<'_>) -> Result<(), Fault> {
-    match mode.keyword("value", &[("enforce", true), ("audit", false)])? {
-        true => Ok(()),
-        false => Err(mode.fault(
-            "audit mode is not supported by this version",
-            "remove the annotation: each denial names the rule that would allow it",
-        )),
+/// A pod's mounts and a container's add up, since leaving one out would write to the original.
+fn add_reviewed(mounts: &mut Vec<String>, value: &str) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for item in Text::new(value).rules() {
+        match RulePath::parse(item) {
+            Ok(RulePath::Literal(path)) if path.starts_with('/') => mounts.push(path),
+            Ok(_) => faults.push(item.fault(
+                "this is not where a volume is mounted",
+                "write its absolute path, with no flags and no pattern, such as `/data`",
+            )),
+            Err(fault) => faults.push(fault),
+        }
     }
+    faults
 }

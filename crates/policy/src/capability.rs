@@ -56,6 +56,11 @@ pub(crate) const NAMES: [&str; 41] = [
 pub struct Capabilities(pub u64);
 
 impl Capabilities {
+    /// The name of each, without `CAP_`.
+    pub fn names(self) -> Vec<String> {
+        let held = NAMES.into_iter().enumerate().filter(|(bit, _)| self.0 >> bit & 1 == 1);
+        held.map(|(_, name)| name.into()).collect()
+    }
     /// Adds the capability `name`, written with or without `CAP_`.
     pub(crate) fn add(&mut self, name: &str) -> Result<(), Fault> {
         let name = name.trim();
@@ -69,7 +74,6 @@ impl Capabilities {
 
 impl fmt::Display for Capabilities {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let held = NAMES.into_iter().enumerate().filter(|(bit, _)| self.0 >> bit & 1 == 1);
-        write!(f, "[{}]", held.map(|(_, name)| name).collect::<Vec<_>>().join(", "))
+        write!(f, "[{}]", self.names().join(", "))
     }
 }

@@ -20,7 +20,8 @@ pub struct Ceiling {
 
 impl Ceiling {
     pub(crate) fn new(name: &str, mut policy: Policy) -> Self {
-        for rule in policy.allow.fs.iter_mut().chain(&mut policy.deny.fs) {
+        let Policy { allow, deny, audit, taint, .. } = &mut policy;
+        for rule in [allow, deny, audit, taint].into_iter().flat_map(|rules| &mut rules.fs) {
             rule.optional = true;
         }
         Self { name: name.into(), policy }
@@ -36,7 +37,7 @@ impl Ceiling {
 
     /// Refuses what `policy` has beyond the ceiling, and adds the ceiling's own restrictions to it.
     pub(crate) fn impose(&self, policy: &mut Policy) -> Result<(), Refusal> {
-        let Policy { allow, deny, capabilities, every_socket, .. } = &self.policy;
+        let Policy { allow, deny, every_socket, .. } = &self.policy;
         let refuse = |key: &str, rule: &dyn Display| {
             let (cause, remedy) = self.excess();
             Err(Refusal::new(format!("`{key}={rule}`: {cause}; {remedy}")))
@@ -44,9 +45,11 @@ impl Ceiling {
         if policy.every_socket && !every_socket {
             return refuse("policy", &"container");
         }
-        if let Some(rule) = policy.allow.net.iter().find(|rule| !covers_network(allow, deny, rule))
+        for (key, rules) in [("net-allow", &policy.allow.net), ("startup.net", &policy.startup.net)]
         {
-            return refuse("net-allow", rule);
+            if let Some(rule) = rules.iter().find(|rule| !covers_network(allow, deny, rule)) {
+                return refuse(key, rule);
+            }
         }
         if let Some(rule) = policy.allow.dev.iter().find(|rule| !covers_device(allow, rule)) {
             return refuse("dev-allow", rule);
@@ -54,7 +57,7 @@ impl Ceiling {
         if let Some(rule) = policy.allow.ipc.iter().find(|rule| !self.allows_ipc(rule)) {
             return refuse("ipc-allow", rule);
         }
-        policy.add(Policy { deny: deny.clone(), capabilities: *capabilities, ..Policy::default() });
+        policy.add(self.policy.restrictions());
         policy.ceilings.push(self.clone());
         Ok(())
     }
@@ -98,7 +101,7 @@ fn covers_network(allow: &Rules, deny: &Rules, rule: &NetRule) -> bool {
     })
 }
 
-fn covers_device(allow: &Rules, rule: &DevRule) -> bool {
+pub(crate) fn covers_device(allow: &Rules, rule: &DevRule) -> bool {
     let wanted = rule.access.rights();
     let by_path = |own: &FileRule| {
         ["/", "/dev"].iter().any(|at| own.path.as_path() == *at) && own.rights().contains(wanted)
@@ -119,7 +122,7 @@ fn covers_device(allow: &Rules, rule: &DevRule) -> bool {
     allow.fs.iter().any(by_path) || rule.target.numbers().into_iter().all(by_number)
 }
 
-fn covers_ipc(own: &IpcRule, rule: &IpcRule) -> bool {
+pub(crate) fn covers_ipc(own: &IpcRule, rule: &IpcRule) -> bool {
     let signals = own.signals.is_empty()
         || (!rule.signals.is_empty() && rule.signals.iter().all(|one| own.signals.contains(one)));
     (own.kind.is_none() || own.kind == rule.kind)

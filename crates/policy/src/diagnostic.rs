@@ -83,6 +83,14 @@ impl Diagnostic {
     }
 }
 
+/// For `--json`.
+impl serde::Serialize for Diagnostic {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let ((line, column), Fault { message, help, .. }) = (self.position(), &self.fault);
+        serde_json::json!({ "source": self.source.name, "line": line, "column": column, "message": message, "help": help }).serialize(serializer)
+    }
+}
+
 /// One line, because container clients show nothing else well.
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -123,7 +131,8 @@ impl std::error::Error for Diagnostics {}
 
 /// Whether a terminal or a log would act on `c` instead of showing it.
 pub(crate) fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
 /// `text` on one line, with nothing that a terminal would act on.
@@ -139,8 +148,13 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// `text` as a string that JSON, YAML and TOML all read back, and that is [`printable`].
+pub fn quoted(text: &str) -> String {
+    printable(&serde_json::Value::from(text).to_string())
+}
+
 /// Help for a word that is not one of `known`: the nearest of them, or else the list.
-pub(crate) fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
     let word = word.to_lowercase();
     let nearest = known

@@ -8,16 +8,42 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rights;
+use crate::operation::parent;
+use crate::{FileKind, FileOp, Rights};
 
 /// The rights on every path of one container.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct FileAccess {
     // `OsString`, because serde cannot carry a `PathBuf` that is not UTF-8.
-    grants: HashMap<OsString, Rights>,
+    grants: HashMap<OsString, Vec<Grant>>,
     denies: HashMap<OsString, Vec<(Rights, String)>>,
     sealed: HashSet<OsString>,
     writable: HashSet<OsString>,
+    /// The paths that have a grant which does not always hold.
+    conditional: Vec<OsString>,
+    walled: Vec<(OsString, String)>,
+}
+
+/// When a rule holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum When {
+    /// An `allow` rule.
+    Always,
+    /// Until the task is tainted.
+    Startup,
+    /// While the function at this place in [`Policy::functions`](crate::Policy) is on the stack.
+    Function(usize),
+}
+
+/// Says which rules hold at some moment.
+pub type Holds<'a> = &'a dyn Fn(When) -> bool;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Grant {
+    rights: Rights,
+    when: When,
+    /// Empty for what a task gets with no rule.
+    rule: String,
 }
 
 /// A folder that a Wasm guest is handed.
@@ -25,12 +51,23 @@ pub struct FileAccess {
 pub struct Preopen {
     name: String,
     path: OsString,
+    read_only: bool,
 }
 
 impl Preopen {
     /// The folder at `path`, which has no link in it and which the guest knows as `name`.
     pub fn new(name: &Path, path: &Path) -> Self {
-        Self { name: name.to_string_lossy().into(), path: path.into() }
+        Self { name: name.to_string_lossy().into(), path: path.into(), read_only: false }
+    }
+
+    /// The same, but WASI changes nothing beneath it.
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+
+    /// Whether WASI changes nothing beneath it.
+    pub fn is_read_only(&self) -> bool {
+        self.read_only
     }
 
     /// What the guest calls it.
@@ -42,55 +79,6 @@ impl Preopen {
     pub fn path(&self) -> &Path {
         Path::new(&self.path)
     }
-}
-
-/// What a name in a folder stands for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum FileKind {
-    Regular,
-    Dir,
-    Symlink,
-    Socket,
-    Fifo,
-    Char,
-    Block,
-}
-
-/// Something that a workload does to a file.
-#[derive(Debug, Clone, Copy)]
-#[allow(missing_docs)]
-pub enum FileOp<'a> {
-    /// Opens, lists or truncates what exists.
-    Use {
-        path: &'a Path,
-        rights: Rights,
-    },
-    /// Makes something, and opens it for `rights`.
-    Create {
-        path: &'a Path,
-        kind: FileKind,
-        rights: Rights,
-    },
-    Remove {
-        path: &'a Path,
-        kind: FileKind,
-    },
-    Rename {
-        from: &'a Path,
-        to: &'a Path,
-        kind: FileKind,
-        replaces: Option<FileKind>,
-    },
-    Link {
-        from: &'a Path,
-        to: &'a Path,
-        kind: FileKind,
-    },
-    SetTimes {
-        path: &'a Path,
-        kind: FileKind,
-    },
 }
 
 /// Whether a file operation may go ahead.
@@ -108,57 +96,26 @@ pub enum FileVerdict {
     Gains(Rights),
 }
 
-impl FileKind {
-    /// The kind that the `st_mode` of a file says.
-    pub fn from_mode(mode: u32) -> Self {
-        match mode & 0o170_000 {
-            0o040_000 => Self::Dir,
-            0o120_000 => Self::Symlink,
-            0o140_000 => Self::Socket,
-            0o010_000 => Self::Fifo,
-            0o020_000 => Self::Char,
-            0o060_000 => Self::Block,
-            _ => Self::Regular,
-        }
-    }
-
-    fn make(self) -> Rights {
-        match self {
-            Self::Regular => Rights::MAKE_FILE,
-            Self::Dir => Rights::MAKE_DIR,
-            Self::Symlink => Rights::MAKE_SYMLINK,
-            Self::Socket => Rights::MAKE_SOCKET,
-            Self::Fifo => Rights::MAKE_FIFO,
-            Self::Char => Rights::MAKE_CHAR,
-            Self::Block => Rights::MAKE_BLOCK,
-        }
-    }
-
-    fn remove(self) -> Rights {
-        match self {
-            Self::Dir => Rights::REMOVE_DIR,
-            _ => Rights::REMOVE_FILE,
-        }
-    }
-
-    /// The rights that mean something on a file of this kind.
-    pub fn rights(self) -> Rights {
-        match self {
-            Self::Dir => Rights::all(),
-            _ => Rights::ON_FILE,
-        }
-    }
-}
-
-fn parent(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
-
 impl FileAccess {
     /// Gives `rights` on `path`, which is a `kind`, and all beneath it.
     pub fn allow(&mut self, path: &Path, kind: FileKind, rights: Rights) {
+        self.allow_when(path, kind, rights, When::Always, "");
+    }
+
+    /// The same for a `rule` that holds only `when`.
+    pub fn allow_when(
+        &mut self,
+        path: &Path,
+        kind: FileKind,
+        rights: Rights,
+        when: When,
+        rule: &str,
+    ) {
         let rights = rights & kind.rights();
-        *self.grants.entry(path.into()).or_default() |= rights;
+        self.grants.entry(path.into()).or_default().push(Grant { rights, when, rule: rule.into() });
+        if when != When::Always {
+            self.conditional.push(path.into());
+        }
         // A read-only mount does not stop writes to a device or a FIFO.
         if matches!(kind, FileKind::Regular | FileKind::Dir) && rights.intersects(Rights::CHANGE) {
             self.writable.insert(path.into());
@@ -174,6 +131,13 @@ impl FileAccess {
         self.denies.entry(path.into()).or_default().push((rights, why));
     }
 
+    /// Takes all rights from `path`, and keeps the folders above it from being moved. Where there is
+    /// a mount over a path, that does both.
+    pub fn wall_off(&mut self, path: &Path, why: &str) {
+        self.deny(path, Rights::all(), why.into());
+        self.walled.push((path.into(), why.into()));
+    }
+
     /// Keeps the rules on folders above `path` from reaching into it.
     pub fn seal(&mut self, path: &Path) {
         self.sealed.insert(path.into());
@@ -187,9 +151,51 @@ impl FileAccess {
         })
     }
 
-    /// What allow rules give on `path`.
+    fn grants_on(&self, path: &Path) -> impl Iterator<Item = &Grant> {
+        self.reach(path).filter_map(|at| self.grants.get(at.as_os_str())).flatten()
+    }
+
+    /// What rules give on `path`, at one time or another.
     pub fn granted(&self, path: &Path) -> Rights {
-        self.reach(path).filter_map(|at| self.grants.get(at.as_os_str()).copied()).collect()
+        self.granted_when(path, &|_| true)
+    }
+
+    /// What the rules that hold give on `path`.
+    pub fn granted_when(&self, path: &Path, holds: Holds<'_>) -> Rights {
+        self.grants_on(path).filter(|own| holds(own.when)).map(|own| own.rights).collect()
+    }
+
+    /// The nearest rule that holds and gives some of `rights` on `path`.
+    pub fn rule_for(&self, path: &Path, rights: Rights, holds: Holds<'_>) -> Option<(When, &str)> {
+        let mut giving = self.grants_on(path).filter(|own| own.rights.intersects(rights));
+        let grant = giving.find(|own| !own.rule.is_empty() && holds(own.when))?;
+        Some((grant.when, &grant.rule))
+    }
+
+    /// What a task gets on `path` with no rule.
+    pub fn implicit(&self, path: &Path) -> Rights {
+        self.grants_on(path).filter(|own| own.rule.is_empty()).map(|own| own.rights).collect()
+    }
+
+    /// Whether no path has any right.
+    pub fn is_empty(&self) -> bool {
+        self.grants.is_empty()
+    }
+
+    /// Whether some rule does not always hold.
+    pub fn is_conditional(&self) -> bool {
+        !self.conditional.is_empty()
+    }
+
+    /// Each path that has a write right.
+    pub fn write_roots(&self) -> impl Iterator<Item = &Path> {
+        self.writable.iter().map(Path::new)
+    }
+
+    /// Whether anything at or beneath `folder` may be changed.
+    pub fn changes_within(&self, folder: &Path) -> bool {
+        self.write_root(folder).is_some()
+            || self.writable.iter().any(|path| Path::new(path).starts_with(folder))
     }
 
     fn exceptions(&self, path: &Path) -> impl Iterator<Item = &(Rights, String)> {
@@ -212,65 +218,52 @@ impl FileAccess {
         root.filter(|_| !self.denied(path).contains(Rights::CHANGE))
     }
 
-    /// Judges `operation`.
+    /// Judges `operation` as the kernel does, for which every rule holds at all times.
     pub fn judge(&self, operation: FileOp<'_>) -> FileVerdict {
-        match operation {
-            FileOp::Use { path, rights } => self.require(&[(path, rights)]),
-            FileOp::Create { path, kind, rights } => {
-                self.require(&[(parent(path), kind.make() | rights)])
-            }
-            FileOp::Remove { path, kind } => self.require(&[(parent(path), kind.remove())]),
-            FileOp::Rename { from, to, kind, replaces } => {
-                let replace = replaces.map_or(Rights::empty(), FileKind::remove);
-                self.judge_move(from, kind.remove(), to, kind.make() | replace, kind)
-            }
-            FileOp::Link { from, to, kind } => {
-                self.judge_move(from, Rights::empty(), to, kind.make(), kind)
-            }
-            FileOp::SetTimes { path, kind } => {
-                let changes = self.allowed(path) & kind.rights() & Rights::CHANGE;
-                if changes.difference(Rights::REFER).is_empty() {
-                    self.require(&[(path, Rights::WRITE)])
-                } else {
-                    FileVerdict::Allowed
-                }
-            }
-        }
+        self.judge_when(operation, &|_| true)
     }
 
-    fn require(&self, needs: &[(&Path, Rights)]) -> FileVerdict {
+    /// Judges `operation` by the rules that hold.
+    pub fn judge_when(&self, operation: FileOp<'_>, holds: Holds<'_>) -> FileVerdict {
+        if let FileOp::SetTimes { path, kind } = operation {
+            let allowed = self.granted_when(path, holds) - self.denied(path);
+            if (allowed & kind.rights()).intersects(Rights::CHANGE - Rights::REFER) {
+                return FileVerdict::Allowed;
+            }
+        }
         let mut lacks = Vec::new();
-        for &(path, rights) in needs {
+        for (path, rights) in operation.needs() {
             if let Some((_, why)) = self.exceptions(path).find(|(own, _)| own.intersects(rights)) {
                 return FileVerdict::Excepted(why.clone());
             }
-            let mut missing = rights - self.granted(path);
-            if missing.contains(Rights::WRITE) {
-                missing |= Rights::W;
-            }
+            let missing = rights - self.granted_when(path, holds);
             if !missing.is_empty() {
-                lacks.push((path.to_owned(), missing));
+                lacks.push((path.to_owned(), missing.as_flags_give()));
             }
         }
-        if lacks.is_empty() { FileVerdict::Allowed } else { FileVerdict::Lacks(lacks) }
+        match operation {
+            _ if !lacks.is_empty() => FileVerdict::Lacks(lacks),
+            FileOp::Rename { from, to, kind, .. } | FileOp::Link { from, to, kind } => {
+                self.judge_move(from, to, kind)
+            }
+            _ => FileVerdict::Allowed,
+        }
     }
 
-    fn judge_move(
-        &self,
-        from: &Path,
-        leave: Rights,
-        to: &Path,
-        enter: Rights,
-        kind: FileKind,
-    ) -> FileVerdict {
+    fn judge_move(&self, from: &Path, to: &Path, kind: FileKind) -> FileVerdict {
+        if let Some((_, why)) = self
+            .walled
+            .iter()
+            .find(|(path, _)| [from, to].iter().any(|own| Path::new(path).starts_with(own)))
+        {
+            return FileVerdict::Excepted(why.clone());
+        }
+        if let Some(rule) = self.lent_by_move(from, to) {
+            return FileVerdict::Excepted(format!("`{rule}`"));
+        }
         let (source, target) = (parent(from), parent(to));
         if source == target {
-            return self.require(&[(source, leave | enter)]);
-        }
-        let needs = [(source, leave | Rights::REFER), (target, enter | Rights::REFER)];
-        let verdict = self.require(&needs);
-        if verdict != FileVerdict::Allowed {
-            return verdict;
+            return FileVerdict::Allowed;
         }
         if self.write_root(source) != self.write_root(target) {
             let common = source.ancestors().find(|folder| target.starts_with(folder));
@@ -280,5 +273,26 @@ impl FileAccess {
             gained if gained.is_empty() => FileVerdict::Allowed,
             gained => FileVerdict::Gains(gained),
         }
+    }
+
+    /// A rule that does not always hold, and whose files a move would put within other reach.
+    ///
+    /// The kernel's rights follow the file, and ours stay with the path. So such a rule's own path
+    /// stays where it is, and what is beneath it moves only where it gains no right at any time.
+    fn lent_by_move(&self, from: &Path, to: &Path) -> Option<&str> {
+        let paths = self.conditional.iter().map(Path::new);
+        let gains = || {
+            let beneath = self.grants.iter().filter(|(path, _)| Path::new(path).starts_with(to));
+            self.grants_on(to).chain(beneath.flat_map(|(_, grants)| grants)).any(|grant| {
+                let holds = |when| when == When::Always || when == grant.when;
+                !self.granted_when(from, &holds).contains(grant.rights)
+            })
+        };
+        let path = paths
+            .clone()
+            .find(|path| path.starts_with(from))
+            .or_else(|| paths.clone().find(|path| from.starts_with(path)).filter(|_| gains()))?;
+        let grant = self.grants.get(path.as_os_str())?.iter().find(|own| own.when != When::Always);
+        grant.map(|grant| &*grant.rule)
     }
 }

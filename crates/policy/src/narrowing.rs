@@ -5,11 +5,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::Rights;
+use crate::edit::UNKNOWN_CWD;
 use crate::path::{KERNEL_FOLDERS, Segment, covers};
 use crate::rule::{Fault, FileRule};
-
-/// Stands in for a working directory that is not known: no written path can be beneath it.
-const UNKNOWN_CWD: &str = "/\0/\0/\0/\0/\0/\0/\0/\0";
 
 struct Placed<'a> {
     index: usize,

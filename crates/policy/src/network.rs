@@ -18,7 +18,7 @@ pub struct NetAccess {
 }
 
 /// Something that a workload does with an address.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum NetOp {
     /// Connects, or sends a datagram.
     Connect,
@@ -56,8 +56,14 @@ impl PortSet {
 }
 
 impl NetAccess {
-    /// The network rules of `policy`.
+    /// The network rules of `policy`, as they are when a task starts.
     pub fn of(policy: &Policy) -> Self {
+        let allow = [&policy.allow.net[..], &policy.startup.net].concat();
+        Self { allow, deny: policy.deny.net.clone() }
+    }
+
+    /// Those that are left once it is tainted.
+    pub fn once_tainted(policy: &Policy) -> Self {
         Self { allow: policy.allow.net.clone(), deny: policy.deny.net.clone() }
     }
 
@@ -126,34 +132,22 @@ impl NetAccess {
         address: SocketAddr,
         names: &[HostName],
     ) -> NetVerdict {
-        let is_named = |own: &Address| matches!(own, Address::Name(own) if names.iter().any(|name| own.covers(name)));
         let (ip, port) = (address.ip().to_canonical(), address.port());
-        let implicit = operation == NetOp::Bind && ip.is_unspecified() && port == 0;
-        if implicit && self.ever_allows(Action::Connect, protocol) {
+        if operation.is_implicit(address) && self.ever_allows(Action::Connect, protocol) {
             return NetVerdict::Allowed;
         }
-        let action = if operation == NetOp::Connect { Action::Connect } else { Action::Bind };
         let denies = |rule: &&NetRule| {
-            rule.is_about(action, protocol)
+            rule.is_about(operation.action(), protocol)
                 && rule.ports.contains(&port)
-                && (overlaps(&rule.address, ip) || is_named(&rule.address))
+                && (overlaps(&rule.address, ip) || is_named(&rule.address, names))
         };
         if let Some(rule) = self.deny.iter().find(denies) {
             return NetVerdict::Excepted(rule.clone());
         }
-        // A rule for port 0 covers whichever port the kernel chose for it.
-        let any_port = |rule: &NetRule| operation == NetOp::Listen && rule.ports.contains(&0);
-        let allows = |rule: &NetRule| {
-            rule.is_about(action, protocol)
-                && (rule.ports.contains(&port) || any_port(rule))
-                && (contains(&rule.address, ip) || is_named(&rule.address))
-        };
-        if self.allow.iter().any(allows) {
-            return NetVerdict::Allowed;
+        match self.allow.iter().any(|rule| rule.matches(operation, protocol, address, names)) {
+            true => NetVerdict::Allowed,
+            false => NetVerdict::Lacks(NetRule::just(operation, protocol, address, names)),
         }
-        let (protocol, address) =
-            (Some(protocol), names.last().cloned().map_or(Address::Net(ip.into()), Address::Name));
-        NetVerdict::Lacks(NetRule { action, protocol, address, ports: port..=port })
     }
 
     /// The ports at which `action` is allowed for some address: as near as Landlock can get.
@@ -183,6 +177,72 @@ impl NetAccess {
         }
         PortSet(ranges)
     }
+}
+
+impl NetOp {
+    /// The kind of rule that is about it.
+    pub fn action(self) -> Action {
+        if self == Self::Connect { Action::Connect } else { Action::Bind }
+    }
+
+    /// Whether this is the bind that a client makes before it names its peer.
+    pub fn is_implicit(self, address: SocketAddr) -> bool {
+        self == Self::Bind && address.ip().to_canonical().is_unspecified() && address.port() == 0
+    }
+}
+
+impl NetRule {
+    /// The narrowest rule for `operation` on `address`, which each of `names` has resolved to.
+    pub fn just(
+        operation: NetOp,
+        protocol: Protocol,
+        address: SocketAddr,
+        names: &[HostName],
+    ) -> Self {
+        let (ip, port) = (address.ip().to_canonical(), address.port());
+        let address = names.last().cloned().map_or(Address::Net(ip.into()), Address::Name);
+        Self { action: operation.action(), protocol: Some(protocol), address, ports: port..=port }
+    }
+
+    /// Whether this rule takes that operation in.
+    pub fn matches(
+        &self,
+        operation: NetOp,
+        protocol: Protocol,
+        address: SocketAddr,
+        names: &[HostName],
+    ) -> bool {
+        // A rule for port 0 covers whichever port the kernel chose for it.
+        let any_port = operation == NetOp::Listen && self.ports.contains(&0);
+        self.is_about(operation.action(), protocol)
+            && (self.ports.contains(&address.port()) || any_port)
+            && (contains(&self.address, address.ip().to_canonical())
+                || is_named(&self.address, names))
+    }
+
+    /// Whether all that `other` is about, this is about too.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.action == other.action
+            && self.protocol.is_none_or(|own| Some(own) == other.protocol)
+            && self.address.covers(&other.address)
+            && [other.ports.start(), other.ports.end()].iter().all(|port| self.ports.contains(port))
+    }
+
+    /// What both rules are sure to be about.
+    pub(crate) fn shared_with(&self, other: &Self) -> Option<Self> {
+        let protocol = self.protocol.or(other.protocol);
+        let address =
+            if self.address.covers(&other.address) { other } else { self }.address.clone();
+        let low = *self.ports.start().max(other.ports.start());
+        let ports = low..=*self.ports.end().min(other.ports.end());
+        let shared = Self { action: self.action, protocol, address, ports };
+        (!shared.ports.is_empty() && self.covers(&shared) && other.covers(&shared))
+            .then_some(shared)
+    }
+}
+
+fn is_named(address: &Address, names: &[HostName]) -> bool {
+    matches!(address, Address::Name(own) if names.iter().any(|name| own.covers(name)))
 }
 
 fn contains(address: &Address, ip: IpAddr) -> bool {

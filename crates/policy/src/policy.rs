@@ -1,9 +1,12 @@
 //! A policy: the rules from every source, added up.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+
 use serde::{Deserialize, Serialize};
 
 use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, Text};
-use crate::{Capabilities, Ceiling};
+use crate::{Capabilities, Ceiling, When};
 
 /// All that a task's annotations, or one document, ask for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +17,14 @@ pub struct Policy {
     pub allow: Rules,
     /// Exceptions, which beat any allow.
     pub deny: Rules,
+    /// What is recorded even when it is allowed.
+    pub audit: Rules,
+    /// What may be done until the task is tainted.
+    pub startup: Rules,
+    /// What taints it.
+    pub taint: Rules,
+    /// What may be done while the Wasm function of that name is on the stack.
+    pub functions: BTreeMap<String, Vec<FileRule>>,
     /// The most that the process keeps; `None` leaves it the spec's.
     pub capabilities: Option<Capabilities>,
     /// Whether sockets other than TCP, UDP and unix ones may be made, as under `container`.
@@ -30,6 +41,25 @@ pub struct Policy {
     pub wasm_only: bool,
     /// What its rules must stay within. Their denies are among its own.
     pub ceilings: Vec<Ceiling>,
+    /// The `mode` annotation.
+    pub mode: Mode,
+    /// In audit mode, the policy that is only recorded. This one is then all that the node allows.
+    pub trial: Option<Box<Policy>>,
+    /// The mounts whose changes are held for review.
+    pub reviewed: Vec<String>,
+    /// How many HTTP requests an instance serves, if more than one.
+    pub http_reuse: Option<NonZeroU32>,
+}
+
+/// The `mode` annotation.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Deny what no rule allows.
+    #[default]
+    Enforce,
+    /// Record that, and allow it.
+    Audit,
 }
 
 /// Rules of each kind.
@@ -75,7 +105,8 @@ impl Rules {
         self.len() == 0
     }
 
-    fn add(&mut self, more: Self) {
+    /// Puts `more` after these.
+    pub fn add(&mut self, more: Self) {
         self.fs.extend(more.fs);
         self.net.extend(more.net);
         self.dev.extend(more.dev);
@@ -104,6 +135,58 @@ impl Policy {
         }
     }
 
+    /// The policy that the task asked for: this one, unless that is only on trial.
+    pub fn stated(&self) -> &Self {
+        self.trial.as_deref().unwrap_or(self)
+    }
+
+    /// Each rule that gives file rights, with when it does.
+    pub fn file_grants(&self) -> impl Iterator<Item = (When, &FileRule)> {
+        let of_functions =
+            self.functions.values().zip(0..).map(|(own, at)| (When::Function(at), own));
+        let lists = [(When::Always, &self.allow.fs), (When::Startup, &self.startup.fs)];
+        let lists = lists.into_iter().chain(of_functions);
+        lists.flat_map(|(when, rules)| rules.iter().map(move |rule| (when, rule)))
+    }
+
+    /// The key under which the file rules for `when` are written.
+    pub fn file_key(&self, when: When) -> String {
+        match when {
+            When::Always => "fs-allow".into(),
+            When::Startup => "startup.fs".into(),
+            When::Function(at) => {
+                format!("functions.{}.fs", self.functions.keys().nth(at).map_or("", |name| name))
+            }
+        }
+    }
+
+    /// Whether any rule allows something, at any time.
+    pub fn grants_anything(&self) -> bool {
+        !self.allow.is_empty() || !self.startup.is_empty() || !self.functions.is_empty()
+    }
+
+    /// Whether some operation that is allowed must be recorded.
+    pub fn records_what_is_allowed(&self) -> bool {
+        self.trial.is_some() || !self.audit.is_empty()
+    }
+
+    /// How many rules there are, of every kind.
+    pub fn rule_count(&self) -> usize {
+        let sections = [&self.allow, &self.deny, &self.audit, &self.startup, &self.taint];
+        sections.map(Rules::len).into_iter().chain(self.functions.values().map(Vec::len)).sum()
+    }
+
+    /// Only what takes rights away, or watches.
+    pub(crate) fn restrictions(&self) -> Self {
+        Self {
+            deny: self.deny.clone(),
+            audit: self.audit.clone(),
+            taint: self.taint.clone(),
+            capabilities: self.capabilities,
+            ..Self::default()
+        }
+    }
+
     /// All of it that is not a rule.
     pub(crate) fn settings(&self) -> Self {
         Self {
@@ -111,15 +194,24 @@ impl Policy {
             log: self.log,
             annotated: self.annotated,
             ca_file: self.ca_file.clone(),
+            mode: self.mode,
+            reviewed: self.reviewed.clone(),
+            http_reuse: self.http_reuse,
             ..Self::default()
         }
     }
 
     /// Adds the rules of `more`. Its name, if it has one, replaces this one's.
-    pub(crate) fn add(&mut self, more: Self) {
+    pub fn add(&mut self, more: Self) {
         self.name = more.name.or(self.name.take());
         self.allow.add(more.allow);
         self.deny.add(more.deny);
+        self.audit.add(more.audit);
+        self.startup.add(more.startup);
+        self.taint.add(more.taint);
+        for (name, rules) in more.functions {
+            self.functions.entry(name).or_default().extend(rules);
+        }
         self.every_socket |= more.every_socket;
         self.capabilities = match (self.capabilities, more.capabilities) {
             (Some(own), Some(other)) => Some(Capabilities(own.0 & other.0)),

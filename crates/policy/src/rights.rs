@@ -59,6 +59,11 @@ impl Rights {
     /// The rights that mean something on what is not a folder.
     pub const ON_FILE: Self = Self::READ.union(Self::W).union(Self::EXECUTE).union(Self::IOCTL);
 
+    /// These rights and those that come with them in a rule: `W` is three.
+    pub fn as_flags_give(self) -> Self {
+        if self.contains(Self::WRITE) { self | Self::W } else { self }
+    }
+
     /// Each right by its own flag, with no groups.
     pub fn spelled_out(self) -> String {
         let held = SINGLES.into_iter().filter(|(_, rights)| match *rights {

@@ -1,9 +1,7 @@
 //! Rewrites the spec where libcontainer, which reads it from the file, would get it wrong.
 
-use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::cgroups::{self, Cgroup};
@@ -11,11 +9,8 @@ use crate::cgroups::{self, Cgroup};
 /// The cgroup v1 controllers in which a program looks for its limits.
 const CONTROLLERS: [&str; 5] = ["cpu", "cpuacct", "cpuset", "memory", "pids"];
 
-/// Replaces `file` by way of `staged`, unless there is nothing to change.
-pub fn spec(file: &Path, staged: &Path, cgroup: &Cgroup) -> Result<()> {
-    let original: Value = serde_json::from_slice(&fs::read(file)?)?;
-    let mut spec = original.clone();
-    spec["linux"]["cgroupsPath"] = serde_json::to_value(cgroup.path())?;
+pub fn spec(spec: &mut Value, cgroup: &Cgroup) {
+    spec["linux"]["cgroupsPath"] = cgroup.path().to_string_lossy().into();
 
     // It would tell these hooks that the container is still being made, so init runs them.
     if let Some(hooks) = spec.get_mut("hooks").and_then(Value::as_object_mut) {
@@ -41,12 +36,6 @@ pub fn spec(file: &Path, staged: &Path, cgroup: &Cgroup) -> Result<()> {
         };
         *mounts = mounts.drain(..).flat_map(replace).collect();
     }
-
-    if spec != original {
-        fs::write(staged, serde_json::to_vec(&spec)?)?;
-        fs::rename(staged, file)?;
-    }
-    Ok(())
 }
 
 fn bound_cgroups(mount: &Value, cgroup: &Cgroup) -> Vec<Value> {

@@ -9,7 +9,10 @@ use containerd_shim::protos::api::Mount;
 use oci_spec::runtime::{Hooks, Linux, LinuxNamespaceType, Process, Spec};
 use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wasmlsm_audit::Identity;
 use wasmlsm_confine::files::Volume;
+use wasmlsm_policy::{CONTAINER_NAME, POD_NAMESPACE};
 
 use crate::cgroups::Cgroup;
 
@@ -18,10 +21,13 @@ const ROOTFS: &str = "rootfs";
 /// It exists from when there may be something to tear down until that is done.
 const OWN_FOLDER: &str = "wasmlsm";
 const POD: &str = "io.kubernetes.cri.sandbox-id";
+const POD_NAME: &str = "io.kubernetes.cri.sandbox-name";
+const NERDCTL_NAME: &str = "nerdctl/name";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Bundle {
     pub id: String,
+    pub namespace: String,
     pub path: PathBuf,
     pub cgroup: Cgroup,
     #[serde(with = "as_json")]
@@ -37,7 +43,7 @@ impl Bundle {
         let spec = spec.with_context(|| format!("cannot read {}", file.display()))?;
         let named = spec.linux().as_ref().and_then(|linux| linux.cgroups_path().as_deref());
         let cgroup = Cgroup::new(named, namespace, id)?;
-        Ok(Self { id: id.into(), path, cgroup, spec })
+        Ok(Self { id: id.into(), namespace: namespace.into(), path, cgroup, spec })
     }
 
     /// The pod of the bundle at `path`.
@@ -74,8 +80,43 @@ impl Bundle {
         self.spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value))
     }
 
+    fn annotation(&self, wanted: &str) -> Option<&str> {
+        self.annotations().find(|(key, _)| *key == wanted).map(|(_, value)| value)
+    }
+
     pub fn pod(&self) -> Option<&str> {
-        self.annotations().find(|(key, _)| *key == POD).map(|(_, pod)| pod)
+        self.annotation(POD)
+    }
+
+    /// What records and reviews call the task.
+    pub fn identity(&self) -> Identity {
+        let name = self.annotation(CONTAINER_NAME).or(self.annotation(NERDCTL_NAME));
+        Identity {
+            namespace: self.annotation(POD_NAMESPACE).unwrap_or(&self.namespace).into(),
+            pod: self.annotation(POD_NAME).map(String::from),
+            container: name.unwrap_or(&self.id).into(),
+            task: self.id.clone(),
+        }
+    }
+
+    /// Replaces the spec that libcontainer reads by what `change` makes of it.
+    pub fn rewrite_spec(&self, change: impl FnOnce(&mut Value)) -> Result<()> {
+        let (file, staged) = (self.path.join(SPEC), Self::own_folder(&self.path).join(SPEC));
+        let original: Value = serde_json::from_slice(&fs::read(&file)?)?;
+        let mut spec = original.clone();
+        change(&mut spec);
+        if spec != original {
+            let written = fs::write(&staged, serde_json::to_vec(&spec)?);
+            written.and_then(|()| fs::rename(staged, file)).context("cannot rewrite the spec")?;
+        }
+        Ok(())
+    }
+
+    /// The file or folder of the node that `mount` binds, if it binds one.
+    pub fn bound_by(&self, mount: &oci_spec::runtime::Mount) -> Option<PathBuf> {
+        let is_bind = |word: &String| word == "bind" || word == "rbind";
+        let binds = mount.typ().iter().chain(mount.options().iter().flatten()).any(is_bind);
+        mount.source().as_ref().filter(|_| binds).map(|source| self.path.join(source))
     }
 
     /// Whether the task gets a new namespace of `kind`, and neither joins one nor keeps the node's.
@@ -112,11 +153,7 @@ impl Bundle {
 
     pub fn volumes(&self) -> Result<Vec<Volume>> {
         let volume = |mount: &oci_spec::runtime::Mount| {
-            let is_bind = |word: &String| word == "bind" || word == "rbind";
-            let binds = mount.typ().iter().chain(mount.options().iter().flatten()).any(is_bind);
-            let source =
-                mount.source().as_ref().filter(|_| binds).map(|source| self.path.join(source));
-            Ok(Volume::new(mount.destination(), source.as_deref())?)
+            Ok(Volume::new(mount.destination(), self.bound_by(mount).as_deref())?)
         };
         self.spec.mounts().iter().flatten().map(volume).collect()
     }
@@ -130,8 +167,7 @@ impl Bundle {
         self.cgroup.check_vacant()?;
         let own = Self::own_folder(&self.path);
         fs::create_dir(&own).with_context(|| format!("cannot make {}", own.display()))?;
-        crate::adapt::spec(&self.path.join(SPEC), &own.join(SPEC), &self.cgroup)
-            .context("cannot rewrite the spec")?;
+        self.rewrite_spec(|spec| crate::adapt::spec(spec, &self.cgroup))?;
         for mount in rootfs {
             let target = self.path.join(ROOTFS);
             if !mount.target.is_empty() {

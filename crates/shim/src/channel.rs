@@ -17,7 +17,7 @@ use rustix::process::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(8), ScmCredentials(1));
+const SPACE: usize = rustix::cmsg_space!(ScmRights(12), ScmCredentials(1));
 
 pub struct Channel(UnixStream);
 

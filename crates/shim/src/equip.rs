@@ -7,22 +7,16 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::Process;
 use wasmlsm_confine::files::Confinement;
+use wasmlsm_guest::Provisions;
 use wasmlsm_policy::{NetAccess, Plan};
 
 use crate::bundle::Bundle;
 use crate::daemon::Containerd;
 use crate::helper::Workpiece;
-use crate::inside::{Invocation, Payload, Provisions, Setup};
+use crate::inside::{self, Payload, Setup};
 use crate::process::Newborn;
-use crate::{code, names, node_log};
-
-/// Where Debian, Fedora, SUSE and Alpine keep the node's TLS roots.
-const NODE_ROOTS: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
+use crate::recording::Recording;
+use crate::{code, names};
 
 /// What confines a task, kept for the processes that join it.
 pub struct Restraints {
@@ -32,6 +26,7 @@ pub struct Restraints {
     /// What is in its `ca-file`.
     pub own_roots: String,
     pub store: code::Store,
+    pub recording: Recording,
 }
 
 /// One process of a task, and what the helper found out about it.
@@ -56,13 +51,11 @@ impl Restraints {
             Workpiece::Native(program) => Payload::Native(program),
             Workpiece::Wasm(file) => {
                 let source = code::Source { containerd, container: &bundle.id, store: &self.store };
-                extras.push(
-                    source.code(
-                        Invocation::of(process)?.file(),
-                        file.map(|file| file.into_inner()),
-                    )?,
-                );
-                extras.push(node_log::open(&bundle.id)?);
+                extras.push(source.code(
+                    inside::invocation(process)?.file(),
+                    file.map(|file| file.into_inner()),
+                )?);
+                extras.extend(self.recording.outlet()?);
                 let network = NetAccess::of(plan.policy());
                 let provisions = self.provisions(newborn, &network)?;
                 if network.has_lookups() {
@@ -85,19 +78,9 @@ impl Restraints {
     }
 
     fn provisions(&self, newborn: &Newborn, network: &NetAccess) -> Result<Provisions> {
-        let mut roots = String::new();
-        if network
-            .ever_allows(wasmlsm_policy::rule::Action::Connect, wasmlsm_policy::rule::Protocol::Tcp)
-        {
-            let of_node =
-                NODE_ROOTS.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
-            roots = format!("{}\n{}", self.own_roots, String::from_utf8_lossy(&of_node));
-        }
         let namespace =
             |owner: &str| fs::metadata(format!("/proc/{owner}/ns/net")).map(|own| own.ino());
-        Ok(Provisions {
-            roots,
-            on_node_network: namespace("self")? == namespace(&newborn.pid.to_string())?,
-        })
+        let on_node_network = namespace("self")? == namespace(&newborn.pid.to_string())?;
+        Ok(Provisions::new(network, &self.own_roots, on_node_network))
     }
 }

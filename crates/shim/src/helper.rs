@@ -1,7 +1,9 @@
 //! The privileged work in a container's mount namespace, and registration with the BPF LSM.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use containerd_shimkit::zygote::WireFd;
@@ -10,22 +12,37 @@ use rustix::process::{Pid, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::bpf::{self, Keep, Registration};
 use wasmlsm_confine::cgroup2::Hierarchy;
-use wasmlsm_confine::files::{self, Confinement, Entrypoint, Layout, Program, Tree};
+use wasmlsm_confine::files::{self, Confinement, Entrypoint, Layout, MountLimits, Program, Tree};
 use wasmlsm_confine::landlock;
+use wasmlsm_confine::mount_table::Location;
 use wasmlsm_engine::Roots;
-use wasmlsm_policy::{Plan, Policy, Rights, Support, Workload, printable};
+use wasmlsm_guest::Invocation;
+use wasmlsm_policy::node::Config;
+use wasmlsm_policy::{Plan, Policy, Support, Workload, printable};
 
 use crate::bundle::{Bundle, as_json};
 use crate::cgroups::Cgroup;
 use crate::daemon::Containerd;
 use crate::equip::Restraints;
-use crate::inside::Invocation;
+use crate::inside;
 use crate::process::Newborn;
 use crate::worker::Job;
 
 const LARGEST_CA_FILE: u64 = 4 << 20;
 /// What `--init` puts before the command, with `--` after it, under Docker and under nerdctl.
 const INITS: [&str; 2] = ["/sbin/docker-init", "/sbin/tini"];
+
+/// The spec's volumes, and those folders of the node that no rule may lay open.
+pub fn layout(bundle: &Bundle, config: &Config) -> Result<Layout> {
+    let own = [&config.cache, &config.logs.dir, &config.reviews.dir];
+    // So that no task can be the one to make it. On a read-only disk, none can.
+    let exists =
+        own.map(|folder| DirBuilder::new().recursive(true).mode(0o700).create(folder).is_ok());
+    let mut found = Location::of_each(own.map(PathBuf::as_path))?.into_iter().zip(exists);
+    let mut next = || found.next().filter(|(_, exists)| *exists).map(|(own, _)| own).transpose();
+    let (volumes, cwd) = (bundle.volumes()?, bundle.process()?.cwd().clone());
+    Ok(Layout { volumes, cwd, init_pid: 0, cache: next()?, logs: next()?, reviews: next()? })
+}
 
 /// What a process is to run.
 #[derive(Serialize, Deserialize)]
@@ -74,7 +91,7 @@ impl Survey {
             support.landlock = Ok(Support::WITHOUT_LANDLOCK);
         }
         let tree = Tree::enter(self.target.as_fd(), File::open("/proc")?.into(), self.layout)?;
-        let invocation = Invocation::of(&self.process)?;
+        let invocation = inside::invocation(&self.process)?;
         refuse_init_before_wasm(&tree, &invocation)?;
         let (workload, workpiece) =
             match tree.entrypoint(invocation.file(), invocation.search_path())? {
@@ -155,7 +172,7 @@ pub struct Register {
     init: i32,
     cgroup: Cgroup,
     plan: Plan,
-    mount_limits: Vec<(u64, Rights)>,
+    mount_limits: Vec<(u64, MountLimits)>,
     scope: String,
 }
 

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxNamespaceType, Process};
 use wasmlsm_confine::files::Layout;
 use wasmlsm_confine::{capabilities, landlock, seccomp};
+use wasmlsm_guest::{Guest, signals};
 use wasmlsm_policy::Policy;
 use wasmlsm_policy::node::Config;
 
@@ -21,9 +22,10 @@ use crate::container::{Build, Ends};
 use crate::daemon::Containerd;
 use crate::equip::{Recruit, Restraints};
 use crate::helper::{Confine, Confined, Register, Survey, Workpiece};
-use crate::inside::{self, Guest, Invocation, Payload, Ready, Setup, Workload};
+use crate::inside::{self, Payload, Ready, Setup, Workload};
 use crate::join::Join;
 use crate::process::Newborn;
+use crate::recording::Recording;
 use crate::worker::Job;
 
 /// Create, in the shim. When it returns, init is confined and waits for Start.
@@ -33,8 +35,8 @@ pub fn create(
     (config, policy): (Config, Policy),
     (channel, ends): (Channel, Ends),
 ) -> Result<(Newborn, Restraints)> {
-    let (process, volumes) = (bundle.process()?, bundle.volumes()?);
-    let store = code::Store::open(&config)?;
+    let (process, store) = (bundle.process()?, code::Store::open(&config)?);
+    let mut layout = crate::helper::layout(bundle, &config)?;
 
     // 1. libcontainer builds the container, and its init calls `confine_self`.
     let build = || Build(bundle.clone(), ends).run();
@@ -46,9 +48,7 @@ pub fn create(
 
         // 2. A helper in init's mount namespace finds the entrypoint, plans the policy for it and
         //    this kernel, resolves the rules, makes our mounts and builds the Landlock rulesets.
-        let cache = Some(store.location()?);
-        let layout =
-            Layout { volumes, cwd: process.cwd().clone(), init_pid: init.inner_pid, cache };
+        layout.init_pid = init.inner_pid;
         let survey = Survey::new(init, layout, policy, process, config.landlock_is_optional)?;
         let Confined { plan, workpiece, confinement, rulesets, own_roots } =
             Confine(survey).run()?;
@@ -56,12 +56,14 @@ pub fn create(
             log::warn!("task {}: {warning}", bundle.id);
         }
         let rulesets = rulesets.into_iter().map(|ruleset| ruleset.into_inner()).collect();
+        let recording = Recording::start(bundle, init.pid, &config.logs, &plan, &confinement)?;
         let restraints = Restraints {
             plan: plan.clone(),
             confinement: confinement.clone(),
             rulesets,
             own_roots,
             store,
+            recording,
         };
 
         // 3. The code is found or compiled, and goes to init with the rest.
@@ -82,27 +84,27 @@ pub fn create(
 /// 4. In the new process, which has the spec's user, capabilities and seccomp profile.
 pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
     inside::privileges::empty_omitted_sets(process)?;
-    inside::signals::exit_on_any()?;
-    let mut invocation = Invocation::of(process)?;
-    let home = inside::home_of(process);
+    signals::exit_on_any()?;
+    let mut invocation = inside::invocation(process)?;
     inside::report_in(channel, inside::terminal::open_if_asked(process)?)?;
 
     let mut received = channel.receive::<Setup>()?.context("the shim has called it off")?;
     let Setup { plan, confinement, rulesets, payload } = received.message;
-    let rulesets: Vec<_> = received.descriptors.by_ref().take(rulesets).collect();
+    let mut rulesets: Vec<_> = received.descriptors.by_ref().take(rulesets).collect();
+    let taint_ruleset = rulesets.pop_if(|_| confinement.has_taint_ruleset);
     capabilities::limit(&plan)?;
     let workload = match payload {
         Payload::Native(program) => {
-            invocation.default_to("HOME", &home);
+            invocation.default_to("HOME", &inside::home_of(process));
             Workload::Native(program)
         }
-        Payload::Wasm(provisions) => Workload::Wasm(Guest::map(
-            &plan,
-            &confinement,
-            provisions,
-            received.descriptors,
-            &invocation,
-        )?),
+        Payload::Wasm(provisions) => {
+            let lines = inside::lines(received.descriptors, taint_ruleset)?;
+            // SAFETY: the shim has sent a read-only mount of one entry of the node's cache, and
+            // has refused any rule that reaches that.
+            let guest = unsafe { Guest::map(&plan, &confinement, provisions, lines, &invocation) }?;
+            Workload::Wasm(Box::new(guest))
+        }
     };
     // The old working directory may lie beneath one of our mounts now.
     inside::enter(process.cwd())?;
@@ -135,12 +137,8 @@ pub fn exec(
     let (bundle, process, init) = (join.bundle.clone(), join.process.clone(), join.init.0);
     let (tenant, ()) = Newborn::during(channel, (move || join.run(), || ()), |tenant| {
         crate::cgroups::follow(init, tenant.pid)?;
-        let layout = Layout {
-            volumes: Vec::new(),
-            cwd: process.cwd().clone(),
-            init_pid: tenant.inner_pid,
-            cache: None,
-        };
+        let layout =
+            Layout { cwd: process.cwd().clone(), init_pid: tenant.inner_pid, ..Layout::default() };
         let policy = restraints.plan.policy().clone();
         let (plan, workpiece) =
             Survey::new(tenant, layout, policy, &process, !restraints.plan.has_landlock())?
@@ -152,6 +150,7 @@ pub fn exec(
         );
         if let Workpiece::Native(program) = &workpiece {
             program.check_allowed(&restraints.confinement.access)?;
+            restraints.recording.check_native(plan.policy())?;
         }
         let confinement = restraints.confinement.for_exec();
         restraints.equip(

@@ -21,9 +21,10 @@ mod join;
 mod lifecycle;
 mod loopback;
 mod names;
-mod node_log;
 mod process;
 mod reaper;
+mod recording;
+mod review;
 mod service;
 mod stdio;
 mod task;
@@ -36,6 +37,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use containerd_shim::protos::protobuf::Message;
 use containerd_shim::protos::types::introspection::{RuntimeInfo, RuntimeVersion};
+use wasmlsm_guest::compiler;
 
 const RUNTIME: &str = "io.containerd.wasmlsm.v1";
 const NAME: &str = env!("CARGO_PKG_NAME");
@@ -65,8 +67,8 @@ fn run() -> Result<()> {
         let info =
             RuntimeInfo { name: RUNTIME.into(), version: version.into(), ..Default::default() };
         std::io::stdout().write_all(&info.write_to_bytes()?)?;
-    } else if flags.action == code::compile::ACTION {
-        code::compile::main()?;
+    } else if flags.action == compiler::ACTION {
+        compiler::main()?;
     } else if flags.namespace.is_empty() {
         bail!("{usage}");
     } else {

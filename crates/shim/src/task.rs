@@ -26,7 +26,7 @@ use crate::service::Refusal;
 use crate::stdio::Addresses;
 use crate::teardown::Teardown;
 use crate::worker::Job;
-use crate::{admission, lifecycle};
+use crate::{admission, lifecycle, review};
 
 /// How long a new process has for each answer. An image can make init block, and a task's processes
 /// can stop one that joins them.
@@ -39,6 +39,8 @@ pub struct Task {
     pub init: Arc<Process>,
     execs: Mutex<HashMap<String, (Arc<Process>, ProcessSpec)>>,
     restraints: Restraints,
+    /// Until init has ended.
+    held: Mutex<Option<review::Held>>,
     paused: AtomicBool,
     containerd: Containerd,
     events: Events,
@@ -61,10 +63,11 @@ impl Task {
         let exits = Exits::from_now()?;
         let created = bundle.claim(&rootfs).and_then(|()| {
             let lines = connect(containerd, &bundle, &init, bundle.process()?)?;
-            let (newborn, restraints) = lifecycle::create(containerd, &bundle, admitted, lines)?;
-            Ok((init.adopt(newborn)?, restraints))
+            let (reviewed, held) = review::hold(&bundle, &admitted.0.reviews, &admitted.1)?;
+            let (newborn, restraints) = lifecycle::create(containerd, &reviewed, admitted, lines)?;
+            Ok((init.adopt(newborn)?, restraints, held))
         });
-        let (pid, restraints) = created.inspect_err(|_| {
+        let (pid, restraints, held) = created.inspect_err(|_| {
             if let Err(error) = tear_down(&bundle) {
                 log::error!("task {}: {error:#}", bundle.id);
             }
@@ -83,7 +86,16 @@ impl Task {
         });
         let (containerd, events) = (containerd.clone(), events.clone());
         let (execs, paused) = Default::default();
-        let task = Arc::new(Self { bundle, init, execs, restraints, paused, containerd, events });
+        let task = Arc::new(Self {
+            bundle,
+            init,
+            execs,
+            restraints,
+            held: Mutex::new(held),
+            paused,
+            containerd,
+            events,
+        });
         let (watched, oom) = (task.clone(), OomWatch::of(pid));
         std::thread::spawn(move || watched.watch_init(pid, exits, oom));
         Ok(task)
@@ -106,6 +118,9 @@ impl Task {
         if !self.bundle.has_own(LinuxNamespaceType::Pid) {
             let _ = self.bundle.cgroup.signal_all(Signal::KILL);
         }
+        // Whoever hears of the exit may read the log and the review at once.
+        self.restraints.recording.finish();
+        lock(&self.held).take();
         self.exited(&self.id(), &self.init, status);
     }
 

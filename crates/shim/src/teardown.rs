@@ -28,6 +28,8 @@ impl Job for Teardown {
         bundle.cgroup.kill_and_remove()?;
         // Only now: while its cgroup lives, a task keeps its rules.
         wasmlsm_confine::bpf::collect()?;
+        crate::recording::remove_socket(bundle);
+        crate::review::release(bundle)?;
         let was_built = bundle.pid_file().exists();
         fs::remove_dir_all(&own).with_context(|| format!("cannot remove {}", own.display()))?;
 

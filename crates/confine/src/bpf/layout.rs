@@ -7,7 +7,7 @@ use wasmlsm_policy::rule::{
     Action, Address, DevKind, DevRule, IpcKind, IpcRule, NetRule, Protocol,
 };
 use wasmlsm_policy::{NetAccess, Policy};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::{Error, Result};
 
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 macro_rules! structs {
     ($($name:ident = $c:literal { $($field:ident: $type:ty,)* })*) => {
         $(
-            #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
+            #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
             #[repr(C)]
             pub(super) struct $name { $(pub $field: $type,)* }
         )*
@@ -34,6 +34,10 @@ structs! {
     DevEntry = "dev_rule" { r#type: u32, number: u32, mask: u32, rights: u32, }
     FilePolicy = "file_policy" { count: u32, rules: [DevEntry; 64], }
     MountKey = "mount_key" { cgroup: u64, mount: u64, }
+    MountEntry = "mount_limits" { refused: u32, refused_once_tainted: u32, tainting: u32, }
+    WatchEntry = "watch" { everything: u64, dropped: u64, }
+    RepeatKey = "repeat_key" { cgroup: u64, sight: u64, }
+    SightHead = "sight" { key: u64, kind: u32, error: u32, detail: u32, more: u32, }
     IpcEntry = "ipc_rule" { peer: u64, signals: u64, flags: u64, }
     IpcPolicy = "ipc_policy" { count: u32, node: u32, closed: u64, rules: [IpcEntry; 64], }
 }
@@ -44,7 +48,9 @@ const NET_BIND: u32 = 1 << 2;
 const NET_PROTOCOLS: [(Protocol, u32); 2] = [(Protocol::Tcp, 1 << 3), (Protocol::Udp, 1 << 4)];
 const NET_V4: u32 = 1 << 5;
 const NET_V6: u32 = 1 << 6;
-const IPC_KINDS: [(IpcKind, u32); 5] = [
+const NET_STARTUP: u32 = 1 << 7;
+const NET_TAINT: u32 = 1 << 8;
+pub(super) const IPC_KINDS: [(IpcKind, u32); 5] = [
     (IpcKind::Unix, 1 << 1),
     (IpcKind::Signal, 1 << 2),
     (IpcKind::SysV, 1 << 3),
@@ -78,12 +84,13 @@ fn bits<T: Copy>(table: &[(T, u32)], holds: impl Fn(T) -> bool) -> u32 {
     table.iter().filter(|(value, _)| holds(*value)).map(|(_, bit)| bit).sum()
 }
 
-pub(super) fn net_policy(network: &NetAccess) -> Result<NetPolicy> {
+pub(super) fn net_policy(rules: &Policy) -> Result<NetPolicy> {
     let octets = |ip| match ip {
         IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(ip) => ip.octets(),
     };
-    let entry = |(rule, deny): (&NetRule, u32)| {
+    let network = NetAccess::of(rules);
+    let entry = |(rule, role): (&NetRule, u32)| {
         let (address, mask, families) = match &rule.address {
             // Of a rule for a name, the kernel holds the port.
             Address::Any | Address::Name(_) => ([0; 16], [0; 16], NET_V4 | NET_V6),
@@ -95,15 +102,19 @@ pub(super) fn net_policy(network: &NetAccess) -> Result<NetPolicy> {
         let action = if rule.action == Action::Connect { NET_CONNECT } else { NET_BIND };
         let protocols = bits(&NET_PROTOCOLS, |protocol| rule.is_about(rule.action, protocol));
         let (low, high) = rule.ports.clone().into_inner();
-        NetEntry { address, mask, low, high, flags: deny | action | protocols | families }
+        NetEntry { address, mask, low, high, flags: role | action | protocols | families }
     };
     let mut policy = NetPolicy::new_zeroed();
     policy.connects =
         bits(&NET_PROTOCOLS, |protocol| network.ever_allows(Action::Connect, protocol));
-    let denies_name =
-        |(rule, deny): &(&NetRule, u32)| *deny != 0 && matches!(rule.address, Address::Name(_));
-    let entries =
-        flagged(&network.allow, &network.deny).filter(|rule| !denies_name(rule)).map(entry);
+    // For a name, the port alone would take in too much.
+    let is_for_gate = |(rule, role): &(&NetRule, u32)| {
+        *role & (DENY | NET_TAINT) != 0 && matches!(rule.address, Address::Name(_))
+    };
+    let startup = rules.startup.net.iter().map(|rule| (rule, NET_STARTUP));
+    let taint = rules.taint.net.iter().map(|rule| (rule, NET_TAINT));
+    let entries = startup.chain(taint).chain(flagged(&rules.allow.net, &rules.deny.net));
+    let entries = entries.filter(|rule| !is_for_gate(rule)).map(entry);
     policy.count = fill(&mut policy.rules, entries, "network rules")?;
     Ok(policy)
 }

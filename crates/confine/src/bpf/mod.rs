@@ -6,21 +6,26 @@
 mod layout;
 mod pins;
 mod programs;
+mod sight;
 mod support;
+pub mod watch;
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
-use libbpf_rs::{MapCore, MapFlags};
 pub use pins::{Version, collect, status, unload};
 use programs::Family;
 pub use programs::version;
 pub use support::{Keep, probe};
-use wasmlsm_policy::{NetAccess, Plan, Rights};
+use wasmlsm_policy::{NetAccess, Plan};
 use zerocopy::IntoBytes;
 
-use crate::error::Doing;
-use crate::{Error, Result};
+use crate::Result;
+use crate::error::{Doing, checked};
+use crate::files::MountLimits;
 
+/// The `fcntl` by which a task taints itself.
+pub(crate) const TAINT_COMMAND: libc::c_int = 0x7761_736d;
 /// The mounts that one task may have limits on, so that none can use up the node's share.
 const MAX_MOUNTS_PER_TASK: usize = 1024;
 
@@ -32,7 +37,7 @@ pub struct Registration<'a> {
     /// Its rules.
     pub plan: &'a Plan,
     /// [`Confinement::mount_limits`](crate::files::Confinement).
-    pub mount_limits: &'a [(u64, Rights)],
+    pub mount_limits: &'a [(u64, MountLimits)],
     /// The pod or containerd namespace within which policy names mean something.
     pub scope: &'a str,
 }
@@ -49,31 +54,15 @@ pub fn register(task: Registration<'_>) -> Result<()> {
     }
 
     let pins = pins::lock()?;
-    let insert = |family, map: &str, key: &[u8], value: &[u8]| {
-        pins.ensure(family)?;
-        let handle = pins.map(map)?;
-        let is_full = |error: &libbpf_rs::Error| error.to_string().contains("(os error 7)");
-        let mut result = handle.update(key, value, MapFlags::NO_EXIST);
-        if result.as_ref().is_err_and(is_full) {
-            pins.collect()?;
-            result = handle.update(key, value, MapFlags::NO_EXIST);
-        }
-        match result {
-            Err(error) if is_full(&error) => Err(Error::refused(
-                format!("the BPF LSM's map `{map}`"),
-                format!("it is full, with {} entries", handle.max_entries()),
-                "stop some tasks on this node",
-            )),
-            result => {
-                result.map_err(std::io::Error::other).doing(&format!("add the task to `{map}`"))
-            }
-        }
-    };
+    let insert = |family, map, key: &[u8], value: &[u8]| pins.insert(family, map, key, value);
 
     // First, since `collect` starts from this map.
     insert(Family::Guard, pins::TASKS, key, &[1])?;
-    if !network.is_open() {
-        insert(Family::Net, "net_policies", key, layout::net_policy(&network)?.as_bytes())?;
+    if task.plan.bpf_taints() {
+        insert(Family::File, "taints", key, 0_u32.as_bytes())?;
+    }
+    if !network.is_open() || task.plan.bpf_taints() {
+        insert(Family::Net, "net_policies", key, layout::net_policy(policy)?.as_bytes())?;
     }
     if !policy.deny.dev.is_empty() || !task.mount_limits.is_empty() {
         insert(
@@ -84,7 +73,12 @@ pub fn register(task: Registration<'_>) -> Result<()> {
         )?;
         for (mount, limits) in task.mount_limits {
             let key = layout::MountKey { cgroup: task.cgroup, mount: *mount };
-            insert(Family::File, "mount_limits", key.as_bytes(), limits.bits().as_bytes())?;
+            let entry = layout::MountEntry {
+                refused: limits.refused.bits(),
+                refused_once_tainted: limits.refused_once_tainted.bits(),
+                tainting: limits.tainting.bits(),
+            };
+            insert(Family::File, "mount_limits", key.as_bytes(), entry.as_bytes())?;
         }
     }
     if policy.name.is_some() || policy.has_ipc_rules() {
@@ -101,8 +95,20 @@ pub fn register(task: Registration<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Loads and pins every program, so that no task has to wait for that.
+/// Has the programs taint the calling task. `any` is some open descriptor of its.
+pub fn taint_self(any: BorrowedFd<'_>) -> Result<()> {
+    // SAFETY: no kernel knows this command, so it reads no argument and changes no descriptor.
+    let result = unsafe { libc::fcntl(any.as_raw_fd(), TAINT_COMMAND) };
+    match checked(result.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EXDEV) => Ok(()),
+        other => other
+            .and(Err(std::io::ErrorKind::Unsupported.into()))
+            .doing("taint the task in the BPF LSM"),
+    }
+}
+
+/// Loads and pins every program of the LSM, so that no task has to wait for that.
 pub fn load() -> Result<()> {
     let pins = pins::lock()?;
-    Family::ALL.into_iter().try_for_each(|family| pins.ensure(family))
+    Family::LSM.into_iter().try_for_each(|family| pins.ensure(family))
 }

@@ -27,6 +27,10 @@ const SHARED: &str = "shared";
 const MAPS: &str = "maps";
 
 pub(super) const TASKS: &str = "tasks";
+/// With `tasks`, the maps that every task with any entry is in.
+pub(super) const WATCHES: &str = "watches";
+/// Its keys are not cgroups, and cannot be listed.
+const DRAFTS: &str = "drafts";
 pub(super) const PEERS: &str = "peers";
 /// The one map that has the cgroup id in its values, not its keys.
 const OWNERS: &str = "owners";
@@ -42,6 +46,8 @@ pub struct Version {
     pub families: Vec<String>,
     /// How many tasks are registered.
     pub tasks: usize,
+    /// How many tasks are watched.
+    pub watched: usize,
     /// How many entries each map has, the shared ones included.
     pub entries: BTreeMap<String, usize>,
 }
@@ -84,6 +90,10 @@ pub fn unload() -> Result<()> {
     }
 }
 
+pub(super) fn own_map(name: &str) -> Result<MapHandle> {
+    open_map(&map_path(name))
+}
+
 fn map_path(name: &str) -> PathBuf {
     match name {
         PEERS | OWNERS => [ROOT, SHARED, name].iter().collect(),
@@ -106,15 +116,19 @@ fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The maps that `version` uses, `tasks` last.
+fn is_roll(name: &str) -> bool {
+    name == TASKS || name == WATCHES
+}
+
+/// The maps that `version` uses, those that list its tasks last.
 fn maps_of(version: &str) -> Result<Vec<(String, MapHandle)>> {
     let mut maps = Vec::new();
     for folder in [Path::new(ROOT).join(SHARED), [ROOT, version, MAPS].iter().collect()] {
-        for name in names_in(&folder)? {
+        for name in names_in(&folder)?.into_iter().filter(|name| name != DRAFTS) {
             maps.push((name.clone(), open_map(&folder.join(name))?));
         }
     }
-    maps.sort_by_key(|(name, _)| name == TASKS);
+    maps.sort_by_key(|(name, _)| is_roll(name));
     Ok(maps)
 }
 
@@ -127,8 +141,24 @@ fn cgroup_in(bytes: &[u8]) -> Option<u64> {
 }
 
 impl Pins {
-    pub fn map(&self, name: &str) -> Result<MapHandle> {
-        open_map(&map_path(name))
+    /// Adds an entry for a task to `map` of `family`, which is attached first if need be.
+    pub fn insert(&self, family: Family, map: &str, key: &[u8], value: &[u8]) -> Result<()> {
+        self.ensure(family)?;
+        let handle = own_map(map)?;
+        let is_full = |error: &libbpf_rs::Error| error.to_string().contains("(os error 7)");
+        let mut result = handle.update(key, value, MapFlags::NO_EXIST);
+        if result.as_ref().is_err_and(is_full) {
+            self.collect()?;
+            result = handle.update(key, value, MapFlags::NO_EXIST);
+        }
+        match result {
+            Err(error) if is_full(&error) => Err(Error::refused(
+                format!("the BPF LSM's map `{map}`"),
+                format!("it is full, with {} entries", handle.max_entries()),
+                "stop some tasks on this node",
+            )),
+            result => result.map_err(io::Error::other).doing(&format!("add the task to `{map}`")),
+        }
     }
 
     /// Attaches `family`, unless it is attached.
@@ -142,7 +172,7 @@ impl Pins {
             // Else each upgrade would add its hooks to those of all before it.
             self.remove_idle(|other| !other.current)?;
         }
-        let action = format!("load the BPF LSM's `{}` programs", family.name());
+        let action = format!("load the `{}` BPF programs", family.name());
         let staged = own.join("loading");
         if staged.exists() {
             fs::remove_dir_all(&staged).doing(&action)?;
@@ -171,7 +201,7 @@ impl Pins {
         for version in version_names()? {
             let maps = maps_of(&version)?;
             let tasks =
-                maps.iter().filter(|(name, _)| name == TASKS).flat_map(|(_, map)| map.keys());
+                maps.iter().filter(|(name, _)| is_roll(name)).flat_map(|(_, map)| map.keys());
             let dead: HashSet<_> =
                 tasks.filter_map(|key| cgroup_in(&key)).filter(|id| is_gone(*id)).collect();
             for (name, map) in maps.iter().filter(|_| !dead.is_empty()) {
@@ -201,8 +231,16 @@ impl Pins {
             let entries: BTreeMap<_, _> = entries.collect();
             let mut families = names_in(&Path::new(ROOT).join(&name))?;
             families.retain(|family| family != MAPS && family != "loading");
-            let tasks = entries.get(TASKS).copied().unwrap_or(0);
-            Ok(Version { current: name == version(), version: name, families, tasks, entries })
+            let [tasks, watched] =
+                [TASKS, WATCHES].map(|map| entries.get(map).copied().unwrap_or(0));
+            Ok(Version {
+                current: name == version(),
+                version: name,
+                families,
+                tasks,
+                watched,
+                entries,
+            })
         };
         version_names()?.map(describe).collect()
     }
@@ -211,10 +249,10 @@ impl Pins {
     fn remove_idle(&self, chosen: impl Fn(&Version) -> bool) -> Result<usize> {
         self.collect()?;
         let versions = self.versions()?;
-        for idle in versions.iter().filter(|own| own.tasks == 0 && chosen(own)) {
+        for idle in versions.iter().filter(|own| own.tasks + own.watched == 0 && chosen(own)) {
             let folder = Path::new(ROOT).join(&idle.version);
             fs::remove_dir_all(&folder).doing_to("remove", &folder)?;
         }
-        Ok(versions.iter().map(|own| own.tasks).sum())
+        Ok(versions.iter().map(|own| own.tasks.max(own.watched)).sum())
     }
 }

@@ -1,7 +1,7 @@
 //! The compiled programs, by hook family. A family costs the node nothing until a task needs it.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use libbpf_rs::btf::Btf;
@@ -9,8 +9,13 @@ use libbpf_rs::btf::types::Func;
 use libbpf_rs::{Link, ObjectBuilder};
 use sha2::{Digest, Sha256};
 
-/// A hook that not every kernel has, and without which its family is whole there.
-const OPTIONAL_HOOK: &str = "file_truncate";
+/// Hooks that not every kernel has, and without which their family is whole there.
+const OPTIONAL: [(&str, &str); 4] = [
+    ("lsm/file_truncate", "bpf_lsm_file_truncate"),
+    ("fexit/security_file_truncate", "security_file_truncate"),
+    ("fexit/do_filp_open", "do_filp_open"),
+    ("fexit/do_file_open", "do_file_open"),
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Family {
@@ -18,6 +23,10 @@ pub(super) enum Family {
     Net,
     File,
     Ipc,
+    WatchFile,
+    WatchNet,
+    WatchIpc,
+    WatchLandlock,
 }
 
 /// What the pins of this build are called: a hash of its programs.
@@ -31,7 +40,10 @@ pub fn version() -> &'static str {
 }
 
 impl Family {
-    pub const ALL: [Self; 4] = [Self::Guard, Self::Net, Self::File, Self::Ipc];
+    /// Those that enforce.
+    pub const LSM: [Self; 4] = [Self::Guard, Self::Net, Self::File, Self::Ipc];
+    /// One for each object.
+    pub const ALL: [Self; 5] = [Self::Guard, Self::Net, Self::File, Self::Ipc, Self::WatchFile];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,6 +51,10 @@ impl Family {
             Self::Net => "net",
             Self::File => "file",
             Self::Ipc => "ipc",
+            Self::WatchFile => "watch-file",
+            Self::WatchNet => "watch-net",
+            Self::WatchIpc => "watch-ipc",
+            Self::WatchLandlock => "watch-landlock",
         }
     }
 
@@ -48,6 +64,7 @@ impl Family {
             Self::Net => include_bytes!(concat!(env!("OUT_DIR"), "/net.o")),
             Self::File => include_bytes!(concat!(env!("OUT_DIR"), "/file.o")),
             Self::Ipc => include_bytes!(concat!(env!("OUT_DIR"), "/ipc.o")),
+            _ => include_bytes!(concat!(env!("OUT_DIR"), "/watch.o")),
         }
     }
 
@@ -70,25 +87,31 @@ impl Family {
                 map.set_pin_path(path)?;
             }
         }
+        let kernel = Btf::from_vmlinux()?;
+        let prefix = self.name().strip_prefix("watch-").unwrap_or_default();
         for mut program in object.progs_mut() {
-            let is_optional = Path::new(program.section()).ends_with(OPTIONAL_HOOK);
-            let exists = !is_optional || has_hook(OPTIONAL_HOOK)?;
-            program.set_autoload(exists && wanted(&program.name().to_string_lossy()));
+            let optional = OPTIONAL.iter().find(|(section, _)| program.section() == *section);
+            let exists =
+                optional.is_none_or(|(_, name)| kernel.type_by_name::<Func>(name).is_some());
+            let name = program.name().to_string_lossy();
+            let is_loaded = exists && name.starts_with(prefix) && wanted(&name);
+            program.set_autoload(is_loaded);
         }
         let object = object.load()?;
         let loaded = object.progs_mut().filter(|program| program.autoload());
-        loaded.map(|program| Ok((program.name().into(), program.attach_lsm()?))).collect()
+        loaded.map(|program| Ok((program.name().into(), program.attach()?))).collect()
     }
-}
-
-fn has_hook(hook: &str) -> libbpf_rs::Result<bool> {
-    Ok(Btf::from_vmlinux()?.type_by_name::<Func>(&format!("bpf_lsm_{hook}")).is_some())
 }
 
 /// libbpf's error with its causes, which its `Display` leaves out.
 pub(super) fn with_causes(error: libbpf_rs::Error) -> io::Error {
     let kind = match error.kind() {
         libbpf_rs::ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+        // The kernel has no such hook.
+        libbpf_rs::ErrorKind::NotFound | libbpf_rs::ErrorKind::Unsupported => {
+            io::ErrorKind::Unsupported
+        }
+        _ if error.to_string().contains("(os error 3)") => io::ErrorKind::Unsupported,
         _ => io::ErrorKind::Other,
     };
     io::Error::new(kind, format!("{error:#}"))

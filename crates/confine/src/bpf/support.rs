@@ -17,7 +17,7 @@ const CANARY_COMMAND: u32 = 0x7761_736d;
 const CANARY_PROGRAM: &str = "on_bpf";
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 /// Emptied at boot, which is when the answer can change.
-const MEMO_FOLDER: &str = "/run/wasmlsm";
+pub(super) const MEMO_FOLDER: &str = "/run/wasmlsm";
 
 /// What a probe leaves on the node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +32,24 @@ pub enum Keep {
 /// Succeeds if the BPF LSM denies what it is told to. The error says what is missing and how to
 /// get it.
 pub fn probe(keep: Keep) -> Result<(), String> {
+    check_node()?;
+    if canary_is_denied() {
+        return Ok(());
+    }
+    match keep {
+        Keep::Nothing => {
+            let links = Family::Guard.attach(|name| name == CANARY_PROGRAM, |_| None);
+            let action = "load a BPF LSM program".into();
+            let _attached = links
+                .map_err(|error| unloadable(&Error::Os { action, error: with_causes(error) }))?;
+            canary_is_denied().then_some(()).ok_or_else(inactive)
+        }
+        Keep::Outcome => load_or_remember(),
+    }
+}
+
+/// What any of our programs need.
+pub(super) fn check_node() -> Result<(), String> {
     if !rustix::process::geteuid().is_root() {
         return Err("only root can test for it; run this as root".into());
     }
@@ -46,19 +64,7 @@ pub fn probe(keep: Keep) -> Result<(), String> {
     if !Path::new(BTF).exists() {
         return Err(format!("this kernel has no {BTF}; use one built with CONFIG_DEBUG_INFO_BTF"));
     }
-    if canary_is_denied() {
-        return Ok(());
-    }
-    match keep {
-        Keep::Nothing => {
-            let links = Family::Guard.attach(|name| name == CANARY_PROGRAM, |_| None);
-            let action = "load a BPF LSM program".into();
-            let _attached = links
-                .map_err(|error| unloadable(&Error::Os { action, error: with_causes(error) }))?;
-            canary_is_denied().then_some(()).ok_or_else(inactive)
-        }
-        Keep::Outcome => load_or_remember(),
-    }
+    Ok(())
 }
 
 fn load_or_remember() -> Result<(), String> {
@@ -87,7 +93,7 @@ fn canary_is_denied() -> bool {
     checked(result).is_err_and(|error| error.raw_os_error() == Some(libc::EXDEV))
 }
 
-fn is_forbidden(error: &Error) -> bool {
+pub(super) fn is_forbidden(error: &Error) -> bool {
     matches!(error, Error::Os { error, .. } if error.kind() == ErrorKind::PermissionDenied)
 }
 

@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::rule::{FileRule, RulePath};
-use wasmlsm_policy::{FileAccess, FileKind, Plan, Preopen, Rights, Workload};
+use wasmlsm_policy::{FileAccess, FileKind, Policy, Preopen, Rights, When, Workload};
 
 use super::glob;
 use super::tree::{Found, Placed, Tree, is_missing};
 use crate::error::show;
 use crate::{Error, Result};
+
+const MOST_WARNINGS: usize = 100;
 
 /// Rights on one file or folder.
 #[derive(Debug)]
@@ -21,6 +23,7 @@ pub(super) struct Grant {
     pub path: PathBuf,
     pub kind: FileKind,
     pub rights: Rights,
+    pub when: When,
 }
 
 /// The rules of one task, resolved.
@@ -30,6 +33,8 @@ pub(super) struct Grants {
     pub access: FileAccess,
     /// The paths at which exceptions start.
     pub exceptions: Vec<PathBuf>,
+    /// The folders that must not be renamed.
+    pub pinned: Vec<PathBuf>,
     /// The kernel's file systems, if rules from outside must not reach into them.
     pub sealed: Vec<PathBuf>,
     /// The links that rules went through, each with its target.
@@ -38,29 +43,43 @@ pub(super) struct Grants {
 }
 
 impl Grants {
-    pub fn resolve(tree: &Tree, plan: &Plan) -> Result<Self> {
+    /// `most` says what a rule may give at most, by its path as written and by where that leads.
+    pub fn resolve(
+        tree: &Tree,
+        policy: &Policy,
+        workload: Workload,
+        most: impl Fn(&Path, &Path) -> Rights,
+    ) -> Result<Self> {
         let mut grants = Self::default();
-        let sealed = if plan.workload() == Workload::Wasm { tree.kernel_mounts() } else { vec![] };
+        let sealed = sealed(tree, workload);
         for path in &sealed {
             grants.access.seal(path);
             grants.sealed.push(path.into());
         }
-        for rule in &plan.policy().allow.fs {
-            let item = format!("`fs-allow={rule}`");
+        for (when, rule) in policy.file_grants() {
+            let item = format!("`{}={rule}`", policy.file_key(when));
             for (written, found) in targets(tree, rule, &item, &sealed)? {
-                grants.allow(tree, &item, written, found, rule.rights());
+                let rights = rule.rights() & most(&written, &found.path);
+                grants.allow(tree, &item, written, found, (rights, when));
             }
         }
-        for rule in &plan.policy().deny.fs {
+        for rule in &policy.deny.fs {
             let item = format!("`fs-deny={rule}`");
             for (_, found) in targets(tree, rule, &item, &[])? {
-                grants.deny(tree, plan, &item, &found, rule.rights())?;
+                grants.deny(tree, policy, &item, &found, rule.rights())?;
             }
         }
         Ok(grants)
     }
 
-    fn allow(&mut self, tree: &Tree, item: &str, written: PathBuf, found: Found, rights: Rights) {
+    fn allow(
+        &mut self,
+        tree: &Tree,
+        item: &str,
+        written: PathBuf,
+        found: Found,
+        (rights, when): (Rights, When),
+    ) {
         let Found { path, kind, links, .. } = found;
         let volume = tree.volume_holding(&path);
         if let Some(volume) = volume.filter(|own| own.path != path && own.is_swapped()) {
@@ -79,19 +98,22 @@ impl Grants {
             ));
         }
         self.links.extend(links);
-        self.add(Grant { item: item.into(), written, path, kind, rights });
+        self.add(Grant { item: item.into(), written, path, kind, rights, when });
     }
 
     pub fn add(&mut self, mut grant: Grant) {
         grant.rights &= grant.kind.rights();
-        self.access.allow(&grant.path, grant.kind, grant.rights);
+        // What has no rule has a path for its item.
+        let rule =
+            grant.item.strip_prefix('`').and_then(|own| own.strip_suffix('`')).unwrap_or_default();
+        self.access.allow_when(&grant.path, grant.kind, grant.rights, grant.when, rule);
         self.list.push(grant);
     }
 
     fn deny(
         &mut self,
         tree: &Tree,
-        plan: &Plan,
+        policy: &Policy,
         item: &str,
         found: &Found,
         rights: Rights,
@@ -114,7 +136,7 @@ impl Grants {
         self.warn_if_movable(tree, item, &found.path);
         let ignores_mounts =
             matches!(found.kind, FileKind::Char | FileKind::Block | FileKind::Fifo);
-        if ignores_mounts && rights == Rights::CHANGE && !plan.policy().needs_file_hooks() {
+        if ignores_mounts && rights == Rights::CHANGE && !policy.needs_file_hooks() {
             let cause = "a read-only mount does not stop writes to a device or a FIFO";
             return Err(Error::refused(item, cause, "deny `*`, or `W`, which needs the BPF LSM"));
         }
@@ -156,8 +178,8 @@ impl Grants {
         self.exceptions.push(path.into());
     }
 
-    fn warn(&mut self, warning: String) {
-        if !self.warnings.contains(&warning) {
+    pub fn warn(&mut self, warning: String) {
+        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
     }
@@ -177,6 +199,11 @@ impl Grants {
         let volumes = volumes.map(|volume| Preopen::new(&volume.destination, &volume.path));
         [Preopen::new(Path::new("/"), Path::new("/"))].into_iter().chain(volumes).collect()
     }
+}
+
+/// The folders that rules from outside do not reach into.
+pub(super) fn sealed(tree: &Tree, workload: Workload) -> Vec<&Path> {
+    if workload == Workload::Wasm { tree.kernel_mounts() } else { Vec::new() }
 }
 
 /// What `rule` is about: each path as written, and where it leads.

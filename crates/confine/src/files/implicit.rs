@@ -4,12 +4,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::rule::{DevAccess, DevKind, DevRule, DevTarget, FileRule};
-use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Plan, Rights, Workload};
+use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Plan, Rights, When, Workload};
 
 use super::entrypoint::Program;
 use super::grants::{Grant, Grants};
 use super::tree::Tree;
 use crate::error::{Doing, show};
+use crate::mount_table::Location;
 use crate::{Error, Result};
 
 const DEV: &str = "/dev";
@@ -21,6 +22,8 @@ pub(super) fn add(
     grants: &mut Grants,
 ) -> Result<()> {
     hide_cache(tree, grants)?;
+    protect(tree, tree.layout.logs.as_ref(), Rights::CHANGE, "audit logs", grants);
+    protect(tree, tree.layout.reviews.as_ref(), Rights::all(), "held reviews", grants);
     allow_devices(tree, plan, grants)?;
     if let Some(program) = program {
         allow_program(tree, program, grants)?;
@@ -42,7 +45,14 @@ pub(super) fn add(
 
 /// For a folder, `kind` is that of the files in it, so that it gets no writable mount.
 fn grant(path: &Path, kind: FileKind, rights: Rights) -> Grant {
-    Grant { item: show(path), written: path.into(), path: path.into(), kind, rights }
+    Grant {
+        item: show(path),
+        written: path.into(),
+        path: path.into(),
+        kind,
+        rights,
+        when: When::Always,
+    }
 }
 
 /// Whoever can change the cache runs native code in every task of the node.
@@ -70,7 +80,44 @@ fn hide_cache(tree: &Tree, grants: &mut Grants) -> Result<()> {
     Ok(())
 }
 
-fn allow_devices(tree: &Tree, plan: &Plan, grants: &mut Grants) -> Result<()> {
+/// Takes `rights` from a folder of the node wherever a volume shows it. Each folder above it becomes
+/// a mount point, which cannot be renamed to make room for a forgery.
+fn protect(
+    tree: &Tree,
+    folder: Option<&Location>,
+    rights: Rights,
+    what: &str,
+    grants: &mut Grants,
+) {
+    for path in folder.iter().flat_map(|folder| tree.mounts.paths_into(folder)) {
+        let reaches = |grant: &&Grant| {
+            grant.rights.intersects(rights)
+                && (grant.path.starts_with(&path) || path.starts_with(&grant.path))
+        };
+        let Some(item) = grants.list.iter().find(reaches).map(|grant| grant.item.clone()) else {
+            continue;
+        };
+        grants.warn(format!(
+            "{item} does not give `{rights}` on the node's {what}, at {}",
+            show(&path)
+        ));
+        let is_movable = |own: &&Path| {
+            own.parent().is_some_and(|above| grants.access.write_root(above).is_some())
+        };
+        let in_volume = |own: &&Path| tree.volume_holding(own).is_some();
+        let movable: Vec<_> = path
+            .ancestors()
+            .skip(1)
+            .filter(in_volume)
+            .filter(is_movable)
+            .map(PathBuf::from)
+            .collect();
+        grants.pinned.extend(movable);
+        grants.except(&path, rights, &format!("the protection of the {what}"));
+    }
+}
+
+pub(super) fn allow_devices(tree: &Tree, plan: &Plan, grants: &mut Grants) -> Result<()> {
     let rules = &plan.policy().allow.dev;
     let nodes = devices(tree, !rules.is_empty())?;
     let always = [(DevTarget::Null, DevAccess::Both), (DevTarget::Random, DevAccess::Read)];

@@ -11,15 +11,21 @@ mod implicit;
 mod reach;
 mod tree;
 mod view;
+mod watched;
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
+use ceiling::Bound;
 pub use entrypoint::{Entrypoint, Program};
+use grants::{Grant, Grants};
 use serde::{Deserialize, Serialize};
 pub use tree::{Layout, Tree, Volume};
-use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights};
+pub use view::MountLimits;
+use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights, Watched, When};
+use watched::Listed;
 
-use crate::{Result, landlock};
+use crate::{Error, Result, landlock};
 
 /// What the file rules of a plan came to in one container.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,8 +36,12 @@ pub struct Confinement {
     pub preopens: Vec<Preopen>,
     /// What the user should know about rules that are enforced as written.
     pub warnings: Vec<String>,
-    /// The rights that the BPF LSM must refuse, by mount id.
-    pub mount_limits: Vec<(u64, Rights)>,
+    /// What the BPF LSM must do, by mount id.
+    pub mount_limits: Vec<(u64, MountLimits)>,
+    /// What audit records need.
+    pub watched: Watched,
+    /// Whether the last ruleset is not to be entered until the task is tainted.
+    pub has_taint_ruleset: bool,
     /// Whether a writable mount has files that may not be truncated, and Landlock cannot tell.
     pub guard_truncation: bool,
 }
@@ -49,7 +59,7 @@ impl Confinement {
 }
 
 /// Resolves the plan's rules, changes the container's mounts to match, and builds its Landlock
-/// rulesets: its own, and one for each ceiling.
+/// rulesets: one for each ceiling, its own, and perhaps one for when it is tainted.
 ///
 /// `program` is the entrypoint, if it is native.
 pub fn confine(
@@ -57,44 +67,124 @@ pub fn confine(
     plan: &Plan,
     program: Option<&Program>,
 ) -> Result<(Confinement, Vec<OwnedFd>)> {
-    let mut grants = grants::Grants::resolve(tree, plan)?;
+    let (policy, workload) = (plan.policy(), plan.workload());
+    let bounds =
+        Vec::from_iter(policy.ceilings.iter().map(|own| Bound::resolve(tree, own, workload)));
+    let mut grants = Grants::resolve(tree, policy.stated(), workload, |_, _| Rights::all())?;
     reach::check(tree, &grants)?;
-    let ceilings =
-        plan.policy().ceilings.iter().map(|own| Ok((own, ceiling::check(tree, own, &grants)?)));
-    let ceilings = ceilings.collect::<Result<Vec<_>>>()?;
+    bounds.iter().try_for_each(|bound| bound.check(&grants))?;
+    let mut trial = None;
+    if policy.trial.is_some() {
+        let most = |written: &Path, path: &Path| {
+            bounds.iter().fold(Rights::all(), |most, own| most & own.most(written, path))
+        };
+        let enforced = Grants {
+            warnings: grants.warnings.clone(),
+            ..Grants::resolve(tree, policy, workload, most)?
+        };
+        reach::check(tree, &enforced)?;
+        // A program that it does not let run is to be recorded, not refused.
+        let _ = implicit::add(tree, plan, program, &mut grants);
+        trial = Some(std::mem::replace(&mut grants, enforced).access);
+    }
     let preopens = grants.preopens(tree);
     let from_rules = grants.list.len();
     implicit::add(tree, plan, program, &mut grants)?;
+    let taint = Listed::resolve(tree, "taint.fs", &policy.stated().taint.fs)?;
 
-    let mount_limits = view::apply(tree, plan, &grants)?;
+    let watched = watched::of(tree, policy.stated(), &taint, trial, program)?;
+
+    let mount_limits = view::apply(tree, plan, &grants, &taint)?;
     let access = &grants.access;
-    let net_of_exceptions =
-        grants.list.iter().map(|grant| (&*grant.path, grant.rights - access.denied(&grant.path)));
     let mut rulesets = Vec::new();
-    if plan.has_landlock() {
-        rulesets.push(landlock::ruleset(plan, &NetAccess::of(plan.policy()), net_of_exceptions)?);
-        for (ceiling, granted) in &ceilings {
-            // Our mounts have covered some of its paths.
-            let granted = granted.iter().map(|(path, rights)| (&**path, *rights));
-            let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && path.exists());
-            let implicit = grants.list[from_rules..]
-                .iter()
-                .map(|grant| (&*grant.path, grant.rights - access.denied(&grant.path)));
-            rulesets.push(landlock::ruleset(
-                plan,
-                &NetAccess::of(&ceiling.policy),
-                shown.chain(implicit),
-            )?);
-        }
+    for Bound { ceiling, granted, .. } in bounds.iter().filter(|_| plan.has_landlock()) {
+        // Our mounts have covered some of its paths.
+        let granted = granted.iter().map(|(path, rights)| (&**path, *rights));
+        let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && path.exists());
+        let implicit = grants.list[from_rules..].iter().map(|own| net_of_exceptions(own, access));
+        rulesets.push(landlock::ruleset(
+            plan,
+            &NetAccess::of(&ceiling.policy),
+            shown.chain(implicit),
+        )?);
     }
+    rulesets.extend(own_rulesets(plan, &grants)?);
 
-    let exposed = |grant: &grants::Grant| {
+    let exposed = |grant: &Grant| {
         access.write_root(&grant.path).is_some()
             && !access.granted(&grant.path).contains(Rights::TRUNCATE)
     };
     // Where some file is append-only, the BPF LSM judges every truncation.
-    let is_judged = plan.landlock_truncates() || plan.policy().has_append_only();
+    let is_judged = plan.landlock_truncates() || policy.has_append_only();
     let guard_truncation = !is_judged && grants.list.iter().any(exposed);
-    let grants::Grants { access, warnings, .. } = grants;
-    Ok((Confinement { access, preopens, warnings, mount_limits, guard_truncation }, rulesets))
+    let Grants { access, warnings, .. } = grants;
+    let has_taint_ruleset = plan.landlock_taints();
+    Ok((
+        Confinement {
+            access,
+            preopens,
+            warnings,
+            mount_limits,
+            watched,
+            has_taint_ruleset,
+            guard_truncation,
+        },
+        rulesets,
+    ))
+}
+
+/// The same for a Wasm guest among this process's own files, with `preopens`, and with no mount.
+///
+/// So the plan must have no `fs-deny`, and a preopen under which no rule writes is made read-only.
+pub fn confine_in_place(
+    tree: &Tree,
+    plan: &Plan,
+    preopens: Vec<Preopen>,
+) -> Result<(Confinement, Vec<OwnedFd>)> {
+    let policy = plan.policy();
+    if let Some(rule) = policy.stated().deny.fs.first() {
+        let (cause, remedy) = ("it takes a mount, and none is made here", "allow less instead");
+        return Err(Error::refused(format!("`fs-deny={rule}`"), cause, remedy));
+    }
+    let resolve = |policy| {
+        let mut grants = Grants::resolve(tree, policy, plan.workload(), |_, _| Rights::all())?;
+        if preopens.iter().any(|own| {
+            Path::new("/dev/null").starts_with(own.path()) || own.path().starts_with("/dev")
+        }) {
+            implicit::allow_devices(tree, plan, &mut grants)?;
+        }
+        Ok::<_, Error>(grants)
+    };
+    let grants = resolve(policy)?;
+    let trial = policy.trial.as_deref().map(resolve).transpose()?.map(|own| own.access);
+    let taint = Listed::resolve(tree, "taint.fs", &policy.stated().taint.fs)?;
+    let rulesets = own_rulesets(plan, &grants)?;
+    let Grants { access, warnings, .. } = grants;
+    let guard =
+        |own: Preopen| if access.changes_within(own.path()) { own } else { own.read_only() };
+    let confinement = Confinement {
+        preopens: preopens.into_iter().map(guard).collect(),
+        access,
+        warnings,
+        mount_limits: Vec::new(),
+        watched: watched::of(tree, policy.stated(), &taint, trial, None)?,
+        has_taint_ruleset: plan.landlock_taints(),
+        guard_truncation: !plan.landlock_truncates(),
+    };
+    Ok((confinement, rulesets))
+}
+
+fn net_of_exceptions<'a>(grant: &'a Grant, access: &FileAccess) -> (&'a Path, Rights) {
+    (&grant.path, grant.rights - access.denied(&grant.path))
+}
+
+fn own_rulesets(plan: &Plan, grants: &Grants) -> Result<Vec<OwnedFd>> {
+    let ruleset = |network: NetAccess, is_tainted: bool| {
+        let holding = grants.list.iter().filter(|own| !is_tainted || own.when != When::Startup);
+        landlock::ruleset(plan, &network, holding.map(|own| net_of_exceptions(own, &grants.access)))
+    };
+    let at_start = plan.has_landlock().then(|| ruleset(NetAccess::of(plan.policy()), false));
+    let later =
+        plan.landlock_taints().then(|| ruleset(NetAccess::once_tainted(plan.policy()), true));
+    at_start.into_iter().chain(later).collect()
 }

@@ -15,7 +15,7 @@ use crate::mount_table::{Location, MountTable};
 use crate::{Error, Result};
 
 /// What the spec says about a container's files.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Layout {
     /// The spec's mounts, in its order.
     pub volumes: Vec<Volume>,
@@ -25,6 +25,10 @@ pub struct Layout {
     pub init_pid: i32,
     /// The code cache, which no rule may reach.
     pub cache: Option<Location>,
+    /// The audit logs, which no task may change.
+    pub logs: Option<Location>,
+    /// The changes that are held for review, which no task may see.
+    pub reviews: Option<Location>,
 }
 
 /// One of the spec's mounts.
@@ -93,6 +97,11 @@ impl Tree {
     pub fn enter(init: BorrowedFd<'_>, proc: OwnedFd, layout: Layout) -> Result<Self> {
         rustix::thread::move_into_thread_name_spaces(init, ThreadNameSpaceType::MOUNT)
             .doing("enter the container's mount namespace")?;
+        Self::of_own_namespace(proc, layout)
+    }
+
+    /// The files that this process sees.
+    pub fn of_own_namespace(proc: OwnedFd, layout: Layout) -> Result<Self> {
         let mounts = MountTable::read(proc.as_fd())?;
         let mut tree = Self { layout, mounts, volumes: Vec::new(), proc };
         let volumes = &tree.layout.volumes;

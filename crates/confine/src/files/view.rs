@@ -10,30 +10,49 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
-use wasmlsm_policy::{Plan, Rights};
+use serde::{Deserialize, Serialize};
+use wasmlsm_policy::{Plan, Rights, When};
 
 use super::grants::Grants;
 use super::tree::Tree;
+use super::watched::Listed;
 use crate::Result;
 use crate::error::Doing;
 use crate::mount::{self, Change};
 
+/// What the BPF LSM does with the files of one mount.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MountLimits {
+    /// The rights that it refuses.
+    pub refused: Rights,
+    /// Those that it refuses too once the task is tainted.
+    pub refused_once_tainted: Rights,
+    /// Those whose use taints the task.
+    pub tainting: Rights,
+}
+
 /// How a path and all beneath it are mounted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Treatment {
-    /// Its own files. The BPF LSM refuses `limits` on them.
-    Shown { writable: bool, devices: bool, limits: Rights },
+    /// Its own files. The BPF LSM holds `limits` on them.
+    Shown { writable: bool, devices: bool, limits: MountLimits },
     /// Nothing but what rules name in it.
     Sealed,
     /// Nothing.
     Hidden,
 }
 
-/// Changes the container's mounts, and returns the rights that the BPF LSM must refuse on each.
-pub(super) fn apply(tree: &Tree, plan: &Plan, grants: &Grants) -> Result<Vec<(u64, Rights)>> {
+/// Changes the container's mounts, and returns what the BPF LSM must do on each.
+pub(super) fn apply(
+    tree: &Tree,
+    plan: &Plan,
+    grants: &Grants,
+    taint: &Listed,
+) -> Result<Vec<(u64, MountLimits)>> {
     let view = View {
         grants,
-        has_hooks: plan.policy().needs_file_hooks(),
+        taint: Some(taint).filter(|_| plan.bpf_taints()),
+        has_hooks: plan.has_file_hooks(),
         has_append_only: plan.policy().has_append_only(),
     };
     let root = Path::new("/");
@@ -60,20 +79,24 @@ pub(super) fn apply(tree: &Tree, plan: &Plan, grants: &Grants) -> Result<Vec<(u6
     }
     let mounts = tree.read_mounts()?;
     let limits = mounts.iter().map(|mount| (mount.id, view.limits(&mount.point)));
-    Ok(limits.filter(|(_, limits)| !limits.is_empty()).collect())
+    Ok(limits.filter(|(_, limits)| *limits != MountLimits::default()).collect())
 }
 
 struct View<'a> {
     grants: &'a Grants,
+    /// If the BPF LSM is to taint the task.
+    taint: Option<&'a Listed>,
     has_hooks: bool,
     has_append_only: bool,
 }
 
 impl<'a> View<'a> {
     fn layers(&self, tree: &Tree) -> Vec<(&'a Path, Treatment)> {
-        let Grants { list, exceptions, sealed, .. } = self.grants;
+        let Grants { list, exceptions, sealed, pinned, .. } = self.grants;
         let granted: BTreeSet<_> = list.iter().map(|grant| &*grant.path).collect();
-        let others = exceptions.iter().chain(sealed).map(|path| &**path);
+        let tainting = self.taint.iter().flat_map(|taint| &taint.paths);
+        let others =
+            exceptions.iter().chain(sealed).chain(pinned).chain(tainting).map(|path| &**path);
         // In this order a folder comes right before all that is beneath it.
         let paths: BTreeSet<_> = granted.iter().copied().chain(others).collect();
         let kernel_mounts = tree.kernel_mounts();
@@ -92,6 +115,7 @@ impl<'a> View<'a> {
                 Treatment::Shown { .. } => {
                     let is_volatile = |folder: &&Path| path != *folder && path.starts_with(folder);
                     treatment != outer
+                        || pinned.iter().any(|own| own == path)
                         || (granted.contains(path)
                             && kernel_mounts.iter().any(is_volatile)
                             && !kernel_mounts.iter().any(|folder| outer_path.starts_with(folder)))
@@ -129,14 +153,19 @@ impl<'a> View<'a> {
         }
     }
 
-    fn limits(&self, path: &Path) -> Rights {
+    fn limits(&self, path: &Path) -> MountLimits {
         let access = &self.grants.access;
-        let mut limits = if self.has_hooks { access.denied(path) } else { Rights::empty() };
+        let mut refused = if self.has_hooks { access.denied(path) } else { Rights::empty() };
         // To Landlock, appending is writing.
         if self.has_append_only && access.write_root(path).is_some() {
-            limits |= (Rights::WRITE | Rights::TRUNCATE) - access.granted(path);
+            refused |= (Rights::WRITE | Rights::TRUNCATE) - access.granted(path);
         }
-        limits
+        let Some(taint) = self.taint else {
+            return MountLimits { refused, ..MountLimits::default() };
+        };
+        let lasting = access.granted_when(path, &|when| when != When::Startup);
+        let refused_once_tainted = access.granted(path) - lasting;
+        MountLimits { refused, refused_once_tainted, tainting: taint.access.granted(path) }
     }
 
     /// The detached mount that goes over `path`.

@@ -2,25 +2,32 @@
 //!
 //! [`p1`] and [`p2`] only translate calls; [`files`], [`network`] and [`names`] judge them.
 
+mod descriptors;
 mod files;
 mod names;
 mod network;
 pub(crate) mod p1;
 pub(crate) mod p2;
 mod reporter;
+mod taint;
 mod target;
 
-pub(crate) use files::FileGate;
+pub(crate) use descriptors::FileGate;
 pub use reporter::Reporter;
-use wasmlsm_policy::{FileAccess, NetAccess};
+use wasmlsm_audit::Judge;
+use wasmlsm_policy::{FileAccess, NetAccess, Policy, Rules, Watched};
 
+use crate::Functions;
 use crate::lookup::Resolver;
 
-/// The rules of one task, and where its denials are told.
+/// The rules of one task, and where its events are told.
 #[derive(Debug)]
 pub struct Gate {
-    files: FileAccess,
-    network: NetAccess,
+    judge: Judge,
+    functions: Functions,
+    lock: taint::Lock,
+    /// Where only the gate holds a rule, no other request may move a file between a verdict and its call.
+    turn: tokio::sync::Mutex<()>,
     resolver: Option<Resolver>,
     resolved: names::Resolved,
     reporter: Reporter,
@@ -34,10 +41,40 @@ impl Gate {
         resolver: Option<Resolver>,
         reporter: Reporter,
     ) -> Self {
-        Self { files, network, resolver, resolved: names::Resolved::default(), reporter }
+        let [allow, deny] =
+            [network.allow, network.deny].map(|net| Rules { net, ..Rules::default() });
+        let judge =
+            Judge::new(&Policy { allow, deny, ..Policy::default() }, files, Watched::default());
+        Self::of(judge, Functions::default(), resolver, reporter)
+    }
+
+    /// A gate that holds the rules of `judge`, whose function rules are for `functions`.
+    pub fn of(
+        judge: Judge,
+        functions: Functions,
+        resolver: Option<Resolver>,
+        reporter: Reporter,
+    ) -> Self {
+        let (lock, turn, resolved) = Default::default();
+        Self { judge, functions, lock, turn, resolver, resolved, reporter }
     }
 
     pub(crate) fn reporter(&self) -> &Reporter {
         &self.reporter
+    }
+
+    /// Whether some file rule holds only at times.
+    pub(crate) fn is_conditional(&self) -> bool {
+        self.judge.files().is_conditional()
+    }
+
+    /// To be held from the verdict on a file call to its end.
+    async fn turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        if self.is_conditional() { Some(self.turn.lock().await) } else { None }
+    }
+
+    /// Whether what is allowed is recorded too.
+    fn records_everything(&self) -> bool {
+        self.judge.is_on_trial() || self.reporter.board().is_tracing()
     }
 }

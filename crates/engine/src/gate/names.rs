@@ -62,18 +62,8 @@ impl Gate {
             return Ok(Host::Address(address));
         }
         let name = HostName::new(host).ok_or(Unresolved::Invalid)?;
-        if self.network.allows_lookup(&name) {
-            return Ok(Host::Name(name));
-        }
-        let advice = match self.network.exception_for(&name) {
-            Some(rule) => format!("`net-deny={rule}` forbids it"),
-            None => {
-                let port = port.map_or("PORT".into(), |port| port.to_string());
-                format!("allow with net-allow=connect tcp {name}:{port}")
-            }
-        };
-        self.reporter.denied(&format!("looking up {name}"), &advice);
-        Err(Unresolved::Denied)
+        let event = self.judge.lookup(&name, port, self.check_taint());
+        if self.settle(event) { Ok(Host::Name(name)) } else { Err(Unresolved::Denied) }
     }
 
     /// At least one address.

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use wasmlsm_audit::{Event, NetCall, Verdict};
 use wasmlsm_policy::rule::{Action, HostName, Protocol};
 use wasmlsm_policy::{NetOp, NetVerdict};
 use wasmtime_wasi::sockets::SocketAddrUse;
@@ -20,22 +21,36 @@ impl Gate {
             SocketAddrUse::UdpSend => (NetOp::Connect, Protocol::Udp),
             // The listener has been judged.
             SocketAddrUse::TcpAccept => return true,
-            // A client hears only from those that it may send to.
+            // A client hears only from those that it may send to, or once could.
             SocketAddrUse::UdpReceive => {
-                return self.network.ever_allows(Action::Bind, Protocol::Udp)
-                    || self.network.judge_resolved(NetOp::Connect, Protocol::Udp, address, &names)
+                let network = self.judge.network(false);
+                return network.ever_allows(Action::Bind, Protocol::Udp)
+                    || network.judge_resolved(NetOp::Connect, Protocol::Udp, address, &names)
                         == NetVerdict::Allowed;
             }
         };
         // A client binds so before it names its peer, and the rule to suggest is the one for that.
         // The socket can do nothing until its connect, send or listen is judged.
-        if matches!(purpose, SocketAddrUse::TcpBind)
-            && address.ip().is_unspecified()
-            && address.port() == 0
-        {
+        if protocol == Protocol::Tcp && operation.is_implicit(address) {
             return true;
         }
         self.judge_resolved(operation, protocol, address, &names)
+    }
+
+    /// Judges an HTTP component's listener. If it `is_free`, only an exception can be against it.
+    pub fn admits_listener(&self, address: SocketAddr, is_free: bool) -> NetVerdict {
+        let call =
+            NetCall { operation: NetOp::Listen, protocol: Protocol::Tcp, address, names: &[] };
+        let ruling = self.judge.address(call, self.reporter.board().is_tainted());
+        if is_free && !matches!(ruling.why, NetVerdict::Excepted(_)) {
+            return NetVerdict::Allowed;
+        } else if ruling.verdict == Verdict::Denied {
+            return ruling.why;
+        }
+        if ruling.is_notable() || self.records_everything() {
+            self.reporter.report_whole(self.judge.address_event(call, &ruling));
+        }
+        NetVerdict::Allowed
     }
 
     /// Judges `address`, which each of `names` has resolved to.
@@ -47,29 +62,35 @@ impl Gate {
         names: &[HostName],
     ) -> bool {
         let names = if operation == NetOp::Connect { names } else { &[] };
-        let advice = match self.network.judge_resolved(operation, protocol, address, names) {
-            NetVerdict::Allowed => return true,
-            NetVerdict::Lacks(rule) => format!("allow with net-allow={rule}"),
-            NetVerdict::Excepted(rule) => format!("`net-deny={rule}` forbids it"),
-        };
-        let verb = match operation {
-            NetOp::Connect => "connecting to",
-            NetOp::Bind => "binding",
-            NetOp::Listen => "listening on",
-        };
-        self.reporter.denied(&format!("{verb} {protocol} {address}"), &advice);
-        false
+        let (call, is_tainted) =
+            (NetCall { operation, protocol, address, names }, self.check_taint());
+        let ruling = self.judge.address(call, is_tainted);
+        let event = || self.judge.address_event(call, &ruling);
+        if ruling.is_notable() || self.records_everything() {
+            self.reporter.report((call, is_tainted), event);
+        }
+        if let Some(rule) = ruling.taint.clone().filter(|_| !is_tainted) {
+            self.taint(|| event().tainting(rule));
+            // Nothing tells the gate when the call has been made. If the kernel would refuse it
+            // afterwards, that is told at the next call.
+            if self.judge.address(call, true).verdict != Verdict::Denied {
+                self.check_taint();
+            }
+        }
+        ruling.verdict != Verdict::Denied
     }
 
     /// Whether a socket of `protocol` may be made. Seccomp says the same, without a message.
     pub(super) fn admits_socket(&self, protocol: Protocol) -> bool {
-        let admitted = self.network.uses(protocol);
-        if !admitted {
-            let advice = format!(
-                "allow with net-allow=connect {protocol} ADDRESS:PORT, or bind {protocol} ADDRESS:PORT"
-            );
-            self.reporter.denied(&format!("opening a {protocol} socket"), &advice);
+        self.settle(self.judge.socket(protocol))
+    }
+
+    /// Records `event` if need be, and returns whether its operation goes ahead.
+    pub(super) fn settle(&self, event: Event) -> bool {
+        let goes_ahead = event.verdict != Some(Verdict::Denied);
+        if event.is_denial() || self.records_everything() {
+            self.reporter.report_whole(event);
         }
-        admitted
+        goes_ahead
     }
 }

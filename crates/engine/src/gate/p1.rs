@@ -4,7 +4,7 @@ use std::os::unix::fs::FileTypeExt;
 
 use wasmlsm_policy::FileKind;
 use wasmtime::component::Resource;
-use wasmtime::{AsContextMut, Caller, Engine, Extern, Linker, Result};
+use wasmtime::{AsContextMut, Caller, Engine, Extern, Linker, Memory, Result, WasmBacktrace};
 use wasmtime_wasi::filesystem::Descriptor;
 use wasmtime_wasi::p1::types::{Errno, Fdflags, Lookupflags, Oflags, Rights};
 use wasmtime_wasi::p1::wasi_snapshot_preview1::{self as wasi, WasiSnapshotPreview1};
@@ -12,18 +12,31 @@ use wasmtime_wasi::p1::{self, WasiP1Ctx};
 use wasmtime_wasi::{I32Exit, WasiView};
 use wiggle::{GuestMemory, GuestPtr};
 
-use super::files::{Open, Outcome, Verdict};
+use super::descriptors::Outcome;
+use super::files::{Call, Open, Pass, Verdict};
 use crate::host::ModuleHost;
 
 const MODULE: &str = "wasi_snapshot_preview1";
 const SUCCESS: i32 = Errno::Success as i32;
 
-/// Defines the import `$name` as `$body`, which has the host's state and the guest's memory.
+/// Defines the import `$name` as `$body`, which has the host's state, the guest's memory and what
+/// `$verdict` has allowed.
 macro_rules! define {
-    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$host:ident, $memory:ident| $body:expr) => {
+    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$call:ident, $text:ident| $verdict:expr,
+     |$host:ident, $memory:ident, $pass:ident| $body:expr) => {
         $linker.func_wrap_async(MODULE, stringify!($name), |mut caller: Caller<'_, ModuleHost>, ($($arg,)*): ($($type,)*)| {
             Box::new(async move {
-                let ($host, mut $memory) = enter(&mut caller)?;
+                let exported = exported_memory(&mut caller)?;
+                let verdict: Verdict = {
+                    let $call = Call { files: &caller.data().files, stack: &|| WasmBacktrace::force_capture(&caller) };
+                    let $text = |start, length| text(exported.data(&caller), start, length);
+                    $verdict
+                };
+                let $pass = match verdict {
+                    Ok(pass) => pass,
+                    Err(code) => return Ok(Errno::from(code) as i32),
+                };
+                let ($host, mut $memory) = enter(&mut caller, exported);
                 $body
             })
         })?
@@ -32,13 +45,8 @@ macro_rules! define {
 
 /// Defines the import `$name` as Wasmtime's, if `$verdict` allows it.
 macro_rules! guard {
-    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$files:ident, $text:ident| $verdict:expr) => {
-        define!($linker, $name($($arg: $type),*), |host, memory| {
-            let ($files, $text) = (&host.files, |start, length| text(&memory, start, length));
-            let pass = match $verdict {
-                Ok(pass) => pass,
-                Err(code) => return Ok(Errno::from(code) as i32),
-            };
+    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$call:ident, $text:ident| $verdict:expr) => {
+        define!($linker, $name($($arg: $type),*), |$call, $text| $verdict, |host, memory, pass| {
             let errno = wasi::$name(&mut host.wasi, &mut memory, $($arg),*).await?;
             Ok(host.files.ended(&pass, outcome(errno)).map_or_else(|code| Errno::from(code) as i32, |()| errno))
         })
@@ -49,6 +57,8 @@ macro_rules! guard {
 pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
     let mut linker = Linker::new(engine);
     p1::add_to_linker_async(&mut linker, |host: &mut ModuleHost| &mut host.wasi)?;
+    #[cfg(all(feature = "escape", debug_assertions))]
+    crate::escape::offer_to_modules(&mut linker)?;
     linker.allow_shadowing(true);
 
     guard!(linker, fd_readdir(fd: i32, buffer: i32, length: i32, cookie: i64, used: i32),
@@ -72,13 +82,10 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
     guard!(linker, path_link(fd: i32, lookup: i32, path: i32, length: i32, to_fd: i32, to: i32, to_length: i32),
         |files, text| files.link((id(fd), text(path, length)), (id(to_fd), text(to, to_length))));
 
-    define!(linker, path_open(fd: i32, lookup: i32, path: i32, length: i32, how: i32, rights: i64, inherited: i64, flags: i32, out: i32), |host, memory| {
+    define!(linker, path_open(fd: i32, lookup: i32, path: i32, length: i32, how: i32, rights: i64, inherited: i64, flags: i32, out: i32),
+        |files, text| files.open((id(fd), text(path, length)), open_request(lookup, how, rights, flags)),
+        |host, memory, pass| {
         let open = open_request(lookup, how, rights, flags);
-        let verdict: Verdict = host.files.open((id(fd), text(&memory, path, length)), open);
-        let pass = match verdict {
-            Ok(pass) => pass,
-            Err(code) => return Ok(Errno::from(code) as i32),
-        };
         let errno = match host.files.open_to_append(&pass, open) {
             None => wasi::path_open(&mut host.wasi, &mut memory, fd, lookup, path, length, how, rights, inherited, flags, out).await?,
             Some(Err(code)) => Errno::from(code) as i32,
@@ -95,15 +102,14 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
         }
         Ok(errno)
     });
-    define!(linker, fd_close(fd: i32), |host, memory| {
+    define!(linker, fd_close(fd: i32), |_files, _text| Ok(Pass::default()), |host, memory, _pass| {
         host.files.closed(id(fd));
         wasi::fd_close(&mut host.wasi, &mut memory, fd).await
     });
-    define!(linker, fd_renumber(from: i32, to: i32), |host, memory| {
+    define!(linker, fd_renumber(from: i32, to: i32), |_files, _text| Ok(Pass::default()), |host, memory, _pass| {
         let errno = wasi::fd_renumber(&mut host.wasi, &mut memory, from, to).await?;
         if errno == SUCCESS {
-            let path = host.files.closed(id(from));
-            host.files.opened(id(to), path);
+            host.files.renumbered(id(from), id(to));
         }
         Ok(errno)
     });
@@ -112,16 +118,21 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
     Ok(linker)
 }
 
-fn enter<'a>(
-    caller: &'a mut Caller<'_, ModuleHost>,
-) -> Result<(&'a mut ModuleHost, GuestMemory<'a>)> {
-    let fuel = caller.as_context_mut().hostcall_fuel();
+fn exported_memory(caller: &mut Caller<'_, ModuleHost>) -> Result<Memory> {
     let Some(Extern::Memory(memory)) = caller.get_export("memory") else {
         wasmtime::bail!("WASI needs the module to export its `memory`");
     };
+    Ok(memory)
+}
+
+fn enter<'a>(
+    caller: &'a mut Caller<'_, ModuleHost>,
+    memory: Memory,
+) -> (&'a mut ModuleHost, GuestMemory<'a>) {
+    let fuel = caller.as_context_mut().hostcall_fuel();
     let (memory, host) = memory.data_and_store_mut(caller);
     host.wasi.set_hostcall_fuel(fuel);
-    Ok((host, GuestMemory::Unshared(memory)))
+    (host, GuestMemory::Unshared(memory))
 }
 
 fn id(value: i32) -> u32 {
@@ -129,8 +140,9 @@ fn id(value: i32) -> u32 {
 }
 
 /// A string in the guest's memory, or an empty one if Wasmtime is going to refuse it.
-fn text<'a>(memory: &'a GuestMemory<'_>, start: i32, length: i32) -> &'a str {
-    memory.as_str(GuestPtr::new((id(start), id(length)))).ok().flatten().unwrap_or_default()
+fn text(memory: &[u8], start: i32, length: i32) -> &str {
+    let bytes = memory.get(id(start) as usize..).and_then(|rest| rest.get(..id(length) as usize));
+    bytes.and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default()
 }
 
 fn follows(lookup: i32) -> bool {

@@ -1,12 +1,18 @@
 //! Finds the file that a WASI path is about.
 
+use std::collections::HashSet;
+use std::ffi::OsString;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use wasmlsm_policy::{FileKind, path};
 
 const PATH_MAX: usize = 4096;
+/// How long a folder is taken to be where it was found: about as long as a process may wait for a
+/// processor between a verdict and its call.
+const TRUSTED_FOR: Duration = Duration::from_millis(10);
 
 /// A place in a folder that exists.
 #[derive(Debug)]
@@ -22,15 +28,57 @@ pub(super) struct Target {
 pub(super) enum Lost {
     /// It goes through this link, whose target is absolute.
     AbsoluteLink(PathBuf),
-    /// It is too long, starts with `/`, or a folder on the way is missing or closed.
+    /// It is too long, leaves its folder, or a folder on the way is missing or closed.
     Otherwise,
 }
 
 fn kind_of(path: &Path) -> io::Result<Option<FileKind>> {
-    match path.symlink_metadata() {
-        Ok(metadata) => Ok(Some(FileKind::from_mode(metadata.mode()))),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
+    match rustix::fs::lstat(path) {
+        Ok(status) => Ok(Some(FileKind::from_mode(status.st_mode))),
+        Err(Errno::NOENT) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The folders that have just been found to have no link in their path. With these, a file takes one
+/// system call to find, however deep it is.
+#[derive(Debug, Default)]
+pub(super) struct Recent {
+    folders: HashSet<OsString>,
+    since: Option<Instant>,
+}
+
+impl Recent {
+    /// For when the guest has moved or removed something.
+    pub fn forget(&mut self) {
+        self.folders.clear();
+    }
+
+    /// As [`locate`].
+    pub fn locate(&mut self, base: &Path, name: &str, follow: bool) -> Result<Target, Lost> {
+        let is_plain =
+            name.len() < PATH_MAX && name.split('/').all(|own| !matches!(own, "" | "." | ".."));
+        if !is_plain {
+            return locate(base, name, follow);
+        }
+        let now = Instant::now();
+        if self.since.is_none_or(|since| now - since > TRUSTED_FOR) {
+            self.since = Some(now);
+            self.forget();
+        }
+        let path = base.join(name);
+        let folder = path.parent().unwrap_or(base).as_os_str();
+        if self.folders.contains(folder) {
+            let kind = kind_of(&path).map_err(|_| Lost::Otherwise)?;
+            if !follow || kind != Some(FileKind::Symlink) {
+                return Ok(Target { path, kind });
+            }
+        }
+        let target = locate(base, name, follow)?;
+        if target.path == path {
+            self.folders.insert(folder.into());
+        }
+        Ok(target)
     }
 }
 
@@ -46,7 +94,7 @@ pub(super) fn locate(base: &Path, name: &str, follow: bool) -> Result<Target, Lo
     let mut lost = Lost::Otherwise;
     let mut latest = Target { path: base.into(), kind: Some(FileKind::Dir) };
     let walked = path::resolve(base, Path::new(if keeps_last { folders } else { name }), |step| {
-        latest.kind.ok_or(io::ErrorKind::NotFound)?;
+        latest.kind.filter(|_| step.starts_with(base)).ok_or(io::ErrorKind::NotFound)?;
         latest = Target { path: step.into(), kind: kind_of(step)? };
         if latest.kind != Some(FileKind::Symlink) {
             return Ok(None);
@@ -58,7 +106,7 @@ pub(super) fn locate(base: &Path, name: &str, follow: bool) -> Result<Target, Lo
         }
         Ok(Some(target))
     });
-    let path = walked.map_err(|_| lost)?;
+    let path = walked.ok().filter(|path| path.starts_with(base)).ok_or(lost)?;
     if !keeps_last && path == latest.path {
         return Ok(latest);
     }

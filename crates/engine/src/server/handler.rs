@@ -1,7 +1,9 @@
-//! One request, in an instance of its own.
+//! One request, in an instance that has no other meanwhile.
 
+use std::any::Any;
 use std::io;
-use std::sync::Arc;
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -10,11 +12,13 @@ use hyper::{Request, Response, StatusCode};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout_at;
 use wasmtime::{Store, UpdateDeadline};
-use wasmtime_wasi_http::p2::bindings::ProxyPre;
 use wasmtime_wasi_http::p2::bindings::http::types::{ErrorCode, Scheme};
+use wasmtime_wasi_http::p2::bindings::{Proxy, ProxyPre};
+use wasmtime_wasi_http::p2::body::HostOutgoingBody;
+use wasmtime_wasi_http::p2::types::HostResponseOutparam;
 use wasmtime_wasi_http::{WasiBody, WasiHttpView};
 
-use super::{REQUEST_MEMORY, REQUEST_TIME, REQUESTS};
+use super::{IDLE_INSTANCES, REQUEST_MEMORY, REQUEST_TIME, REQUESTS};
 use crate::World;
 use crate::host::{Arguments, ComponentHost};
 
@@ -29,6 +33,15 @@ pub(crate) struct Handler {
     arguments: Arguments,
     turns: Arc<Semaphore>,
     clock: Thread,
+    /// How many requests an instance takes.
+    reuse: u32,
+    waiting: Mutex<Vec<Instance>>,
+}
+
+struct Instance {
+    store: Store<ComponentHost>,
+    proxy: Proxy,
+    served: u32,
 }
 
 impl Handler {
@@ -36,6 +49,7 @@ impl Handler {
         proxy: ProxyPre<ComponentHost>,
         world: Arc<World>,
         arguments: Arguments,
+        reuse: Option<NonZeroU32>,
     ) -> io::Result<Self> {
         let turns = Arc::new(Semaphore::new(REQUESTS as usize));
         let (engine, taken) = (proxy.engine().clone(), turns.clone());
@@ -49,7 +63,26 @@ impl Handler {
                 }
             }
         })?;
-        Ok(Self { proxy, world, arguments, turns, clock: clock.thread().clone() })
+        let (clock, reuse) = (clock.thread().clone(), reuse.map_or(1, NonZeroU32::get));
+        Ok(Self { proxy, world, arguments, turns, clock, reuse, waiting: Mutex::default() })
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Vec<Instance>> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes the first instance now, if its constructors are to run under `startup` rules.
+    pub async fn prepare(&self) {
+        if !self.world.gate.has_startup_rules() {
+            return;
+        }
+        let _turn = self.turns.acquire().await;
+        self.clock.unpark();
+        match tokio::time::timeout(REQUEST_TIME, self.instantiate()).await {
+            Ok(Ok(instance)) => self.waiting().push(instance),
+            Ok(Err(error)) => self.world.gate.reporter().request_failed(&error),
+            Err(late) => self.world.gate.reporter().request_failed(&late.into()),
+        }
     }
 
     /// Waits until no request runs.
@@ -92,6 +125,33 @@ impl Handler {
 
     async fn run(&self, request: Request<Incoming>, outparam: Outparam) -> wasmtime::Result<()> {
         self.clock.unpark();
+        self.world.gate.taint_by_request();
+        let waiting = self.waiting().pop();
+        let mut instance = match waiting {
+            Some(instance) => instance,
+            None => self.instantiate().await?,
+        };
+        let Instance { store, proxy, served } = &mut instance;
+        store.set_epoch_deadline(1);
+        let request = store.data_mut().http().new_incoming_request(Scheme::Http, request)?;
+        let outparam = store.data_mut().http().new_response_outparam(outparam)?;
+
+        proxy.wasi_http_incoming_handler().call_handle(&mut *store, request, outparam).await?;
+        *served += 1;
+        // A client would wait for ever on a response that an idle instance has left unfinished.
+        let is_unfinished = |held: &mut (dyn Any + Send)| {
+            held.is::<HostResponseOutparam>() || held.is::<HostOutgoingBody>()
+        };
+        if *served < self.reuse && !store.data_mut().table.iter_mut().any(is_unfinished) {
+            let mut waiting = self.waiting();
+            if waiting.len() < IDLE_INSTANCES as usize {
+                waiting.push(instance);
+            }
+        }
+        Ok(())
+    }
+
+    async fn instantiate(&self) -> wasmtime::Result<Instance> {
         let host = ComponentHost::new(&self.world, &self.arguments)
             .map_err(wasmtime::Error::from_anyhow)?;
         let mut store = Store::new(self.proxy.engine(), host);
@@ -101,11 +161,8 @@ impl Handler {
         store.epoch_deadline_callback(|_| {
             Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
         });
-
-        let request = store.data_mut().http().new_incoming_request(Scheme::Http, request)?;
-        let outparam = store.data_mut().http().new_response_outparam(outparam)?;
-        let instance = self.proxy.instantiate_async(&mut store).await?;
-        instance.wasi_http_incoming_handler().call_handle(&mut store, request, outparam).await
+        let proxy = self.proxy.instantiate_async(&mut store).await?;
+        Ok(Instance { store, proxy, served: 0 })
     }
 }
 

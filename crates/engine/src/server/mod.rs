@@ -1,6 +1,7 @@
 //! Serves a `wasi:http/proxy` component over HTTP/1.1 and h2c.
 
 mod handler;
+mod pool;
 
 use std::convert::Infallible;
 use std::io;
@@ -13,11 +14,14 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+pub(crate) use pool::pooled;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Semaphore;
 
 /// How many requests have an instance at once. More wait their turn.
 const REQUESTS: u32 = 128;
+/// How many instances wait for a further request, where they may have one.
+const IDLE_INSTANCES: u32 = 32;
 /// How long a request may take, from its headers to the end of its response.
 const REQUEST_TIME: Duration = Duration::from_secs(60);
 /// How many bytes the memories and tables of one request may have.
@@ -42,6 +46,7 @@ pub(crate) async fn serve(
     Listener { socket, stop }: Listener,
     handler: Arc<Handler>,
 ) -> io::Result<()> {
+    handler.prepare().await;
     socket.set_nonblocking(true)?;
     stop.set_nonblocking(true)?;
     let (socket, stop) = (TcpListener::from_std(socket)?, UnixStream::from_std(stop)?);

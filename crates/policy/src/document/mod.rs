@@ -1,23 +1,29 @@
 //! Policy documents, in YAML, JSON or TOML. `policies/schema.json` describes them.
 
+mod comments;
 mod text;
 pub(crate) mod tree;
+mod write;
 
 use std::ops::Range;
 use std::path::Path;
 
+pub use comments::keep_comments;
 pub use text::decode;
 use tree::{Node, Value};
+pub use write::{Style, write};
 
 use crate::diagnostic::Source;
 use crate::rule::{Fault, FileRule, Rule, is_policy_name, parse_list};
 use crate::{Capabilities, Diagnostics, Policy, Rules, narrowing};
 
 /// The keys of a document.
-pub const KEYS: [&str; 5] = ["version", "name", "allow", "deny", "capabilities"];
+pub const KEYS: [&str; 9] =
+    ["version", "name", "allow", "deny", "audit", "startup", "taint", "functions", "capabilities"];
 /// The keys under `allow` and `deny`.
 pub const RULE_KEYS: [&str; 4] = ["fs", "net", "dev", "ipc"];
-const UNSUPPORTED_KEYS: [&str; 4] = ["audit", "startup", "taint", "functions"];
+/// The keys under `audit`, `startup` and `taint`.
+pub const CONDITION_KEYS: [&str; 2] = ["fs", "net"];
 
 /// The syntax of a document.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +53,7 @@ pub fn parse(
     format: Format,
     cwd: Option<&Path>,
 ) -> Result<Policy, Diagnostics> {
+    crate::limits::check_size(name, text.len())?;
     let text = text.trim_start_matches('\u{feff}');
     let mut reader = Reader { text, faults: Vec::new() };
     let policy = match Node::parse(text, format) {
@@ -75,8 +82,7 @@ impl Reader<'_> {
             let help = "write `version: 1` alone for a policy that allows nothing";
             self.faults.push(Fault::new(0..0, "the document is empty", help));
         }
-        let keys = [&KEYS[..], &UNSUPPORTED_KEYS].concat();
-        for (name, key, value) in root.entries(&keys, &mut self.faults) {
+        for (name, _, value) in root.entries(&KEYS, &mut self.faults) {
             match name {
                 "version" if value.scalar() == Some("1") => {}
                 "version" => self.faults.push(value.fault(
@@ -85,18 +91,44 @@ impl Reader<'_> {
                 )),
                 "name" => policy.name = self.name(value),
                 "allow" => {
-                    let placed = self.rules(value, &mut policy.allow);
+                    let placed = self.rules(value, &RULE_KEYS, &mut policy.allow);
                     self.faults.extend(narrowing::check(&placed, cwd));
                 }
-                "deny" => drop(self.rules(value, &mut policy.deny)),
-                "capabilities" => policy.capabilities = Some(self.capabilities(value)),
-                _ => {
-                    let message = format!("`{name}` is not supported by this version");
-                    self.faults.push(key.fault(message, "remove it"));
+                "startup" => {
+                    let placed = self.rules(value, &CONDITION_KEYS, &mut policy.startup);
+                    self.faults.extend(narrowing::check(&placed, cwd));
                 }
+                "deny" => drop(self.rules(value, &RULE_KEYS, &mut policy.deny)),
+                "audit" => drop(self.rules(value, &CONDITION_KEYS, &mut policy.audit)),
+                "taint" => drop(self.rules(value, &CONDITION_KEYS, &mut policy.taint)),
+                "functions" => self.functions(value, &mut policy, cwd),
+                _ => policy.capabilities = Some(self.capabilities(value)),
             }
         }
         policy
+    }
+
+    fn functions(&mut self, section: &Node, policy: &mut Policy, cwd: Option<&Path>) {
+        let functions = match &section.value {
+            Value::Map(functions) => &functions[..],
+            Value::Null => &[],
+            _ => {
+                let help = r#"write each as `NAME: {fs: ["/etc/key:R"]}`"#;
+                return self.faults.push(section.fault("functions should be here", help));
+            }
+        };
+        for (key, value) in functions {
+            let mut rules = Rules::default();
+            let placed = self.rules(value, &["fs"], &mut rules);
+            self.faults.extend(narrowing::check(&placed, cwd));
+            match key.scalar().filter(|name| !name.is_empty()) {
+                Some(_) if rules.is_empty() => {}
+                Some(name) => drop(policy.functions.insert(name.into(), rules.fs)),
+                None => {
+                    self.faults.push(key.fault("this cannot name a function", "put it in quotes"))
+                }
+            }
+        }
     }
 
     fn name(&mut self, node: &Node) -> Option<String> {
@@ -119,12 +151,17 @@ impl Reader<'_> {
     }
 
     /// Reads a section into `rules`, and returns its file rules with their places.
-    fn rules(&mut self, section: &Node, rules: &mut Rules) -> Vec<(FileRule, Range<usize>)> {
+    fn rules(
+        &mut self,
+        section: &Node,
+        keys: &[&str],
+        rules: &mut Rules,
+    ) -> Vec<(FileRule, Range<usize>)> {
         fn bare<R>(placed: Vec<(R, Range<usize>)>) -> Vec<R> {
             placed.into_iter().map(|(rule, _)| rule).collect()
         }
         let mut files = Vec::new();
-        for (name, _, list) in section.entries(&RULE_KEYS, &mut self.faults) {
+        for (name, _, list) in section.entries(keys, &mut self.faults) {
             match name {
                 "fs" => files = self.list(list, false),
                 "net" => rules.net = bare(self.list(list, false)),

@@ -5,9 +5,10 @@ mod parse;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub use parse::bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{BpfMode, Ceiling, Policy, Refusal, Request};
+use crate::{BpfMode, Ceiling, Mode, Policy, Refusal, Request};
 
 /// `config.toml`, with the policies that it names.
 #[derive(Debug, Clone)]
@@ -19,14 +20,31 @@ pub struct Config {
     /// By image digest.
     exempt: BTreeMap<String, (String, Policy)>,
     always_bpf: bool,
+    /// Whether tasks may ask for it.
+    audit_mode: bool,
     /// Whether native entrypoints may run.
     native: bool,
     /// Whether tasks run without Landlock where the kernel lacks it.
     pub landlock_is_optional: bool,
     /// The code cache.
     pub cache: PathBuf,
+    /// The most bytes that it keeps.
+    pub cache_size: u64,
+    /// The audit logs.
+    pub logs: Storage,
+    /// The changes that are held for review.
+    pub reviews: Storage,
     /// What compiling may take.
     pub compile: Compile,
+}
+
+/// A folder of the node, and how large it may grow.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Storage {
+    /// An absolute path.
+    pub dir: PathBuf,
+    /// In bytes.
+    pub max_size: u64,
 }
 
 /// The budget of the node's compiles.
@@ -50,7 +68,11 @@ impl Default for Config {
             always_bpf: false,
             native: true,
             landlock_is_optional: false,
+            audit_mode: true,
             cache: "/var/cache/wasmlsm".into(),
+            cache_size: 4 << 30,
+            logs: Storage { dir: "/var/log/wasmlsm".into(), max_size: 1 << 30 },
+            reviews: Storage { dir: "/var/lib/wasmlsm/reviews".into(), max_size: 10 << 30 },
             compile: Compile { millicpus: 4000, memory: 2 << 30, concurrency: 2 },
         }
     }
@@ -75,7 +97,16 @@ impl Config {
             }
             policy.bpf = BpfMode::Required;
         }
-        Ok(policy)
+        crate::limits::check_count(&policy)?;
+        match policy.mode {
+            Mode::Enforce => Ok(policy),
+            Mode::Audit if self.audit_mode => Ok(policy.put_on_trial()),
+            Mode::Audit => Err(Refusal::new(
+                "`mode=audit`: this node does not allow it (`audit-mode = false`); remove it, and \
+                 learn the policy on another node"
+                    .into(),
+            )),
+        }
     }
 
     fn bound(&self, request: Request, digest: Option<&str>) -> Result<Policy, Refusal> {

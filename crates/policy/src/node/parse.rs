@@ -1,5 +1,6 @@
 //! Reads `config.toml`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Config;
@@ -41,6 +42,7 @@ const LEAST_MEMORY: u64 = 16 << 20;
 impl Config {
     /// Parses `text`, which errors call `name`. The policies that it names come from `library`.
     pub fn parse(name: &str, text: &str, library: &dyn Library) -> Result<Self, Diagnostics> {
+        crate::limits::check_size(name, text.len())?;
         let source = Source::new(name, text);
         let mut reader = Reader { source, library, faults: Vec::new(), elsewhere: Vec::new() };
         let mut config = Self::default();
@@ -64,13 +66,12 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn top(&mut self, root: &Node, config: &mut Config) {
-        for (name, key, value) in root.entries(&KEYS, &mut self.faults) {
+        for (name, _, value) in root.entries(&KEYS, &mut self.faults) {
             match name {
                 "version" => _ = self.choice(value, "version", &[("1", true)]),
                 "default-policy" => config.default_policy = self.policy(value).1,
                 "ceiling" => config.ceiling = Some(self.ceiling(value)),
-                // No task may ask for audit mode yet, so either value holds.
-                "audit-mode" => _ = self.choice(value, "value", &TRUTHS),
+                "audit-mode" => config.audit_mode = self.choice(value, "value", &TRUTHS),
                 "native" => config.native = self.choice(value, "value", &TRUTHS),
                 "bpf" => {
                     config.always_bpf =
@@ -80,19 +81,16 @@ impl Reader<'_> {
                     config.landlock_is_optional =
                         self.choice(value, "value", &[("required", false), ("optional", true)]);
                 }
-                "cache" => self.cache(value, config),
+                "cache" => self.storage(value, &mut config.cache, &mut config.cache_size),
+                "logs" => self.storage(value, &mut config.logs.dir, &mut config.logs.max_size),
+                "reviews" => {
+                    self.storage(value, &mut config.reviews.dir, &mut config.reviews.max_size)
+                }
                 "compile" => self.compile(value, config),
                 "namespaces" => self.namespaces(value, config),
-                "exempt" => value.items().iter().for_each(|item| self.exemption(item, config)),
-                _ => self.unsupported(key),
+                _ => value.items().iter().for_each(|item| self.exemption(item, config)),
             }
         }
-    }
-
-    fn unsupported(&mut self, key: &Node) {
-        let message =
-            format!("`{}` is not supported by this version", key.scalar().unwrap_or_default());
-        self.faults.push(key.fault(message, "remove it"));
     }
 
     fn choice(&mut self, node: &Node, what: &str, table: &[(&str, bool)]) -> bool {
@@ -134,6 +132,11 @@ impl Reader<'_> {
                 format!("`{name}` has the relative path `{}`, which a task could move", rule.path);
             self.faults.push(node.fault(message, "make the path absolute"));
         }
+        if !policy.startup.is_empty() || !policy.functions.is_empty() {
+            let message = format!("`{name}` has `startup` or `functions`, which bound no task");
+            self.faults
+                .push(node.fault(message, "list under `allow` the most that a task may have"));
+        }
         (name, policy)
     }
 
@@ -142,15 +145,15 @@ impl Reader<'_> {
         Ceiling::new(&name, policy)
     }
 
-    fn cache(&mut self, table: &Node, config: &mut Config) {
-        for (name, key, value) in table.entries(&["dir", "max-size"], &mut self.faults) {
-            match name {
-                "dir" => {
-                    config.cache = self.value(value, "give an absolute path", |path| {
-                        path.starts_with('/').then(|| path.into())
-                    })
-                }
-                _ => self.unsupported(key),
+    fn storage(&mut self, table: &Node, dir: &mut PathBuf, max_size: &mut u64) {
+        for (name, _, value) in table.entries(&["dir", "max-size"], &mut self.faults) {
+            if name == "dir" {
+                let absolute = |path: &str| path.starts_with('/').then(|| path.into());
+                *dir = self.value(value, "give an absolute path", absolute);
+            } else {
+                let help = r#"give a size from "1MiB" up, such as "2GiB""#;
+                *max_size =
+                    self.value(value, help, |text| bytes(text).filter(|own| *own >= 1 << 20));
             }
         }
     }
@@ -168,8 +171,11 @@ impl Reader<'_> {
                     )
                 }
                 "memory" => {
-                    budget.memory =
-                        self.value(value, r#"give a size from "16MiB" up, such as "2GiB""#, bytes)
+                    budget.memory = self.value(
+                        value,
+                        r#"give a size from "16MiB" up, such as "2GiB""#,
+                        |text| bytes(text).filter(|own| *own >= LEAST_MEMORY),
+                    )
                 }
                 _ => {
                     let count =
@@ -227,15 +233,12 @@ fn thousandths(text: &str) -> Option<u32> {
     format!("{:.0}", text.parse::<f64>().ok()? * 1000.0).parse().ok().filter(|count| *count >= 10)
 }
 
-fn bytes(text: &str) -> Option<u64> {
+/// A size such as `512MiB` or `2G`.
+pub fn bytes(text: &str) -> Option<u64> {
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_uppercase();
     let (_, factor) =
         UNITS.iter().find(|(name, _)| *name == unit.strip_suffix('B').unwrap_or(&unit))?;
-    number
-        .parse::<u64>()
-        .ok()?
-        .checked_mul(*factor)
-        .filter(|bytes| (LEAST_MEMORY..1 << 62).contains(bytes))
+    number.parse::<u64>().ok()?.checked_mul(*factor).filter(|bytes| *bytes < 1 << 62)
 }

@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Rule, Text, name_of};
-use crate::diagnostic::{is_unprintable, printable};
+use crate::diagnostic::{is_unprintable, quoted};
+use crate::limits;
 use crate::path::{self, Segment};
 use crate::rights::{GROUPS, Rights, SINGLES};
 
@@ -37,9 +39,8 @@ pub struct Flag {
     removes: bool,
 }
 
-fn flag_names() -> Vec<(&'static str, Rights)> {
-    SINGLES.into_iter().chain(GROUPS).collect()
-}
+static FLAGS: LazyLock<Vec<(&str, Rights)>> =
+    LazyLock::new(|| SINGLES.into_iter().chain(GROUPS).collect());
 
 impl FileRule {
     /// The rights that the flags come to on a folder.
@@ -61,6 +62,13 @@ impl FileRule {
         self.flags.iter().find(misplaced).copied()
     }
 
+    /// The rule that gives exactly `rights`, which must not be empty, on `path`.
+    pub fn new(path: RulePath, rights: Rights, optional: bool) -> Self {
+        let flags = rights.to_string();
+        let flags = Text::new(&flags).items().filter_map(|flag| parse_flag(flag).ok());
+        Self { optional, path, flags: flags.collect() }
+    }
+
     /// The text of the rule that gives exactly `rights` on exactly `path`.
     pub fn text_for(path: &Path, rights: Rights) -> String {
         format!("{}:{rights}", RulePath::of(path))
@@ -71,6 +79,11 @@ impl RulePath {
     /// The rule path that names `path` and nothing else.
     pub fn of(path: &Path) -> Self {
         Self::Literal(path.to_string_lossy().into_owned())
+    }
+
+    /// Parses a path alone.
+    pub fn parse(text: Text<'_>) -> Result<Self, Fault> {
+        parse_path(text)
     }
 
     /// The path without quotes.
@@ -150,6 +163,10 @@ fn parse_path(path: Text<'_>) -> Result<RulePath, Fault> {
     if text.is_empty() {
         return Err(path.fault("the path is missing", "write `PATH:FLAGS`, such as `/data:ro`"));
     }
+    if text.len() > limits::PATH {
+        let message = format!("no path has over {} bytes", limits::PATH);
+        return Err(path.slice(0..0).fault(message, "put `;` between rules"));
+    }
     if text.contains('\0') {
         return Err(path.fault("no path can hold a NUL character", "remove it"));
     }
@@ -162,7 +179,7 @@ fn comma_between_rules(path: &str) -> Option<usize> {
         let after = &path[colon + 1..];
         let flags = &after[..after.find(['/', ':']).unwrap_or(after.len())];
         let first = flags[..flags.find(',')?].trim();
-        let is_flag = flag_names().iter().any(|(name, _)| name.eq_ignore_ascii_case(first));
+        let is_flag = FLAGS.iter().any(|(name, _)| name.eq_ignore_ascii_case(first));
         is_flag.then_some(colon + 1 + flags.rfind(',')?)
     })
 }
@@ -178,14 +195,14 @@ fn parse_flag(flag: Text<'_>) -> Result<Flag, Fault> {
         let message = format!("`{}` is a path, where a flag should be", name.text);
         return Err(name.fault(message, "put `;` between rules, and give each its flags"));
     }
-    let rights = name.keyword("flag", &flag_names())?;
+    let rights = name.keyword("flag", &FLAGS)?;
     Ok(Flag { rights, removes })
 }
 
 impl fmt::Display for Flag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.removes { "-" } else { "" };
-        write!(f, "{sign}{}", name_of(&flag_names(), &self.rights))
+        write!(f, "{sign}{}", name_of(&FLAGS, &self.rights))
     }
 }
 
@@ -194,7 +211,7 @@ impl fmt::Display for RulePath {
         let special = |c| is_unprintable(c) || "*?;:\"".contains(c);
         match self {
             Self::Literal(text) if text.contains(special) || text.trim() != text => {
-                f.write_str(&printable(&serde_json::Value::from(text.as_str()).to_string()))
+                f.write_str(&quoted(text))
             }
             Self::Literal(text) | Self::Glob(text) => f.write_str(text),
         }

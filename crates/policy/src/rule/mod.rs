@@ -26,19 +26,7 @@ pub trait Rule: Sized + fmt::Display {
 
 /// Parses the rules of a value, each with its place in it.
 pub fn parse_list<R: Rule>(value: &str) -> Vec<Result<(R, Range<usize>), Fault>> {
-    let mut rules = Vec::new();
-    let mut rest = Text::new(value);
-    while !rest.is_empty() {
-        let from = file::quoted_end(rest.text).unwrap_or(0);
-        let end =
-            rest.text[from..].find([';', '\n', '\r']).map_or(rest.text.len(), |end| from + end);
-        let item = rest.slice(0..end);
-        if !item.is_empty() {
-            rules.push(R::parse(item).map(|rule| (rule, item.span())));
-        }
-        rest = rest.from((end + 1).min(rest.text.len()));
-    }
-    rules
+    Text::new(value).rules().map(|item| R::parse(item).map(|rule| (rule, item.span()))).collect()
 }
 
 /// Part of a value, without the spaces around it, that knows its place in the whole.
@@ -85,6 +73,20 @@ impl<'a> Text<'a> {
         (self.slice(0..end), self.from(end))
     }
 
+    /// The parts between semicolons and line ends, less the empty ones.
+    pub(crate) fn rules(self) -> impl Iterator<Item = Self> {
+        let mut rest = self;
+        let parts = std::iter::from_fn(move || {
+            let whole = Some(rest).filter(|rest| !rest.is_empty())?.text;
+            let from = file::quoted_end(whole).unwrap_or(0);
+            let end = whole[from..].find([';', '\n', '\r']).map_or(whole.len(), |end| from + end);
+            let item = rest.slice(0..end);
+            rest = rest.from((end + 1).min(whole.len()));
+            Some(item)
+        });
+        parts.filter(|item| !item.is_empty())
+    }
+
     /// The parts between commas, less the empty ones.
     fn items(self) -> impl Iterator<Item = Self> {
         let mut start = 0;
@@ -113,7 +115,7 @@ impl<'a> Text<'a> {
     }
 
     /// Digits alone: `str::parse` would take a sign too.
-    fn number<T: std::str::FromStr>(self) -> Option<T> {
+    pub(crate) fn number<T: std::str::FromStr>(self) -> Option<T> {
         let digits = self.text.bytes().all(|byte| byte.is_ascii_digit());
         self.text.parse().ok().filter(|_| digits)
     }

@@ -18,12 +18,13 @@ fn rules_from_every_key_add_up() {
 }
 
 #[test]
-fn unknown_and_unbuilt_keys_are_refused() {
+fn unknown_keys_and_wrong_values_are_refused() {
     for (annotation, expected) in [
         ("fs-alow=/a:R", "unknown key `wasmlsm.io/fs-alow`; did you mean `fs-allow`?"),
-        ("fs-review=/a", "is not supported"),
-        ("mode=audit", "is not supported"),
-        ("policy-inline=taint: {net: []}", "`taint` is not supported"),
+        ("fs-review=/a*", "is not where a volume is mounted"),
+        ("mode=permissive", "unknown value `permissive`"),
+        ("http-reuse=many", "is not a number of requests"),
+        ("policy-inline=taint: {dev: []}", "unknown key `dev`"),
         ("policy=../x.yaml", "is not the name of a policy"),
         ("log=stdout", "unknown value `stdout`"),
     ] {

@@ -1,12 +1,7 @@
 //! What runs in the container: the parts of [`crate::lifecycle`]'s last two steps.
 
 pub mod apparmor;
-mod descriptors;
-mod guest;
-mod invocation;
-mod listener;
 pub mod privileges;
-pub mod signals;
 pub mod terminal;
 
 use std::convert::Infallible;
@@ -19,17 +14,15 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-pub use guest::{Guest, Provisions};
-pub use invocation::Invocation;
 use oci_spec::runtime::Process;
 use serde::{Deserialize, Serialize};
+use wasmlsm_audit::{Event, Outlet};
 use wasmlsm_confine::files::{Confinement, Program};
+use wasmlsm_guest::{Guest, Invocation, Lines, NOT_STARTED, Provisions, descriptors, exit};
 use wasmlsm_policy::{LogMode, Plan};
 
 use crate::channel::Channel;
 
-/// The exit status of a process whose workload could not be started.
-const NOT_STARTED: i32 = 128;
 const LARGEST_PASSWD: u64 = 1 << 20;
 
 /// What the shim sends. The Landlock rulesets come with it, and then what the payload needs.
@@ -43,6 +36,7 @@ pub struct Setup {
 
 #[derive(Serialize, Deserialize)]
 pub enum Payload {
+    /// With it come its code, the two ends of its outlet and, if it may look names up, that line.
     Wasm(Provisions),
     Native(Program),
 }
@@ -55,8 +49,23 @@ pub struct Ready {
 }
 
 pub enum Workload {
-    Wasm(Guest),
+    Wasm(Box<Guest>),
     Native(Program),
+}
+
+pub fn invocation(process: &Process) -> Result<Invocation> {
+    let environment = process.env().as_deref().unwrap_or_default();
+    Invocation::new(process.args().clone().unwrap_or_default(), environment, process.cwd())
+}
+
+/// Sorts the descriptors that come with [`Payload::Wasm`].
+pub fn lines(
+    mut received: impl Iterator<Item = OwnedFd>,
+    taint_ruleset: Option<OwnedFd>,
+) -> Result<Lines> {
+    let mut next = || received.next().context("no code has come");
+    let (entry, outlet) = (next()?, Outlet { pipe: next()?, board: next()? });
+    Ok(Lines { entry, outlet, resolver: received.next(), taint_ruleset })
 }
 
 /// Tells the shim this process's pid in the container, and hands over its terminal.
@@ -87,7 +96,9 @@ pub fn enter(cwd: &Path) -> Result<()> {
 }
 
 pub fn warnings_for_stderr(plan: &Plan, confinement: Confinement) -> Vec<String> {
-    if plan.policy().log == LogMode::Stderr { confinement.warnings } else { Vec::new() }
+    let Confinement { mut warnings, watched, .. } = confinement;
+    warnings.extend(Event::start(plan.policy(), &watched).announcements());
+    if plan.policy().log == LogMode::Stderr { warnings } else { Vec::new() }
 }
 
 /// Replaces this process by `program`, which inherits stdin, stdout and stderr alone.
@@ -105,10 +116,4 @@ pub fn finish(channel: &Channel, outcome: Result<Infallible>) -> ! {
     let Err(error) = outcome;
     let _ = channel.report::<()>(Err(&error), &[]);
     exit(NOT_STARTED)
-}
-
-/// Ends the process without running what the shim, of which it is a copy, has registered.
-fn exit(status: i32) -> ! {
-    // SAFETY: `_exit` has no precondition, and may be called from a signal handler.
-    unsafe { libc::_exit(status) }
 }

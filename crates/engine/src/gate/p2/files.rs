@@ -1,34 +1,31 @@
-//! `wasi:filesystem`
+//! `wasi:filesystem`: Wasmtime's functions, with those that reach a file shadowed by gated ones.
+//!
+//! They are not methods of its host traits, since those are not given the store, and so the stack.
 
 use wasmlsm_policy::FileKind;
-use wasmtime::Result;
-use wasmtime::component::Resource;
+use wasmtime::component::{Linker, Resource};
+use wasmtime::{Result, StoreContextMut, WasmBacktrace};
 use wasmtime_wasi::filesystem::WasiFilesystemView;
 use wasmtime_wasi::p2::bindings::filesystem::preopens;
 use wasmtime_wasi::p2::bindings::filesystem::types::{
-    self, Advice, Descriptor, DescriptorFlags, DescriptorStat, DescriptorType, DirectoryEntry,
-    DirectoryEntryStream, ErrorCode, HostDescriptor, HostDirectoryEntryStream, MetadataHashValue,
-    NewTimestamp, OpenFlags, PathFlags,
+    Descriptor, DescriptorFlags, ErrorCode, Host, HostDescriptor, NewTimestamp, OpenFlags,
+    PathFlags,
 };
-use wasmtime_wasi::p2::{DynInputStream, DynOutputStream, FsError, FsResult};
+use wasmtime_wasi::p2::{FsError, FsResult};
 
-use super::unchanged;
-use crate::gate::files::{Open, Outcome};
+use crate::gate::descriptors::Outcome;
+use crate::gate::files::{Call, Open, Verdict};
 use crate::host::ComponentHost;
 
-type Fd = Resource<Descriptor>;
+/// The version that Wasmtime defines. Were it another, no component would link.
+const TYPES: &str = "wasi:filesystem/types@0.2.12";
+const PREOPENS: &str = "wasi:filesystem/preopens@0.2.12";
 
-/// Implements methods by calling Wasmtime's, if their verdict allows it.
-macro_rules! guarded {
-    ($($name:ident($($arg:ident: $type:ty),*) -> $result:ty, |$files:ident| $verdict:expr;)*) => {$(
-        async fn $name(&mut self, $($arg: $type),*) -> FsResult<$result> {
-            let $files = &self.files;
-            let pass = $verdict?;
-            let result = self.filesystem().$name($($arg),*).await;
-            self.files.ended(&pass, outcome(&result))?;
-            result
-        }
-    )*};
+type Fd = Resource<Descriptor>;
+type Store<'a> = StoreContextMut<'a, ComponentHost>;
+
+fn judge(store: &Store<'_>, verdict: impl FnOnce(Call<'_>) -> Verdict) -> Verdict {
+    verdict(Call { files: &store.data().files, stack: &|| WasmBacktrace::force_capture(store) })
 }
 
 fn outcome<T>(result: &FsResult<T>) -> Outcome {
@@ -40,114 +37,120 @@ fn outcome<T>(result: &FsResult<T>) -> Outcome {
     }
 }
 
-impl HostDescriptor for ComponentHost {
-    guarded! {
-        read_directory(fd: Fd) -> Resource<DirectoryEntryStream>,
-            |files| files.list(fd.rep());
-        set_size(fd: Fd, size: u64) -> (),
-            |files| files.resize(fd.rep());
-        write(fd: Fd, bytes: Vec<u8>, offset: u64) -> u64,
-            |files| files.overwrite(fd.rep());
-        set_times(fd: Fd, accessed: NewTimestamp, modified: NewTimestamp) -> (),
-            |files| files.set_times(fd.rep(), None);
-        set_times_at(fd: Fd, lookup: PathFlags, path: String, accessed: NewTimestamp, modified: NewTimestamp) -> (),
-            |files| files.set_times(fd.rep(), Some((&path, lookup.contains(PathFlags::SYMLINK_FOLLOW))));
-        create_directory_at(fd: Fd, path: String) -> (),
-            |files| files.make((fd.rep(), &path), FileKind::Dir);
-        symlink_at(fd: Fd, target: String, path: String) -> (),
-            |files| files.make((fd.rep(), &path), FileKind::Symlink);
-        unlink_file_at(fd: Fd, path: String) -> (),
-            |files| files.remove((fd.rep(), &path));
-        remove_directory_at(fd: Fd, path: String) -> (),
-            |files| files.remove((fd.rep(), &path));
-        rename_at(fd: Fd, path: String, to_fd: Fd, to: String) -> (),
-            |files| files.rename((fd.rep(), &path), (to_fd.rep(), &to));
-        link_at(fd: Fd, lookup: PathFlags, path: String, to_fd: Fd, to: String) -> (),
-            |files| files.link((fd.rep(), &path), (to_fd.rep(), &to));
-    }
-
-    async fn open_at(
-        &mut self,
-        fd: Fd,
-        lookup: PathFlags,
-        path: String,
-        how: OpenFlags,
-        flags: DescriptorFlags,
-    ) -> FsResult<Fd> {
-        let open = Open {
-            follow: lookup.contains(PathFlags::SYMLINK_FOLLOW),
-            create: how.contains(OpenFlags::CREATE),
-            exclusive: how.contains(OpenFlags::CREATE | OpenFlags::EXCLUSIVE),
-            truncate: how.contains(OpenFlags::TRUNCATE),
-            directory: how.contains(OpenFlags::DIRECTORY),
-            read: flags.contains(DescriptorFlags::READ),
-            write: flags.contains(DescriptorFlags::WRITE),
-            // Each stream chooses for itself.
-            append: true,
-        };
-        let pass = self.files.open((fd.rep(), &path), open)?;
-        let result = match self.files.open_to_append(&pass, open) {
-            None => self.filesystem().open_at(fd, lookup, path, how, flags).await,
-            Some(file) => file.map_err(FsError::from).and_then(|file| Ok(self.table.push(file)?)),
-        };
-        self.files.ended(&pass, outcome(&result))?;
-        result.inspect(|opened| self.files.opened(opened.rep(), pass.path))
-    }
-
-    fn write_via_stream(&mut self, fd: Fd, offset: u64) -> FsResult<Resource<DynOutputStream>> {
-        self.files.overwrite(fd.rep())?;
-        self.filesystem().write_via_stream(fd, offset)
-    }
-
-    fn drop(&mut self, fd: Fd) -> Result<()> {
-        self.files.closed(fd.rep());
-        HostDescriptor::drop(&mut self.filesystem(), fd)
-    }
-
-    // These use what an open has been given, or read what Landlock lets anyone read.
-    unchanged! { HostDescriptor, filesystem,
-        fn read_via_stream(fd: Fd, offset: u64) -> FsResult<Resource<DynInputStream>>;
-        fn append_via_stream(fd: Fd) -> FsResult<Resource<DynOutputStream>>;
-    }
-    unchanged! { HostDescriptor, filesystem,
-        async fn read(fd: Fd, length: u64, offset: u64) -> FsResult<(Vec<u8>, bool)>;
-        async fn advise(fd: Fd, offset: u64, length: u64, advice: Advice) -> FsResult<()>;
-        async fn sync(fd: Fd) -> FsResult<()>;
-        async fn sync_data(fd: Fd) -> FsResult<()>;
-        async fn get_flags(fd: Fd) -> FsResult<DescriptorFlags>;
-        async fn get_type(fd: Fd) -> FsResult<DescriptorType>;
-        async fn stat(fd: Fd) -> FsResult<DescriptorStat>;
-        async fn stat_at(fd: Fd, lookup: PathFlags, path: String) -> FsResult<DescriptorStat>;
-        async fn readlink_at(fd: Fd, path: String) -> FsResult<String>;
-        async fn is_same_object(fd: Fd, other: Fd) -> Result<bool>;
-        async fn metadata_hash(fd: Fd) -> FsResult<MetadataHashValue>;
-        async fn metadata_hash_at(fd: Fd, lookup: PathFlags, path: String) -> FsResult<MetadataHashValue>;
-    }
+/// What the guest gets, unless it traps.
+fn answer<T>(host: &mut ComponentHost, result: FsResult<T>) -> Result<(Result<T, ErrorCode>,)> {
+    Ok((match result {
+        Ok(value) => Ok(value),
+        Err(error) => Err(host.filesystem().convert_error_code(error)?),
+    },))
 }
 
-impl HostDirectoryEntryStream for ComponentHost {
-    unchanged! { HostDirectoryEntryStream, filesystem,
-        async fn read_directory_entry(stream: Resource<DirectoryEntryStream>) -> FsResult<Option<DirectoryEntry>>;
-    }
-    unchanged! { HostDirectoryEntryStream, filesystem,
-        fn drop(stream: Resource<DirectoryEntryStream>) -> Result<()>;
-    }
+/// Defines methods of `descriptor` as Wasmtime's, if their verdict allows it.
+macro_rules! guard {
+    ($instance:ident, $($name:ident($($arg:ident: $type:ty),*), |$call:ident| $verdict:expr;)*) => {$(
+        let name = format!("[method]descriptor.{}", stringify!($name).replace('_', "-"));
+        $instance.func_wrap_async(&name, |mut store: Store<'_>, ($($arg,)*): ($($type,)*)| {
+            Box::new(async move {
+                let gate = store.data().world.gate.clone();
+                let _turn = gate.turn().await;
+                let (verdict, host) = (judge(&store, |$call| $verdict), store.data_mut());
+                let result = async {
+                    let pass = verdict?;
+                    let result = host.filesystem().$name($($arg),*).await;
+                    host.files.ended(&pass, outcome(&result))?;
+                    result
+                };
+                let result = result.await;
+                answer(host, result)
+            })
+        })?;
+    )*};
 }
 
-impl types::Host for ComponentHost {
-    unchanged! { types::Host, filesystem,
-        fn convert_error_code(error: FsError) -> Result<ErrorCode>;
-        fn filesystem_error_code(error: Resource<wasmtime::Error>) -> Result<Option<ErrorCode>>;
-    }
-}
+/// The other methods use what an open has been given, or read what Landlock lets anyone read.
+pub(super) fn shadow(linker: &mut Linker<ComponentHost>) -> Result<()> {
+    // A function of a version that is not the linker's would go unused, and the gate with it.
+    let mut types = linker.allow_shadowing(false).instance(TYPES)?;
+    let is_taken = types.func_wrap("filesystem-error-code", |_, ()| Ok(())).is_err();
+    wasmtime::ensure!(is_taken, "Wasmtime does not define {TYPES}");
 
-impl preopens::Host for ComponentHost {
-    fn get_directories(&mut self) -> Result<Vec<(Fd, String)>> {
-        let folders = preopens::Host::get_directories(&mut self.filesystem())?;
-        for (fd, name) in &folders {
-            let preopen = self.world.preopens.iter().find(|preopen| preopen.name() == name);
-            self.files.opened(fd.rep(), preopen.map(|preopen| preopen.path().into()));
+    let mut types = linker.allow_shadowing(true).instance(TYPES)?;
+    guard! { types,
+        read_directory(fd: Fd), |call| call.list(fd.rep());
+        set_size(fd: Fd, size: u64), |call| call.resize(fd.rep());
+        write(fd: Fd, bytes: Vec<u8>, offset: u64), |call| call.overwrite(fd.rep());
+        set_times(fd: Fd, accessed: NewTimestamp, modified: NewTimestamp),
+            |call| call.set_times(fd.rep(), None);
+        set_times_at(fd: Fd, lookup: PathFlags, path: String, accessed: NewTimestamp, modified: NewTimestamp),
+            |call| call.set_times(fd.rep(), Some((&path, lookup.contains(PathFlags::SYMLINK_FOLLOW))));
+        create_directory_at(fd: Fd, path: String), |call| call.make((fd.rep(), &path), FileKind::Dir);
+        symlink_at(fd: Fd, target: String, path: String), |call| call.make((fd.rep(), &path), FileKind::Symlink);
+        unlink_file_at(fd: Fd, path: String), |call| call.remove((fd.rep(), &path));
+        remove_directory_at(fd: Fd, path: String), |call| call.remove((fd.rep(), &path));
+        rename_at(fd: Fd, path: String, to_fd: Fd, to: String),
+            |call| call.rename((fd.rep(), &path), (to_fd.rep(), &to));
+        link_at(fd: Fd, lookup: PathFlags, path: String, to_fd: Fd, to: String),
+            |call| call.link((fd.rep(), &path), (to_fd.rep(), &to));
+    }
+    types.func_wrap_async("[method]descriptor.open-at", |mut store: Store<'_>, arguments| {
+        Box::new(async move {
+            let result = open_at(&mut store, arguments).await;
+            answer(store.data_mut(), result)
+        })
+    })?;
+    types.func_wrap(
+        "[method]descriptor.write-via-stream",
+        |mut store: Store<'_>, (fd, offset): (Fd, u64)| {
+            let (verdict, host) =
+                (judge(&store, |call| call.overwrite(fd.rep())), store.data_mut());
+            let result = verdict
+                .map_err(FsError::from)
+                .and_then(|_| host.filesystem().write_via_stream(fd, offset));
+            answer(host, result)
+        },
+    )?;
+    types.resource(
+        "descriptor",
+        wasmtime::component::ResourceType::host::<Descriptor>(),
+        |mut store, rep| {
+            store.data_mut().files.closed(rep);
+            HostDescriptor::drop(&mut store.data_mut().filesystem(), Resource::new_own(rep))
+        },
+    )?;
+
+    linker.instance(PREOPENS)?.func_wrap("get-directories", |mut store: Store<'_>, ()| {
+        let host = store.data_mut();
+        let folders = preopens::Host::get_directories(&mut host.filesystem())?;
+        for ((fd, _), index) in folders.iter().zip(&host.preopened) {
+            host.files.opened(fd.rep(), Some(host.world.preopens[*index].path().into()));
         }
-        Ok(folders)
-    }
+        Ok((folders,))
+    })
+}
+
+async fn open_at(
+    store: &mut Store<'_>,
+    (fd, lookup, path, how, flags): (Fd, PathFlags, String, OpenFlags, DescriptorFlags),
+) -> FsResult<Fd> {
+    let open = Open {
+        follow: lookup.contains(PathFlags::SYMLINK_FOLLOW),
+        create: how.contains(OpenFlags::CREATE),
+        exclusive: how.contains(OpenFlags::CREATE | OpenFlags::EXCLUSIVE),
+        truncate: how.contains(OpenFlags::TRUNCATE),
+        directory: how.contains(OpenFlags::DIRECTORY),
+        read: flags.contains(DescriptorFlags::READ),
+        write: flags.contains(DescriptorFlags::WRITE),
+        // Each stream chooses for itself.
+        append: true,
+    };
+    let gate = store.data().world.gate.clone();
+    let _turn = gate.turn().await;
+    let pass = judge(store, |call| call.open((fd.rep(), &path), open))?;
+    let host = store.data_mut();
+    let result = match host.files.open_to_append(&pass, open) {
+        None => host.filesystem().open_at(fd, lookup, path, how, flags).await,
+        Some(file) => file.map_err(FsError::from).and_then(|file| Ok(host.table.push(file)?)),
+    };
+    host.files.ended(&pass, outcome(&result))?;
+    result.inspect(|opened| host.files.opened(opened.rep(), pass.path))
 }

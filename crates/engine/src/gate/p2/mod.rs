@@ -8,7 +8,7 @@ mod sockets;
 pub(crate) use http::Sender;
 use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Engine, Result};
-use wasmtime_wasi::p2::bindings::filesystem::{preopens, types};
+
 use wasmtime_wasi::p2::bindings::sockets::{ip_name_lookup, tcp_create_socket, udp_create_socket};
 
 use crate::host::ComponentHost;
@@ -18,9 +18,9 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ComponentHost>> {
     let mut linker = Linker::new(engine);
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
     wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
-    linker.allow_shadowing(true);
-    types::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
-    preopens::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
+    #[cfg(all(feature = "escape", debug_assertions))]
+    crate::escape::offer_to_components(&mut linker)?;
+    files::shadow(&mut linker)?;
     tcp_create_socket::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
     udp_create_socket::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
     ip_name_lookup::add_to_linker::<_, Gated>(&mut linker, |host| host)?;
@@ -32,11 +32,6 @@ macro_rules! unchanged {
     ($trait:path, $view:ident, $(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
         fn $name(&mut self, $($arg: $type),*) -> $result {
             <_ as $trait>::$name(&mut self.$view(), $($arg),*)
-        }
-    )*};
-    ($trait:path, $view:ident, $(async fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        async fn $name(&mut self, $($arg: $type),*) -> $result {
-            <_ as $trait>::$name(&mut self.$view(), $($arg),*).await
         }
     )*};
 }

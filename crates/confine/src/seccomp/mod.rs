@@ -1,34 +1,23 @@
 //! The system call filter that goes on top of the spec's: it closes the ways round the other layers.
 
-use std::collections::BTreeMap;
-use std::io;
+mod allowed;
+mod filter;
 
+use std::collections::BTreeMap;
+
+pub(crate) use allowed::allow_only_computing;
+pub use allowed::allow_only_engine;
+use filter::{Arg, Calls, apply};
 use libc::{c_int, c_long};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, sock_filter,
-};
+use seccompiler::SeccompAction;
 use wasmlsm_policy::rule::{Action, Protocol};
 use wasmlsm_policy::{NetAccess, Plan, Workload};
 
 use crate::Result;
-use crate::error::Doing;
 
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const RWF_NOAPPEND: c_int = 0x20;
 const SOCK_TYPE_MASK: c_int = 0xf;
-
-/// A test of the low half of one argument, which is all that the kernel reads of an `int`.
-#[derive(Clone, Copy)]
-enum Arg {
-    Is(u8, c_int),
-    Not(u8, c_int),
-    Has(u8, c_int),
-    Masked(u8, c_int, c_int),
-}
-
-/// Calls, each with a list of cases in which all tests hold.
-type Calls = BTreeMap<c_long, Vec<Vec<Arg>>>;
 
 /// Calls to refuse, by errno.
 #[derive(Default)]
@@ -67,32 +56,6 @@ pub fn install(plan: &Plan, guard_truncation: bool) -> Result<()> {
         .0
         .into_iter()
         .try_for_each(|(errno, calls)| apply(calls, refuse(errno), SeccompAction::Allow))
-}
-
-/// Leaves this process memory, threads, clocks and the descriptors that it has.
-pub(crate) fn allow_only_computing() -> Result<()> {
-    use libc::*;
-    let always = [
-        [SYS_read, SYS_write, SYS_writev, SYS_close, SYS_exit, SYS_exit_group].as_slice(),
-        &[SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_membarrier],
-        &[SYS_futex, SYS_set_robust_list, SYS_rseq, SYS_sched_yield, SYS_sched_getaffinity],
-        &[SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack],
-        &[SYS_getpid, SYS_gettid, SYS_getrandom, SYS_clock_gettime, SYS_clock_nanosleep],
-    ];
-    let mut calls: Calls = always.concat().into_iter().map(|call| (call, vec![vec![]])).collect();
-    calls.insert(SYS_clone, vec![vec![Arg::Has(0, CLONE_THREAD)]]);
-    calls.insert(SYS_prctl, vec![vec![Arg::Is(0, PR_SET_PDEATHSIG)]]);
-    // On this error, glibc falls back from `clone3`.
-    apply(calls, SeccompAction::Allow, SeccompAction::Errno(ENOSYS.cast_unsigned()))
-}
-
-fn apply(calls: Calls, listed: SeccompAction, otherwise: SeccompAction) -> Result<()> {
-    let program = compile(calls, listed, otherwise)
-        .map_err(io::Error::other)
-        .doing("build a seccomp filter")?;
-    seccompiler::apply_filter_all_threads(&program)
-        .map_err(io::Error::other)
-        .doing("install a seccomp filter (the container's profile must allow `seccomp`)")
 }
 
 impl Denials {
@@ -210,46 +173,4 @@ impl Denials {
         }
         self.deny(libc::EPERM, libc::SYS_setns, &[Arg::Is(1, 0)]);
     }
-}
-
-fn compile(
-    calls: Calls,
-    listed: SeccompAction,
-    otherwise: SeccompAction,
-) -> std::result::Result<BpfProgram, seccompiler::BackendError> {
-    let wide = |value: c_int| u64::from(value.cast_unsigned());
-    let condition = |arg: &Arg| {
-        let (index, operator, value) = match *arg {
-            Arg::Is(index, value) => (index, SeccompCmpOp::Eq, value),
-            Arg::Not(index, value) => (index, SeccompCmpOp::Ne, value),
-            Arg::Has(index, bits) => (index, SeccompCmpOp::MaskedEq(wide(bits)), bits),
-            Arg::Masked(index, mask, value) => (index, SeccompCmpOp::MaskedEq(wide(mask)), value),
-        };
-        SeccompCondition::new(index, SeccompCmpArgLen::Dword, operator, wide(value))
-    };
-    let mut rules = BTreeMap::new();
-    for (call, cases) in calls {
-        // seccompiler writes "always" as no case at all.
-        let always = cases.iter().any(Vec::is_empty);
-        let cases = cases.iter().filter(|_| !always).map(|tests| {
-            SeccompRule::new(tests.iter().map(condition).collect::<std::result::Result<_, _>>()?)
-        });
-        rules.insert(call, cases.collect::<std::result::Result<_, _>>()?);
-    }
-    let filter = SeccompFilter::new(rules, otherwise, listed, std::env::consts::ARCH.try_into()?)?;
-    Ok(refuse_x32().into_iter().chain(BpfProgram::try_from(filter)?).collect())
-}
-
-/// seccompiler kills a process that uses another architecture's calls, but x32 calls pass for
-/// x86-64 ones with a high number.
-fn refuse_x32() -> [sock_filter; 3] {
-    const LOAD_WORD: u16 = 0x20;
-    const JUMP_IF_AT_LEAST: u16 = 0x35;
-    const RETURN: u16 = 0x06;
-    let absent = libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned();
-    [
-        sock_filter { code: LOAD_WORD, jt: 0, jf: 0, k: 0 },
-        sock_filter { code: JUMP_IF_AT_LEAST, jt: 0, jf: 1, k: 0x4000_0000 },
-        sock_filter { code: RETURN, jt: 0, jf: 0, k: absent },
-    ]
 }

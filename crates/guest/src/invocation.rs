@@ -4,32 +4,34 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use containerd_shim_wasm::sandbox::context::{Entrypoint, RuntimeContext, Source};
-use oci_spec::runtime::Process;
 
 const DEFAULT_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// How a process is called.
 pub struct Invocation {
     /// Never empty.
     pub arguments: Vec<String>,
+    /// Each as `NAME=VALUE`.
     pub variables: Vec<String>,
+    /// Its working directory.
     pub cwd: String,
 }
 
 impl Invocation {
-    pub fn of(process: &Process) -> Result<Self> {
-        let arguments = process.args().clone().unwrap_or_default();
+    /// Fails if there is no command.
+    pub fn new(arguments: Vec<String>, environment: &[String], cwd: &Path) -> Result<Self> {
         ensure!(
             !arguments.is_empty(),
             "there is no command; give one, or set the image's entrypoint"
         );
         // Of a variable that is given twice, the later counts.
         let mut variables: Vec<String> = Vec::new();
-        for pair in process.env().iter().flatten() {
+        for pair in environment {
             let name = pair.split_inclusive('=').next().unwrap_or_default();
             variables.retain(|earlier| !(name.ends_with('=') && earlier.starts_with(name)));
             variables.push(pair.clone());
         }
-        Ok(Self { arguments, variables, cwd: process.cwd().to_string_lossy().into() })
+        Ok(Self { arguments, variables, cwd: cwd.to_string_lossy().into() })
     }
 
     /// Sets the variable `name`, unless it is set.
@@ -39,10 +41,11 @@ impl Invocation {
         }
     }
 
-    pub fn variable(&self, name: &str) -> Option<&str> {
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
         self.variables.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
+    /// Where a command with no `/` is looked for.
     pub fn search_path(&self) -> &str {
         self.variable("PATH").unwrap_or(DEFAULT_SEARCH_PATH)
     }
@@ -52,6 +55,7 @@ impl Invocation {
         self.arguments[0].split_once('#').unwrap_or((&self.arguments[0], "_start"))
     }
 
+    /// The command, less any `#function`.
     pub fn file(&self) -> &str {
         self.target().0
     }

@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, bail};
-use wasmlsm_policy::rule::Protocol;
-use wasmlsm_policy::{NetAccess, NetOp, NetVerdict};
+use wasmlsm_engine::Gate;
+use wasmlsm_policy::NetVerdict;
 
 use super::Invocation;
 
@@ -14,19 +14,14 @@ const VARIABLE: &str = "WASMTIME_HTTP_PROXY_SOCKET_ADDR";
 
 /// The image can set the variable, so any address but the default needs a rule. So does that one,
 /// where it would be the node's.
-pub fn bind(
-    invocation: &Invocation,
-    network: &NetAccess,
-    on_node_network: bool,
-) -> Result<TcpListener> {
+pub fn bind(invocation: &Invocation, gate: &Gate, on_node_network: bool) -> Result<TcpListener> {
     let parse = |text: &str| {
         text.parse()
             .with_context(|| format!("{VARIABLE} is not an address; write it as `0.0.0.0:8080`"))
     };
     let address = invocation.variable(VARIABLE).map_or(Ok(DEFAULT), parse)?;
-    match network.judge(NetOp::Listen, Protocol::Tcp, address) {
+    match gate.admits_listener(address, address == DEFAULT && !on_node_network) {
         NetVerdict::Allowed => {}
-        NetVerdict::Lacks(_) if address == DEFAULT && !on_node_network => {}
         NetVerdict::Lacks(rule) => {
             let place = if on_node_network { " of the node's network" } else { "" };
             bail!("listening on {address}{place} needs a rule; add `net-allow={rule}`")

@@ -31,7 +31,7 @@ const FATAL: [c_int; 15] = [
 static STOPPER: AtomicI32 = AtomicI32::new(-1);
 
 /// From now on SIGTERM shuts `stopper` down, so that a server can finish its requests.
-pub fn forward_sigterm(stopper: UnixStream) {
+pub(crate) fn forward_sigterm(stopper: UnixStream) {
     STOPPER.store(stopper.into_raw_fd(), Ordering::SeqCst);
 }
 
@@ -40,7 +40,7 @@ pub fn exit_on_any() -> Result<()> {
     extern "C" fn exit(signal: c_int) {
         let stopper = STOPPER.load(Ordering::SeqCst);
         if signal != libc::SIGTERM || stopper < 0 {
-            super::exit(128 + signal);
+            crate::exit(128 + signal);
         }
         // SAFETY: `forward_sigterm` has given the descriptor up, so it stays open.
         let stopper = unsafe { BorrowedFd::borrow_raw(stopper) };

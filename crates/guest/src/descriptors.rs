@@ -1,4 +1,4 @@
-//! Rids a process of the descriptors that it inherited from the shim and from libcontainer.
+//! Rids a process of the descriptors that it inherited.
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -10,6 +10,7 @@ const FIRST: RawFd = 3;
 /// A new process has few descriptors, and the kernel gives out the lowest that is free.
 const SEARCHED: RawFd = 1024;
 
+/// Has `execve` close all but stdio.
 pub fn close_on_exec() -> Result<()> {
     close_range(FIRST, RawFd::MAX, libc::CLOSE_RANGE_CLOEXEC)
 }
@@ -19,7 +20,7 @@ pub fn close_on_exec() -> Result<()> {
 /// # Safety
 ///
 /// Nothing that owns one of the others may be used or dropped afterwards.
-pub unsafe fn close_all_but(mut kept: Vec<RawFd>) -> Result<()> {
+pub(crate) unsafe fn close_all_but(mut kept: Vec<RawFd>) -> Result<()> {
     kept.sort_unstable();
     let mut first = FIRST;
     for descriptor in kept {
@@ -32,7 +33,7 @@ pub unsafe fn close_all_but(mut kept: Vec<RawFd>) -> Result<()> {
 }
 
 /// The descriptors that are open on `file`.
-pub fn open_on(file: &Stat) -> Vec<RawFd> {
+pub(crate) fn open_on(file: &Stat) -> Vec<RawFd> {
     let is_on_it = |descriptor: &RawFd| {
         // SAFETY: the process has one thread, and `fstat` on a number that is not open only fails.
         let own = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(*descriptor) });

@@ -1,0 +1,71 @@
+//! Resolves the rules that only match: `audit` and `taint`.
+
+use std::path::PathBuf;
+
+use wasmlsm_policy::rule::FileRule;
+use wasmlsm_policy::{FileAccess, FileKind, Policy, Watched, When};
+
+use super::entrypoint::Program;
+use super::grants::targets;
+use super::tree::Tree;
+use crate::Result;
+
+/// The files that some rules match.
+#[derive(Debug, Default)]
+pub(super) struct Listed {
+    pub access: FileAccess,
+    pub paths: Vec<PathBuf>,
+}
+
+impl Listed {
+    pub fn resolve(tree: &Tree, key: &str, rules: &[FileRule]) -> Result<Self> {
+        let mut listed = Self::default();
+        for rule in rules {
+            let text = format!("{key}={rule}");
+            for (_, found) in targets(tree, rule, &format!("`{text}`"), &[])? {
+                // So that no other mount of the same files is a way round.
+                let aliases = tree.mounts.paths_into(&tree.mounts.locate(&found.path)?);
+                for path in aliases
+                    .into_iter()
+                    .filter(|own| !own.starts_with(&found.path))
+                    .chain([found.path.clone()])
+                {
+                    // As for a folder, so that `*` on a file matches its removal too.
+                    listed.access.allow_when(
+                        &path,
+                        FileKind::Dir,
+                        rule.rights(),
+                        When::Always,
+                        &text,
+                    );
+                    listed.paths.push(path);
+                }
+            }
+        }
+        Ok(listed)
+    }
+}
+
+/// `taint` is what the taint rules of `policy` match, and `trial` its rights if they are not enforced.
+pub(super) fn of(
+    tree: &Tree,
+    policy: &Policy,
+    taint: &Listed,
+    trial: Option<FileAccess>,
+    program: Option<&Program>,
+) -> Result<Watched> {
+    let moved = tree.volumes.iter().filter(|volume| volume.path != volume.destination);
+    let secrets = tree.volumes.iter().filter(|volume| volume.secret);
+    Ok(Watched {
+        audit: Listed::resolve(tree, "audit.fs", &policy.audit.fs)?.access,
+        taint: taint.access.clone(),
+        trial,
+        moved: moved.map(|own| (own.path.clone().into(), own.destination.clone().into())).collect(),
+        secrets: secrets.map(|own| own.destination.to_string_lossy().into()).collect(),
+        programs: program
+            .iter()
+            .flat_map(|own| own.files())
+            .map(|own| own.to_string_lossy().into())
+            .collect(),
+    })
+}

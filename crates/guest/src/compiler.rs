@@ -1,0 +1,110 @@
+//! The compiler's process. A module is hostile input, so it reads one only once it has nothing else.
+
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::Signal;
+use wasmlsm_engine::Code;
+use wasmlsm_policy::printable;
+
+/// The argument with which a program is to call [`main`].
+pub const ACTION: &str = "compile";
+/// A module is held in memory while it is compiled.
+pub const LARGEST_MODULE: u64 = 512 << 20;
+const LARGEST_CODE: u64 = 4 << 30;
+const TIMEOUT: Duration = Duration::from_secs(600);
+const LONGEST_ERROR: usize = 2000;
+/// On the compiler's stderr, it stands for one hundredth of the functions.
+const STEP: u8 = 0x01;
+
+/// Refuses a module of that many `bytes`, if they are too many.
+pub fn check_size(bytes: u64) -> Result<()> {
+    ensure!(
+        bytes <= LARGEST_MODULE,
+        "it is larger than {} MiB; move its data into files",
+        LARGEST_MODULE >> 20
+    );
+    Ok(())
+}
+
+/// Compiles stdin to stdout.
+pub fn main() -> Result<()> {
+    rustix::thread::set_name(c"wasmlsm-compile")?;
+    wasmlsm_confine::compiler::restrict()?;
+    // After the change of user, which would clear it.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    let mut module = Vec::new();
+    io::stdin().read_to_end(&mut module)?;
+    wasmlsm_engine::progress::watch(&module, || drop(io::stderr().write(&[STEP])));
+    let mut stdout = io::stdout();
+    stdout.write_all(&Code::compile(&module)?.serialize()?)?;
+    Ok(stdout.flush()?)
+}
+
+/// This program as the compiler, on that many `threads`.
+pub fn command(threads: usize) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg(ACTION).env_clear().env("RAYON_NUM_THREADS", threads.to_string()).current_dir("/");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// That the compiler ran out of memory, by all signs.
+#[derive(Debug)]
+pub struct Starved;
+
+impl std::fmt::Display for Starved {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the compiler was killed, most likely for lack of memory")
+    }
+}
+
+/// Has `child`, which [`command`] has made and whose pidfd is `handle`, compile `module`.
+///
+/// `step` is called for each hundredth. `wait` gives the exit status, or 128 and the signal.
+pub fn drive(
+    (mut child, handle): (Child, OwnedFd),
+    module: &[u8],
+    step: impl Fn() + Send,
+    wait: impl FnOnce(&mut Child) -> i32,
+) -> Result<Vec<u8>> {
+    let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+    let ((mut stdin, stdout), stderr) = pipes.context("the compiler has no pipes")?;
+    let (mut code, mut error) = (Vec::new(), Vec::new());
+    let (working, done) = mpsc::channel::<()>();
+    let (status, timed_out) = std::thread::scope(|scope| {
+        let timer = scope.spawn(move || {
+            let timed_out = done.recv_timeout(TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout);
+            timed_out && rustix::process::pidfd_send_signal(&handle, Signal::KILL).is_ok()
+        });
+        // Whatever goes wrong with these, the exit status tells.
+        scope.spawn(move || stdin.write_all(module));
+        let error = &mut error;
+        scope.spawn(move || {
+            for byte in io::BufReader::new(stderr).bytes().map_while(Result::ok) {
+                match byte {
+                    STEP => step(),
+                    _ => error.extend((error.len() < LONGEST_ERROR).then_some(byte)),
+                }
+            }
+        });
+        let read = stdout.take(LARGEST_CODE).read_to_end(&mut code);
+        let is_whole = read.is_ok_and(|length| (length as u64) < LARGEST_CODE);
+        let status = wait(&mut child);
+        drop(working);
+        (if status == 0 && !is_whole { 1 } else { status }, timer.join().unwrap_or(false))
+    });
+
+    ensure!(!timed_out, "compiling it took over {} seconds; make it smaller", TIMEOUT.as_secs());
+    let error = printable(String::from_utf8_lossy(&error).trim());
+    match status {
+        0 => Ok(code),
+        1 => bail!("{error}"),
+        _ if status == 128 + libc::SIGKILL || error.contains("memory allocation") => bail!(Starved),
+        _ => bail!("the compiler failed with status {status}: {error}"),
+    }
+}

@@ -1,0 +1,77 @@
+//! One folder of a review: its three states, and the journal of what has been committed.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::baseline::Baseline;
+use crate::error::Doing;
+use crate::tree::Tree;
+use crate::{Change, Folder, Kind, Marks, Result, Review};
+
+/// One folder, with what its task has changed in it.
+#[derive(Debug)]
+pub struct Layer {
+    /// Which folder it is.
+    pub folder: Folder,
+    pub(crate) original: Tree,
+    pub(crate) upper: Tree,
+    pub(crate) baseline: Baseline,
+    pub(crate) marks: Marks,
+    /// The name under which a file is written before it takes its place.
+    pub(crate) staged: String,
+    journal: PathBuf,
+    /// Each path with whether it was its deletion.
+    done: HashSet<(PathBuf, bool)>,
+}
+
+impl Layer {
+    pub(crate) fn open(review: &Review, index: usize) -> Result<Self> {
+        let folder = review.about.folders[index].clone();
+        let [upper, baseline, journal] =
+            ["upper", "baseline", "done"].map(|own| review.part(index, own));
+        let entries = match fs::read(&journal) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            entries => entries.doing("read", &journal)?,
+        };
+        // An entry is `\0`, a sign, the path, and `//`. One that was cut short lacks its end.
+        let entry = |bytes: &[u8]| {
+            let (sign, path) = bytes.strip_suffix(b"//")?.split_first()?;
+            Some((PathBuf::from(OsStr::from_bytes(path)), *sign == b'-'))
+        };
+        let number = review.path().file_name().unwrap_or_default().to_string_lossy();
+        Ok(Self {
+            original: Tree::new(&folder.source).doing("open the original,", &folder.source)?,
+            upper: Tree::new(&upper).doing("open", &upper)?,
+            baseline: Baseline::load(&baseline).doing("read", &baseline)?,
+            marks: review.about.marks,
+            staged: format!(".wasmlsm-{:.20}", number),
+            done: entries.split(|byte| *byte == 0).filter_map(entry).collect(),
+            folder,
+            journal,
+        })
+    }
+
+    /// Whether nothing of it has been committed.
+    pub(crate) fn is_untouched(&self) -> bool {
+        self.done.is_empty()
+    }
+
+    pub(crate) fn is_done(&self, path: &Path, kind: Kind) -> bool {
+        self.done.contains(&(path.into(), kind == Kind::Deleted))
+    }
+
+    /// If this is lost, the original is found to be as the task left it, which is no change either.
+    pub(crate) fn note_done(&mut self, change: &Change) -> io::Result<()> {
+        let is_deletion = change.kind == Kind::Deleted;
+        let entry =
+            [if is_deletion { b"\0-" } else { b"\0+" }, change.path.as_os_str().as_bytes(), b"//"]
+                .concat();
+        File::options().append(true).create(true).open(&self.journal)?.write_all(&entry)?;
+        self.done.insert((change.path.clone(), is_deletion));
+        Ok(())
+    }
+}
