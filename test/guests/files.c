@@ -13,6 +13,19 @@ static int put(const char *path, int flags, const char *text) {
     return close(file);
 }
 
+static int held = -1;
+
+// Opens a file, and keeps it open.
+OPERATION(hold) {
+    return held = open(first, O_RDONLY);
+}
+
+// Shows the start of that file.
+OPERATION(read_held) {
+    char start[16] = {0};
+    return pread(held, start, sizeof(start) - 1, 0) < 0 ? -1 : SHOW("%s", start);
+}
+
 // Shows the first line.
 OPERATION(read) {
     int file = open(first, O_RDONLY);

@@ -94,3 +94,21 @@ OPERATION(eat) {
         memory[at] = 1;
     return memory ? 0 : -1;
 }
+
+// For function rules. It is further up the stack than a backtrace usually reaches.
+__attribute__((noinline)) static int descend(char *line, volatile int depth) {
+    int result = depth ? descend(line, depth - 1) : strncmp(perform(line), "ok", 2) ? -1 : 0;
+    return result + depth - depth;
+}
+
+__attribute__((noinline)) int check_login(char *line) {
+    volatile int result = descend(line, 50);
+    return result;
+}
+
+// OPERATION FIRST SECOND. Performs it with check_login() on the stack.
+OPERATION(login) {
+    static char line[4096];
+    snprintf(line, sizeof(line), "%s %s %s", first, second, third);
+    return check_login(line);
+}

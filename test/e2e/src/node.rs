@@ -37,6 +37,16 @@ pub fn has_bpf() -> bool {
     stated("WASMLSM_TEST_BPF").parse().expect("true or false")
 }
 
+/// Whether the kernel tells of a native program's denials: by fexit, or by Landlock's tracepoints.
+pub fn reports_denials() -> bool {
+    has_bpf() || landlock_abi() >= 11
+}
+
+/// `short` in CI, and `long` under `hack/soak`.
+pub fn scaled(short: usize, long: usize) -> usize {
+    if std::env::var_os("WASMLSM_TEST_SOAK").is_some() { long } else { short }
+}
+
 /// The major version of the containerd under test.
 pub fn containerd_version() -> u32 {
     stated("WASMLSM_TEST_CONTAINERD").parse().expect("1 or 2")
@@ -138,7 +148,10 @@ pub fn status_of(pid: impl std::fmt::Display, field: &str) -> String {
 /// The mounts, cgroups, processes and files of tasks and their shims.
 pub fn remains() -> BTreeSet<String> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
-    let mounts = mounts.lines().filter(|line| line.contains("/run/containerd/")).map(String::from);
+    let mounts = mounts
+        .lines()
+        .filter(|line| line.contains("/run/containerd/") || line.starts_with("wasmlsm-review"))
+        .map(String::from);
     let processes = fs::read_dir("/proc").unwrap().filter_map(|entry| {
         let process = entry.ok()?.path();
         let name = fs::read_to_string(process.join("comm")).ok()?;
@@ -152,7 +165,7 @@ pub fn remains() -> BTreeSet<String> {
         run("find /sys/fs/cgroup -type d ( -name task-* -o -name wasmlsm-compile-* )".split(' '))
             .stdout;
     let files =
-        run("find /run/containerd -name fifo -prune -o ( -path */task-* -o -path */s/* ) -print"
+        run("find /run/containerd /run/wasmlsm -name fifo -prune -o ( -path */task-* -o -path */s/* ) -print"
             .split(' '))
         .stdout;
     let unfinished = run(["find", CACHE, "-name", "*.new"]).stdout;
@@ -172,7 +185,7 @@ pub fn assert_clean() {
 
 /// The entries of the code cache.
 pub fn cache_entries() -> BTreeSet<String> {
-    run(["find", CACHE, "-name", "code", "-printf", "%p %i %T@\n"])
+    run(["find", CACHE, "-name", "code", "-printf", "%p %i %C@\n"])
         .stdout
         .lines()
         .map(String::from)

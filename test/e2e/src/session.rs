@@ -37,6 +37,12 @@ impl Session {
         Self::new("the node", crate::command([crate::paths::guests().join("probe")]), || ())
     }
 
+    /// For a guest that reads no operation, and so must be stopped from outside.
+    pub fn deaf(mut self) -> Self {
+        self.client.stdin.take();
+        self
+    }
+
     /// Sends an operation that has no answer.
     pub fn tell(&mut self, operation: &str) {
         // If it has ended, the missing answer shows that, with its stderr.

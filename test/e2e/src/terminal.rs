@@ -54,11 +54,17 @@ impl Terminal {
         }
     }
 
+    /// Waits for the client, and returns all that it has shown and its exit status.
+    pub fn screen(mut self) -> (String, i32) {
+        let mut shown = Vec::new();
+        let _ = self.outer.read_to_end(&mut shown);
+        (String::from_utf8_lossy(&shown).into(), self.client.wait().unwrap().code().unwrap_or(-1))
+    }
+
     /// Types `keys`, and returns the client's exit status.
     pub fn end_with(mut self, keys: &str) -> i32 {
         self.outer.write_all(keys.as_bytes()).unwrap();
-        let _ = self.outer.read_to_end(&mut Vec::new());
-        self.client.wait().unwrap().code().unwrap_or(-1)
+        self.screen().1
     }
 }
 

@@ -1,10 +1,16 @@
 //! The `wasmlsm` command, as far as it needs no containerd.
 
 mod check;
+mod convert;
 mod doctor;
+mod edit;
 mod install;
+mod learn;
+mod limits;
 mod manifest;
+mod manual;
 mod pack;
+mod saved;
 
 use std::path::Path;
 use std::process::Command;
@@ -41,7 +47,12 @@ fn run(command: &mut Command) -> Said {
 }
 
 fn wasmlsm(folder: &Path, arguments: &[&str]) -> Said {
-    run(Command::new(env!("CARGO_BIN_EXE_wasmlsm")).args(arguments).current_dir(folder))
+    let mut command = Command::new(env!("CARGO_BIN_EXE_wasmlsm"));
+    run(command
+        .args(arguments)
+        .current_dir(folder)
+        .env("XDG_CACHE_HOME", folder)
+        .env("XDG_STATE_HOME", folder))
 }
 
 /// A folder with these files in it.

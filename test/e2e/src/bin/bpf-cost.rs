@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use wasmlsm_confine::bpf::{self, Registration};
+use wasmlsm_confine::files::MountLimits;
 use wasmlsm_e2e::{Session, node, paths};
 use wasmlsm_policy::{Plan, Policy, Rights, Support, Workload};
 
@@ -18,7 +19,7 @@ const CALLS: [&str; 3] = ["open", "connect", "send"];
 fn register(
     name: &str,
     annotations: &[(&str, &str)],
-    mount_limits: &[(u64, Rights)],
+    mount_limits: &[(u64, MountLimits)],
 ) -> Result<(String, u128)> {
     let policy = Policy::from_annotations(annotations.iter().copied(), None)?;
     let plan = Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) })?;
@@ -57,7 +58,11 @@ fn main() -> Result<()> {
     let all = [files[0], files[1], ("wasmlsm.io/ipc-deny", "sysv")];
     register("first", &all, &[])?;
     row("Another task, with every family attached");
-    let (group, spent) = register("all", &all, &[(0, Rights::READ)])?;
+    let (group, spent) = register(
+        "all",
+        &all,
+        &[(0, MountLimits { refused: Rights::READ, ..MountLimits::default() })],
+    )?;
     fs::write(format!("{group}/cgroup.procs"), pid)?;
     row("A task with ten network rules and one of each other kind");
     println!("\nRegistering that task: {spent}");

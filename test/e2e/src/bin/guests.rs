@@ -1,4 +1,4 @@
-//! Builds the programs of `test/guests` into `target/guests`.
+//! Builds the programs of `test/guests` into `target/guests` or, given `python`, the Python one.
 
 use std::error::Error;
 use std::fs;
@@ -12,15 +12,20 @@ use wit_bindgen_core::wit_parser::Resolve;
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const WASI: [&str; 2] = ["clang", "--target=wasm32-wasi"];
-const COMMON: [&str; 2] = ["probe.c", "files.c"];
+const COMMON: [&str; 3] = ["probe.c", "files.c", "work.c"];
 
 fn main() -> Result<()> {
+    if std::env::args().nth(1).is_some_and(|word| word == "python") {
+        return python();
+    }
     let out = paths::guests();
     fs::create_dir_all(&out)?;
     let with = |more: &[&'static str]| [&COMMON[..], more].concat();
     let native = with(&["main.c", "cost.c", "linux.c", "ipc.c", "sockets_linux.c"]);
     compile(&["cc", "-static", "-D_GNU_SOURCE"], &native, &out.join("probe"))?;
     compile(&WASI, &with(&["main.c"]), &out.join("probe.wasm"))?;
+
+    compile(&WASI, &with(&["main.c", "escape.c"]), &out.join("escape.wasm"))?;
 
     let client = with(&["main.c", "sockets_wasi.c", "http_client.c"]);
     component(
@@ -32,13 +37,31 @@ fn main() -> Result<()> {
     )?;
     let server = with(&["http_server.c", "sockets_wasi.c", "http_client.c"]);
     let reactor = [&WASI[..], &["-DSERVER", "-mexec-model=reactor"]].concat();
-    component(
-        "server",
-        &reactor,
-        &server,
-        adapters::WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
-        &out.join("server.wasm"),
-    )
+    let adapter = adapters::WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER;
+    let escaping = [&server[..], &["escape.c"]].concat();
+    component("escaping-server", &reactor, &escaping, adapter, &out.join("escaping-server.wasm"))?;
+    component("server", &reactor, &server, adapter, &out.join("server.wasm"))
+}
+
+/// It is too large for the image of all probes, so it goes beside the tool that makes it.
+fn python() -> Result<()> {
+    let (tool, source) = (paths::tool("python"), paths::repository().join("test/guests"));
+    let changed = |path: PathBuf| path.metadata().and_then(|own| own.modified()).ok();
+    if changed(tool.join("app.wasm")) > changed(source.join("app.py")) {
+        return Ok(());
+    }
+    // It leaves bytecode beside the source.
+    let scratch = tempfile::tempdir()?;
+    fs::copy(source.join("app.py"), scratch.path().join("app.py"))?;
+    let status = Command::new(tool.join("bin/componentize-py"))
+        .args(["--quiet", "--world", "wasi:http/proxy@0.2.12", "--wit-path"])
+        .arg(wasi_interfaces()?)
+        .args(["componentize", "app", "--output"])
+        .arg(tool.join("app.wasm"))
+        .env("PYTHONPATH", &tool)
+        .current_dir(&scratch)
+        .status()?;
+    if status.success() { Ok(()) } else { Err("cannot build app.py".into()) }
 }
 
 fn compile(compiler: &[&str], sources: &[&str], program: &Path) -> Result<()> {
@@ -68,9 +91,15 @@ fn component(
     let mut resolve = Resolve::default();
     resolve.push_dir(wasi_interfaces()?)?;
     let package = resolve.push_file(paths::repository().join("test/guests/worlds.wit"))?;
+    // `bindings.h` knows two worlds.
+    let rename_world = world.rsplit('-').next().map(String::from);
     let world = resolve.select_world(&[package], Some(world))?;
     let mut files = wit_bindgen_core::Files::default();
-    wit_bindgen_c::Opts::default().build().generate(&mut resolve, world, &mut files)?;
+    wit_bindgen_c::Opts { rename_world, ..Default::default() }.build().generate(
+        &mut resolve,
+        world,
+        &mut files,
+    )?;
     let mut bindings = Vec::new();
     for (name, contents) in files.iter() {
         let path = paths::guests().join(name);

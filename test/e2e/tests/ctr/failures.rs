@@ -28,7 +28,7 @@ fn a_bad_policy_fails_create() {
         ("fs-allow", "/probe.wasm:MDir", "`MDir` is a right on folders"),
         ("fs-allow", "/:rw;/dev:ro", "fs-deny"),
         ("fs-alow", "/:R", "unknown key `wasmlsm.io/fs-alow`; did you mean `fs-allow`?"),
-        ("fs-review", "/", "`wasmlsm.io/fs-review` is not supported by this version"),
+        ("fs-review", "/absent", "no volume is mounted there"),
         ("policy", "../etc/passwd", "is not the name of a policy"),
     ] {
         refused_cleanly(&Task::new(Guest::Module).with(key, value), message);

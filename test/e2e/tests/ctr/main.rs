@@ -1,6 +1,7 @@
 //! Through `ctr`, on every kernel, with a BPF LSM or without.
 
 mod code;
+mod containment;
 mod escapes;
 mod evaluator;
 mod exceptions;

@@ -1,48 +1,8 @@
 //! HTTP components.
 
-use std::thread::{JoinHandle, spawn};
-
-use wasmlsm_e2e::{Session, Task, Tree, eventually, must, node, run};
+use wasmlsm_e2e::{Server, Task, Tree, eventually, must, node};
 
 const ELSEWHERE: &str = "--env WASMTIME_HTTP_PROXY_SOCKET_ADDR=127.0.0.1:9090";
-
-struct Server {
-    session: Session,
-    /// Runs curl in the server's network namespace.
-    curl: String,
-}
-
-impl Server {
-    fn start(task: &Task, port: u16) -> Self {
-        let session = task.launch();
-        let is_running =
-            |row: &str| row.starts_with(&format!("{} ", session.id)) && row.contains("RUNNING");
-        eventually("it runs", || {
-            assert_eq!(session.stderr(), "");
-            must("ctr task list").lines().any(is_running)
-        });
-        let curl = format!(
-            "nsenter --net --target {} curl -sS --path-as-is -w |%{{http_code}}|%{{http_version}} http://127.0.0.1:{port}/",
-            session.pid()
-        );
-        Self { session, curl }
-    }
-
-    /// `BODY|STATUS|VERSION`
-    fn get(&self, path_and_flags: &str) -> String {
-        self.begin(path_and_flags).join().unwrap()
-    }
-
-    fn begin(&self, path_and_flags: &str) -> JoinHandle<String> {
-        let line = format!("{}{path_and_flags}", self.curl);
-        spawn(move || run(line.split(' ')).stdout)
-    }
-
-    fn stop(self) -> wasmlsm_e2e::Outcome {
-        must(&format!("ctr task kill {}", self.session.id));
-        self.session.wait()
-    }
-}
 
 #[test]
 fn it_is_served_over_http_1_and_h2c_with_its_rules_and_an_instance_for_each_request() {
@@ -59,6 +19,19 @@ fn it_is_served_over_http_1_and_h2c_with_its_rules_and_an_instance_for_each_requ
     assert_eq!([server.get("count"), server.get("count")], ["ok 1|200|1.1"; 2]);
     assert_eq!(server.get("count -H Host:"), "|400|1.1");
     assert_eq!(server.stop().says("denied reading /data/b").status, 143);
+}
+
+#[test]
+fn with_http_reuse_an_instance_serves_that_many_requests_unless_it_traps() {
+    let server = Server::start(&Task::of("/server.wasm").with("http-reuse", "3"), 8080);
+    // An instance is free again a moment after its response.
+    let count =
+        || (std::thread::sleep(std::time::Duration::from_millis(100)), server.body("count")).1;
+    assert_eq!([(); 4].map(|()| count()), ["ok 1", "ok 2", "ok 3", "ok 1"]);
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    assert_eq!(server.get("abort"), "|500|1.1");
+    assert_eq!(count(), "ok 1");
+    Task::of("/server.wasm").with("http-reuse", "0").refused("not a number of requests");
 }
 
 #[test]

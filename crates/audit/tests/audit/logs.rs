@@ -1,0 +1,82 @@
+use std::io::Write;
+use std::path::Path;
+
+use wasmlsm_audit::log::{self, Entry, Run, Writer};
+use wasmlsm_audit::{Event, Identity, Inbox, Op, Record, Recorder};
+use wasmlsm_policy::Mode;
+use wasmlsm_policy::node::Storage;
+
+use crate::read;
+
+fn recorder(dir: &Path, max_size: u64, task: &str) -> Recorder {
+    let identity = Identity { task: task.into(), ..Identity::default() };
+    Recorder::new(
+        Writer::new(Storage { dir: dir.into(), max_size }, identity, Event::of(Op::Start)),
+        Mode::Enforce,
+    )
+}
+
+/// `None` stands for a gap.
+fn events(run: &Run) -> Vec<Option<Event>> {
+    let mut cursor = run.cursor();
+    let next = || match cursor.next_entry().unwrap() {
+        Entry::Line(line) => Some(Some(serde_json::from_slice::<Record>(line).unwrap().event)),
+        Entry::Gap => Some(None),
+        Entry::End => None,
+    };
+    std::iter::from_fn(next).collect()
+}
+
+#[test]
+fn a_run_with_no_event_has_no_log_and_repeats_are_one_count() {
+    let dir = tempfile::tempdir().unwrap();
+    recorder(dir.path(), 1 << 30, "quiet").finish();
+    let mut busy = recorder(dir.path(), 1 << 30, "busy");
+    (0..1000).for_each(|_| busy.record(read("/a")));
+    busy.finish();
+    let [run] = &log::runs(dir.path()).unwrap()[..] else { panic!("not one run") };
+    assert_eq!(
+        events(run),
+        [Event::of(Op::Start), read("/a"), Event { count: 999, ..read("/a") }].map(Some)
+    );
+}
+
+#[test]
+fn rotation_keeps_the_first_and_the_latest_and_the_totals_of_all() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut busy = recorder(dir.path(), 1 << 20, "busy");
+    (0..2000).for_each(|number| busy.record(read(&format!("/{number}"))));
+    busy.finish();
+    let run = &log::runs(dir.path()).unwrap()[0];
+    let kept = events(run);
+    assert_eq!((&kept[1], kept.last().unwrap()), (&Some(read("/0")), &Some(read("/1999"))));
+    assert!(kept.len() < 1000 && kept.contains(&None));
+    assert_eq!(run.totals().unwrap().counts[0].3, 2000);
+}
+
+#[test]
+fn the_oldest_logs_make_room_but_not_that_of_a_running_task() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut running = recorder(dir.path(), 512 << 10, "running");
+    running.create().unwrap();
+    for number in 0..20 {
+        let mut next = recorder(dir.path(), 512 << 10, &number.to_string());
+        (0..100).for_each(|number| next.record(read(&format!("/{number}"))));
+        next.finish();
+    }
+    let tasks: Vec<_> = log::runs(dir.path()).unwrap().into_iter().map(|run| run.task).collect();
+    assert!(
+        tasks.len() <= 8 && tasks[0] == "running" && tasks.last().unwrap() == "19",
+        "{tasks:?}"
+    );
+}
+
+#[test]
+fn what_is_no_event_is_counted_as_dropped_and_the_next_still_arrives() {
+    let (inbox, outlet) = Inbox::open(false).unwrap();
+    let line = serde_json::to_string(&read("/a")).unwrap();
+    write!(std::fs::File::from(outlet.pipe), "{{\n{line}\n{{\"op\":\"read\"").unwrap();
+    let mut all = Vec::new();
+    inbox.finish(|event| all.push((event.op, event.count)));
+    assert_eq!(all, [(Op::Read, 1), (Op::Drop, 1), (Op::Drop, 1)]);
+}

@@ -1,0 +1,70 @@
+use crate::{folder, wasmlsm};
+
+#[test]
+fn rules_are_added_and_removed_by_pattern_and_right_and_comments_stay() {
+    let files = folder(&[(
+        "p.yaml",
+        "# For the site.\nallow:\n  fs:\n    - /srv/a.log:R,W # rotated\n    - /srv/b.log:W\n    - /srv/index:R\n",
+    )]);
+    let edit = |arguments: &[&str]| wasmlsm(files.path(), &[&["policy"], arguments].concat());
+    assert_eq!(
+        edit(&["remove", "p.yaml", "/srv/*.log:W"]).ok(),
+        "- allow.fs: /srv/a.log:W\n- allow.fs: /srv/b.log:W\n"
+    );
+    edit(&[
+        "add",
+        "p.yaml",
+        "fs-allow=/srv/index:W",
+        "net-allow=connect tcp *:443",
+        "startup.fs=/key:R",
+    ])
+    .ok();
+    let text = std::fs::read_to_string(files.path().join("p.yaml")).unwrap();
+    for part in [
+        "# For the site.",
+        "# rotated",
+        "/srv/a.log:R",
+        "/srv/index:R,W",
+        "connect tcp *:443",
+        "startup:",
+    ] {
+        assert!(text.contains(part) && !text.contains("b.log"), "{part} in {text}");
+    }
+    assert!(edit(&["add", "p.yaml", "/srv/index:R"]).ok().contains("has that already"));
+}
+
+#[test]
+fn an_edit_that_would_not_do_what_it_says_changes_nothing() {
+    let text = "[allow]\nfs = ['/srv:rw']\n";
+    let files = folder(&[("p.toml", text)]);
+    for (action, rules, message) in [
+        ("remove", "/srv/a:W", "a wider rule still covers"),
+        ("remove", "/other:R", "no rule has"),
+        ("add", "/a:Q", "unknown flag `Q`"),
+        ("add", "fs-alow=/a:R", "is no key for rules"),
+    ] {
+        wasmlsm(files.path(), &["policy", action, "p.toml", "/srv:MSock", rules]).fails(message);
+        assert_eq!(std::fs::read_to_string(files.path().join("p.toml")).unwrap(), text);
+    }
+}
+
+#[test]
+fn a_diff_is_of_rights_and_not_of_how_they_are_written() {
+    let files = folder(&[
+        ("old.yaml", "allow: {fs: ['/a:ro', '/b/x:R'], net: 'connect tcp 10.0.0.1:80'}"),
+        (
+            "same.toml",
+            "allow.fs = ['/b/x:R', '/a:RDir', '/a/:R']\nallow.net = 'CONNECT tcp 10.0.0.1/32:80'",
+        ),
+        (
+            "new.json",
+            r#"{"allow": {"fs": ["/a:R", "/b:R"], "net": ["connect tcp 10.0.0.0/8:80"]}}"#,
+        ),
+    ]);
+    let diff = |new| wasmlsm(files.path(), &["policy", "diff", "--exit-code", "old.yaml", new]);
+    assert_eq!(diff("same.toml").ok(), "");
+    assert_eq!(
+        diff("new.json").fails("").stdout,
+        "- allow.fs: /a:RDir\n+ allow.fs: /b:R\n+ allow.net: connect tcp 10.0.0.0/8:80\n"
+    );
+}

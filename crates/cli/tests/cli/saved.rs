@@ -1,0 +1,68 @@
+//! Files as people save them give the clean file's result, or a message that names the cause.
+
+use std::fs;
+
+use crate::{Said, folder, wasmlsm};
+
+const POLICY: &str = "allow:\n  fs:\n    - /srv/my café:ro\n  net:\n    - connect tcp *:443\n";
+const CONFIG: &str = "default-policy = \"site\"\n[logs]\ndir = \"/var/log/my café\"\n";
+
+/// The same text in each way that an editor or a shell may save it.
+fn encodings(text: &str) -> Vec<Vec<u8>> {
+    let windows = format!("\u{feff}# Notes\n{text}\n\n").replace('\n', " \r\n");
+    let wide = |unit: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(unit).collect();
+    vec![wide(u16::to_le_bytes), wide(u16::to_be_bytes), text.trim_end().into(), windows.into()]
+}
+
+/// What a task with no annotation comes to, on a node with these files.
+fn on_node(config: &[u8], policy: &[u8]) -> Said {
+    let files = folder(&[]);
+    fs::write(files.path().join("config.toml"), config).unwrap();
+    fs::write(files.path().join("site.yaml"), policy).unwrap();
+    wasmlsm(
+        files.path(),
+        &["explain", "-a", "bpf=off", "--config", "config.toml", "--policies", "."],
+    )
+}
+
+#[test]
+fn each_form_of_a_policy_or_a_configuration_gives_the_clean_result() {
+    let clean = on_node(CONFIG.as_bytes(), POLICY.as_bytes());
+    assert!(clean.ok().contains("/srv/my café:ro") && clean.ok().contains("*:443"));
+    let spellings = [
+        format!("---\n{POLICY}...\n"),
+        "allow:\n  fs: /srv/my café:ro # one rule\n  net:\tconnect\ttcp *:443".into(),
+        "{\n\t\"allow\": {\n\t\t\"fs\": \"/srv/my caf\\u00e9:ro\",\n\t\t\"net\": [\"connect tcp *:443\"]\n\t}\n}".into(),
+    ];
+    for policy in encodings(POLICY).into_iter().chain(spellings.map(Vec::from)) {
+        assert_eq!(
+            on_node(CONFIG.as_bytes(), &policy).ok(),
+            clean.ok(),
+            "{}",
+            String::from_utf8_lossy(&policy)
+        );
+    }
+    for config in encodings(CONFIG).into_iter().chain([CONFIG.replace(" = ", "\t=\t").into()]) {
+        assert_eq!(on_node(&config, POLICY.as_bytes()).ok(), clean.ok());
+    }
+}
+
+#[test]
+fn a_trailing_slash_changes_nothing() {
+    let files = folder(&[("a.yaml", POLICY), ("b.yaml", &POLICY.replace(":ro", "/:ro"))]);
+    wasmlsm(files.path(), &["policy", "diff", "--exit-code", "a.yaml", "b.yaml"]).ok();
+}
+
+#[test]
+fn what_cannot_be_read_as_meant_gets_its_cause() {
+    let latin: Vec<u8> = POLICY.chars().map(|own| own.try_into().unwrap()).collect();
+    for (policy, cause) in [
+        (POLICY.replace("  ", "\t").into(), "indent with spaces"),
+        (latin, "save the file as UTF-8"),
+        (POLICY.replace("café:ro", "café: ro").into(), "put each rule in quotes"),
+        (POLICY.replace("/srv/my café:ro", "“/srv:ro”").into(), "site.yaml:3:"),
+        (POLICY.replace("my café", "my #1").into(), "site.yaml:3:"),
+    ] {
+        on_node(CONFIG.as_bytes(), &policy).fails(cause);
+    }
+}

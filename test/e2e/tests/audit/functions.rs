@@ -1,0 +1,77 @@
+//! Rules that hold only while a Wasm function is on the stack.
+
+use serde_json::json;
+use wasmlsm_e2e::{Guest, Tree, must, records};
+
+use crate::over;
+
+const POLICY: &str = "
+allow: {fs: ['/data/open:rw']}
+functions: {check_login: {fs: ['/data/auth:rw']}}";
+
+#[test]
+fn a_functions_right_holds_beneath_it_however_deep_and_nowhere_else() {
+    for guest in Guest::WASM {
+        let data = Tree::new("auth/passwd=secret open/a=1 other=2");
+        let task = over(&data, guest).with("policy-inline", POLICY);
+        let mut probe = task.start();
+        probe.expect(
+            "login read /data/auth/passwd -> ok secret
+             read /data/auth/passwd -> denied
+             list /data/auth -> denied
+             login create /data/auth/new -> ok
+             unlink /data/auth/new -> denied
+             login read /data/open/a -> ok 1
+             login read /data/other -> denied",
+        );
+        probe.finish().says("is for another function");
+        records::find(
+            &task.id,
+            json!({ "path": "/data/auth/passwd", "verdict": "denied", "function": "do_read" }),
+        );
+    }
+}
+
+#[test]
+fn no_link_dot_dot_or_rename_lends_the_right() {
+    let policy = "{allow: {fs: '/data:RDir,MReg,MSym,MDir,D,DDir,Refer; /data/open:R'}, functions: {check_login: {fs: '/data/web/auth:R'}}}";
+    for guest in Guest::WASM {
+        let data = Tree::new("web/auth/passwd=secret open/a=1");
+        over(&data, guest).with("policy-inline", policy).start().expect(
+            "symlink ../web/auth/passwd /data/open/link -> ok
+             read /data/open/link -> denied
+             login read /data/open/link -> ok secret
+             read /data/open/../web/auth/passwd -> denied
+             link /data/web/auth/passwd /data/open/hard -> denied|EXDEV
+             rename /data/web/auth/passwd /data/open/moved -> denied|EXDEV
+             rename /data/web/auth /data/open/auth -> denied|EXDEV
+             rename /data/web /data/open/web -> denied|EXDEV
+             rename /data/open/a /data/open/b -> ok
+             read /data/open/b -> ok 1",
+        );
+    }
+}
+
+#[test]
+fn a_function_that_is_not_there_fails_create_with_the_near_ones() {
+    let data = Tree::new("auth/ open/");
+    for guest in Guest::WASM {
+        let misspelt = POLICY.replace("check_login", "check_logni");
+        over(&data, guest).with("policy-inline", &misspelt).refused("did you mean `check_login`?");
+    }
+    over(&data, Guest::Native)
+        .with("policy-inline", POLICY)
+        .refused("a native program has no Wasm function");
+}
+
+#[test]
+fn learning_by_function_gives_each_right_to_its_caller() {
+    for guest in Guest::WASM {
+        let data = Tree::new("a=1 b=2");
+        let task = over(&data, guest).with("mode", "audit");
+        task.run(&["read /data/a", "hold /data/b"]).ok();
+        let policy = must(&format!("wasmlsm learn --by-function {}", task.id));
+        let mut probe = over(&data, guest).with("policy-inline", &policy).start();
+        probe.expect("read /data/a -> ok \n hold /data/b -> ok \n read /data/b -> denied \n hold /data/a -> denied");
+    }
+}

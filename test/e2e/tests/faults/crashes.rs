@@ -1,0 +1,162 @@
+//! The shim, containerd or a client dies.
+
+use std::fs::{self, File};
+use std::process::Stdio;
+use std::thread::{sleep, spawn};
+use std::time::Instant;
+
+use serde_json::json;
+use wasmlsm_e2e::{Guest, Task, Tree, command, eventually, must, node, paths, records, run};
+
+use crate::forget;
+
+/// Kills the server of the shim for `id`, and returns whether there was one.
+fn kill_shim(id: &str) -> bool {
+    let pattern =
+        format!("^[^ ]*containerd-shim-wasmlsm-v1 -namespace default -id {id} -address [^ ]*$");
+    let found = run(["pgrep", "--oldest", "--parent", "1", "--full", &pattern]).stdout;
+    !found.is_empty() && run(["kill", "-KILL", found.trim()]).status == 0
+}
+
+#[test]
+fn a_shim_killed_at_each_hook_of_create_start_and_delete_leaves_nothing() {
+    for stage in
+        ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"]
+    {
+        let (image, data, marks) = (Tree::with_guests(""), Tree::new(""), Tree::new(""));
+        fs::copy(paths::tool("busybox/bin/busybox"), image.path("sh")).unwrap();
+        let folder = marks.root().display().to_string();
+        let task = Task::new(Guest::Module)
+            .rootfs(image.root())
+            .mount(marks.root(), &folder)
+            .mount(data.root(), "/data");
+        let task = task
+            .with("fs-allow", &format!("/sh:read; {folder}:rw"))
+            .with("fs-review", "/data")
+            .edit_spec(move |spec| {
+                let script =
+                    format!(": >{folder}/reached; until [ -e {folder}/killed ]; do :; done");
+                let shell = if stage == "startContainer" { "/sh" } else { "/bin/sh" };
+                spec["hooks"][stage] = json!([{ "path": shell, "args": ["sh", "-c", script] }]);
+            });
+        let line =
+            task.command_line(&[if stage == "poststop" { "say done" } else { "sleep 1000" }]);
+        let client = spawn(|| run(line));
+        eventually(stage, || marks.path("reached").exists());
+        assert!(kill_shim(&task.id));
+        marks.add("killed=1");
+        let outcome = client.join().unwrap();
+        assert!(
+            outcome.status != 0 || (stage, &*outcome.stdout) == ("poststop", "ok done\n"),
+            "{stage}: {outcome:?}"
+        );
+        forget(&task.id);
+        node::assert_clean();
+        assert!(!must("wasmlsm reviews").contains(&task.id), "{stage}");
+    }
+}
+
+#[test]
+fn a_shim_killed_while_it_compiles_leaves_nothing_in_the_way() {
+    let task = || Task::of("/tool/esbuild.wasm").mount_read_only(paths::tool("esbuild"), "/tool");
+    let first = task();
+    must("wasmlsm cache prune --all");
+    let line = first.command_line(&["--version"]);
+    let client = spawn(|| run(line));
+    eventually("it compiles", || run(["pgrep", "-x", "wasmlsm-compile"]).status == 0);
+    assert!(kill_shim(&first.id));
+    client.join().unwrap().fails("failed to create shim task");
+    node::assert_clean();
+    assert_eq!(Task::new(Guest::Module).run(&["say hi"]).ok(), "ok hi");
+}
+
+#[test]
+fn a_shim_killed_at_any_moment_leaves_nothing() {
+    Task::new(Guest::Module).run(&["say warm"]).ok();
+    let began = Instant::now();
+    Task::new(Guest::Module).run(&["say timed"]).ok();
+    let (whole, steps) = (began.elapsed(), u32::try_from(node::scaled(25, 400)).unwrap());
+    let mut kills = 0;
+    for step in 0..steps {
+        let task = Task::new(Guest::Module);
+        let line = task.command_line(&["say done", "exit 7"]);
+        let client = spawn(|| run(line));
+        sleep(whole * step / steps);
+        kills += u32::from(kill_shim(&task.id));
+        let outcome = client.join().unwrap();
+        assert!([1, 137, 255].contains(&outcome.status) || outcome.status == 7, "{outcome:?}");
+        forget(&task.id);
+        node::assert_clean();
+    }
+    assert!(kills > 0);
+}
+
+#[test]
+fn tasks_keep_their_rules_status_and_records_across_a_restart_of_containerd() {
+    let data = Tree::new("a=1 b=2");
+    let [staying, ending] = [(); 2].map(|()| {
+        Task::new(Guest::Module).mount(data.root(), "/data").with("fs-allow", "/data/a:R")
+    });
+    staying.detach("--null-io", &["sleep 1000"]).ok();
+    ending.detach("--null-io", &["sleep 1", "read /data/b", "exit 9"]).ok();
+    node::stop_containerd();
+    records::wait_for(&ending.id, json!({ "path": "/data/b" }));
+    node::start_containerd();
+
+    let exec = format!("ctr task exec --exec-id later {} /probe.wasm", staying.id);
+    assert_eq!(run(exec.split(' ').chain(["read /data/a", "read /data/b"])).ok(), "ok 1\nEACCES");
+    must(&format!("ctr task kill {}", staying.id));
+    eventually("both have ended", || !must("ctr task list").contains("RUNNING"));
+    for (task, status) in [(staying, 143), (ending, 9)] {
+        run(["ctr", "task", "delete", &task.id]).says(&format!("exit code {status}"));
+        forget(&task.id);
+    }
+    node::assert_clean();
+}
+
+#[test]
+fn a_kill_that_races_the_start_ends_the_task() {
+    for _ in 0..node::scaled(10, 300) {
+        let task = Task::new(Guest::Module);
+        let line = task.command_line(&["spin"]);
+        let client = spawn(|| run(line));
+        while !client.is_finished() {
+            run(["ctr", "task", "kill", "-s", "KILL", &task.id]);
+        }
+        let outcome = client.join().unwrap();
+        assert!(
+            outcome.status == 137 || outcome.status == 1 && outcome.stderr.contains("ctr: "),
+            "{outcome:?}"
+        );
+        forget(&task.id);
+    }
+    node::assert_clean();
+}
+
+#[test]
+fn a_reader_of_the_output_or_the_log_that_goes_away_holds_nothing_up() {
+    let data = Tree::new("");
+    fs::write(data.path("logger"), "#!/bin/sh\nexec 5>&-\nhead -c 1 <&3 >/dev/null\n").unwrap();
+    must(&format!("chmod +x {}", data.path("logger").display()));
+    let task = Task::new(Guest::Module)
+        .flags(&format!("--log-uri binary://{}", data.path("logger").display()));
+    let long = format!("say {}", "x".repeat(4000));
+    assert_eq!(task.run(&[&[&*long; 100][..], &["list /", "exit 5"]].concat()).status, 5);
+    assert_eq!(run(["bash", "-o", "pipefail", "-c", "wasmlsm audit | true"]).ok(), "");
+
+    // A client that dies leaves a FIFO that nobody reads, which blocks the guest as under runc.
+    let task = Task::new(Guest::Module);
+    let mut client = command(task.command_line(&["flood"]))
+        .stdout(Stdio::piped())
+        .stderr(File::create("/dev/null").unwrap())
+        .spawn()
+        .unwrap();
+    std::io::Read::read_exact(&mut client.stdout.take().unwrap(), &mut [0; 1 << 17]).unwrap();
+    run(["pkill", "-KILL", "--parent", &client.id().to_string()]);
+    client.wait().unwrap();
+    must(&format!("ctr task kill {}", task.id));
+    eventually("it has ended", || must("ctr task list").contains("STOPPED"));
+    run(["ctr", "task", "delete", &task.id]).says("exit code 143");
+    forget(&task.id);
+    node::assert_clean();
+}

@@ -1,0 +1,160 @@
+//! `wasmlsm run`, by a user who is not root.
+
+use std::fs;
+
+use wasmlsm_e2e::{Outcome, Terminal, Tree, must, node, paths, run};
+
+/// A home, with the program in it, since that user may not reach the build.
+fn home() -> Tree {
+    let home = Tree::with_guests("data/a=1 data/b=2 out/");
+    fs::copy(paths::programs().join("wasmlsm"), home.path("wasmlsm")).unwrap();
+    fs::copy(paths::guests().join("escape.wasm"), home.path("escape.wasm")).unwrap();
+    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    home
+}
+
+/// A `+` in `line` is a space within a word.
+fn as_user(home: &Tree, line: &str) -> Outcome {
+    let line = format!(
+        "setpriv --reuid 1000 --regid 1000 --clear-groups env -C {0} HOME={0} ./wasmlsm {line}",
+        home.root().display()
+    );
+    run(line.split(' ').map(|word| word.replace('+', " ")))
+}
+
+#[test]
+fn the_loop_needs_no_root() {
+    let home = home();
+    let probe = |flags: &str, work: &str| {
+        as_user(&home, &format!("run probe.wasm --mapdir data:/data {flags} -- {work}"))
+    };
+    assert_eq!(probe("--audit --name try", "read+/data/a").says("wasmlsm learn try").ok(), "ok 1");
+    fs::write(home.path("policy.yaml"), as_user(&home, "learn try").ok()).unwrap();
+    assert_eq!(probe("--policy policy.yaml", "read+/data/a read+/data/b").ok(), "ok 1\nEACCES");
+    assert!(as_user(&home, "cache ls").ok().contains("ready"));
+}
+
+#[test]
+fn a_review_needs_no_root_and_ends_with_the_summary() {
+    let home = home();
+    let work = "replace+/data/a+new unlink+/data/b read+/data/a";
+    let outcome = as_user(
+        &home,
+        &format!(
+            "run probe.wasm --mapdir data:/data --fs-allow data:rw --review --name edit -- {work}"
+        ),
+    );
+    assert_eq!(
+        outcome.says("Files\n").says("Network: none").says("Held: 2 changes").ok(),
+        "ok\nok\nok new"
+    );
+    assert_eq!([home.read("data/a"), home.read("data/b")], ["1", "2"]);
+    assert!(as_user(&home, "diff edit").ok().contains("+new"));
+    as_user(&home, "commit edit").ok();
+    assert_eq!((&*home.read("data/a"), home.path("data/b").exists()), ("new", false));
+}
+
+#[test]
+fn rule_paths_are_the_hosts_and_the_guest_has_only_its_folders() {
+    let home = home();
+    for module in ["probe.wasm", "component.wasm"] {
+        let flags = "--dir data --mapdir out:/results --fs-allow data/a:R --fs-allow out:W,MReg";
+        let work =
+            "read+data/a read+data/b create+/results/new+x mkdir+/results/d read+/etc/passwd";
+        let outcome = as_user(&home, &format!("run {module} {flags} -- {work}"));
+        let suggested = format!("allow with fs-allow={}:R", home.path("data/b").display());
+        let answers: Vec<_> = outcome.says(&suggested).ok().lines().collect();
+        assert_eq!(answers[..4], ["ok 1", "EACCES", "ok", "EACCES"]);
+        assert!(!answers[4].starts_with("ok"));
+        fs::remove_file(home.path("out/new")).unwrap();
+    }
+    assert_eq!(as_user(&home, "run probe.wasm -- exit+7").status, 7);
+    assert_eq!(as_user(&home, "run probe.wasm -- abort").status, 134);
+    as_user(&home, "run absent.wasm").fails("cannot run absent.wasm");
+    as_user(&home, "run probe.wasm --dir data --fs-deny data/a:*").fails("it takes a mount");
+}
+
+#[test]
+fn with_no_mount_times_change_only_where_a_rule_writes() {
+    let home = home();
+    let outcome = as_user(
+        &home,
+        "run probe.wasm --dir data --fs-allow data/a:R --fs-allow data/b:W -- touch+data/a touch+data/b",
+    );
+    assert_eq!(outcome.ok(), "EACCES\nok");
+    let outcome = as_user(
+        &home,
+        "run probe.wasm --dir data --fs-allow data:ro -- touch+data/a write+data/a+x read+data/a",
+    );
+    assert_eq!(outcome.ok(), "EACCES\nEACCES\nok 1");
+}
+
+#[test]
+fn the_kernel_holds_the_rules_unless_landlock_is_left_out() {
+    let home = home();
+    let open = |name| {
+        format!("raw+own,{},{},s{},0", libc::SYS_openat, libc::AT_FDCWD, home.path(name).display())
+    };
+    let escape = |flags: &str| {
+        let line = format!(
+            "run escape.wasm --dir data {flags} -- {} {} read+data/b",
+            open("data/a"),
+            open("data/b")
+        );
+        Vec::from_iter(
+            as_user(&home, &line)
+                .ok()
+                .lines()
+                .map(|line| line.starts_with("ok") && !line.contains('-')),
+        )
+    };
+    assert_eq!(escape("--fs-allow data/a:R"), [true, false, false]);
+    assert_eq!(escape("--fs-allow data/a:R --no-landlock"), [true, true, false]);
+    assert_eq!(escape("--no-landlock"), [true, true, true]);
+}
+
+#[test]
+fn network_rules_hold() {
+    let home = home();
+    let work =
+        "connect+tcp+127.0.0.1:9 connect+tcp+127.0.0.1:10 lookup+localhost lookup+other.test";
+    let outcome = as_user(
+        &home,
+        &format!(
+            "run component.wasm --net-allow connect+tcp+127.0.0.1:9;connect+tcp+localhost:1 -- {work}"
+        ),
+    );
+    assert_eq!(outcome.ok(), "ECONNREFUSED\nEACCES\nok 127.0.0.1\nEACCES");
+}
+
+#[test]
+fn a_write_rule_over_the_home_does_not_open_the_cache() {
+    let home = home();
+    let outcome = as_user(
+        &home,
+        "run probe.wasm --dir . --fs-allow .:rw -- mkdir+.cache/wasmlsm/v1/x rename+.cache+moved mkdir+fine",
+    );
+    assert_eq!(outcome.says("covers the code cache").ok(), "EACCES\nEACCES\nok");
+}
+
+#[test]
+fn a_long_compile_shows_its_progress_on_a_terminal_and_colour_is_only_there() {
+    node::require_own();
+    let module = paths::tool("esbuild/esbuild.wasm").display().to_string();
+    let (screen, status) = Terminal::run([
+        "env",
+        "TERM=xterm",
+        "HOME=/run",
+        "wasmlsm",
+        "run",
+        &module,
+        "--",
+        "--version",
+    ])
+    .screen();
+    assert!(status == 0 && screen.contains("Compiling") && screen.contains("0.27.2"), "{screen}");
+
+    let check = ["env", "-u", "NO_COLOR", "TERM=xterm", "wasmlsm", "check", "-a", "fs-allow=/a:Q"];
+    assert!(Terminal::run(check).screen().0.contains('\u{1b}'));
+    assert!(!run(check).fails("unknown flag").stderr.contains('\u{1b}'));
+}

@@ -1,0 +1,94 @@
+// Work in bulk: what the benchmarks time, and what floods the runtime.
+#include "probe.h"
+
+#include <fcntl.h>
+#include <time.h>
+#include <unistd.h>
+
+static char block[1 << 16];
+
+static long long now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+// PATH COUNT. Opens, reads and closes it that often, and shows the nanoseconds.
+OPERATION(reads) {
+    long long start = now();
+    for (int left = atoi(second); left > 0; left--) {
+        int file = open(first, O_RDONLY);
+        if (file < 0 || read(file, block, 4096) < 0 || close(file))
+            return -1;
+    }
+    return SHOW("%lld", now() - start);
+}
+
+// Reads all of a file, and shows its size.
+OPERATION(slurp) {
+    long long size = 0;
+    int file = open(first, O_RDONLY), length = -1;
+    while (file >= 0 && (length = read(file, block, sizeof(block))) > 0)
+        size += length;
+    return length < 0 ? -1 : SHOW("%lld", size);
+}
+
+static unsigned next_random(unsigned *state) {
+    *state ^= *state << 13;
+    *state ^= *state >> 17;
+    return *state ^= *state << 5;
+}
+
+static int compare(const void *one, const void *other) {
+    unsigned left = *(const unsigned *)one, right = *(const unsigned *)other;
+    return (left > right) - (left < right);
+}
+
+// Sorts that many numbers, and shows the nanoseconds.
+OPERATION(sort) {
+    long long start = now();
+    unsigned count = atoi(first), state = 1, *numbers = calloc(count, sizeof(*numbers));
+    for (unsigned index = 0; index < count; index++)
+        numbers[index] = next_random(&state);
+    qsort(numbers, count, sizeof(*numbers), compare);
+    free(numbers);
+    return SHOW("%lld", now() - start);
+}
+
+// PREFIX COUNT [same]. Tries to make that many files, or one that often, and shows how many it
+// made.
+OPERATION(creates) {
+    int made = 0;
+    for (int index = 0; index < atoi(second); index++) {
+        snprintf(block, sizeof(block), "%s%d", first, *third ? 0 : index);
+        made += closing(open(block, O_WRONLY | O_CREAT, 0666)) == 0;
+    }
+    return SHOW("%d", made);
+}
+
+// PATH MIB. Writes that much to a file.
+OPERATION(fill) {
+    int file = open(first, O_WRONLY | O_CREAT, 0666);
+    for (int left = atoi(second) * 16; file >= 0 && left > 0; left--)
+        if (write(file, block, sizeof(block)) < 0)
+            return -1;
+    return closing(file);
+}
+
+// Opens a file until that fails, closes them all again, and shows how many there were.
+OPERATION(hoard) {
+    int count = 0, *files = calloc(1 << 20, sizeof(*files));
+    while (count < 1 << 20 && (files[count] = open(first, O_RDONLY)) >= 0)
+        count++;
+    for (int index = 0; index < count; index++)
+        close(files[index]);
+    free(files);
+    return SHOW("%d", count);
+}
+
+// Writes to stdout for as long as that works.
+OPERATION(flood) {
+    while (write(1, block, sizeof(block)) > 0)
+        continue;
+    return -1;
+}
