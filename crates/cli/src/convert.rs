@@ -48,7 +48,7 @@ pub fn run(Args { from, file, name, leave_out, json }: &Args) -> Result<bool> {
         name.as_deref(),
     )?;
     if !left_out.is_empty() && !leave_out {
-        left_out.iter().for_each(|own| anstream::eprintln!("{}\n", own.underlined()));
+        crate::underline(&left_out);
         anstream::eprintln!(
             "`--leave-out` converts the rest. A deny that is left out no longer holds."
         );

@@ -25,7 +25,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use wasmlsm_guest::compiler;
-use wasmlsm_policy::Diagnostics;
+use wasmlsm_policy::{Diagnostic, Diagnostics};
 
 /// Runs WebAssembly under containerd with kernel-enforced least privilege.
 #[derive(Parser)]
@@ -105,11 +105,18 @@ fn run(command: Command) -> Result<bool> {
     .map(|()| true)
 }
 
+fn underline(errors: &[Diagnostic]) {
+    for error in errors.iter().take(Diagnostics::MOST) {
+        anstream::eprintln!("{}\n", error.underlined());
+    }
+    if errors.len() >= Diagnostics::MOST {
+        anstream::eprintln!("Only the first {} errors are shown.", Diagnostics::MOST);
+    }
+}
+
 fn report(error: &anyhow::Error) {
     match error.downcast_ref::<Diagnostics>() {
-        Some(errors) => {
-            errors.0.iter().for_each(|error| anstream::eprintln!("{}\n", error.underlined()))
-        }
+        Some(Diagnostics(errors)) => underline(errors),
         None => anstream::eprintln!("error: {error:#}"),
     }
 }

@@ -1,11 +1,12 @@
 //! The operator's files: the node's configuration and its named policies.
 
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::document::{self, Format};
 use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{Diagnostics, Library, Policy};
+use wasmlsm_policy::{Diagnostics, Library, Policy, limits};
 
 /// Where the node's configuration is.
 pub const CONFIG: &str = "/etc/wasmlsm/config.toml";
@@ -34,8 +35,13 @@ pub fn load(path: Option<&Path>, policies: &PolicyFolder) -> Result<Config, Diag
 
 /// `None` only if nothing has that name: a link to nowhere must not switch a ceiling off.
 fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
-    match std::fs::read(path) {
-        Ok(bytes) => document::decode(&path.to_string_lossy(), &bytes).map(Some),
+    let (name, mut bytes) = (path.to_string_lossy(), Vec::new());
+    let most = limits::SIZE as u64 + 1;
+    match File::open(path).and_then(|file| file.take(most).read_to_end(&mut bytes)) {
+        Ok(length) => {
+            limits::check_size(&name, length)?;
+            document::decode(&name, &bytes).map(Some)
+        }
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
         Err(error) => Err(unreadable(path, &error)),
     }

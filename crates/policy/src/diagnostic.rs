@@ -33,12 +33,22 @@ impl Fault {
         message: impl Into<String>,
         help: impl Into<String>,
     ) -> Self {
-        Self { span, message: message.into(), help: help.into() }
+        Self { span, message: clipped(message.into()), help: clipped(help.into()) }
     }
 
     pub(crate) fn within(self, source: &Arc<Source>) -> Diagnostic {
         Diagnostic { source: source.clone(), fault: self }
     }
+}
+
+/// A message quotes the input, of which one word may be megabytes long.
+fn clipped(mut text: String) -> String {
+    const KEPT: usize = 2500;
+    if text.len() > 2 * KEPT {
+        let middle = text.floor_char_boundary(KEPT)..text.ceil_char_boundary(text.len() - KEPT);
+        text.replace_range(middle, "…");
+    }
+    text
 }
 
 impl fmt::Display for Fault {
@@ -100,17 +110,21 @@ impl fmt::Display for Diagnostic {
     }
 }
 
-/// Every error that was found in a policy; never empty.
+/// The errors that were found in a policy, up to [`Self::MOST`]; never empty.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Diagnostics {
+    /// Any further ones are left out.
+    pub const MOST: usize = 100;
+
     /// An error that is about the whole of the file at `path`.
     pub fn about_file(path: &std::path::Path, message: String, help: &str) -> Self {
         Self(vec![Fault::new(0..0, message, help).within(&Source::new(path.to_string_lossy(), ""))])
     }
 
-    pub(crate) fn or<T>(errors: Vec<Diagnostic>, value: T) -> Result<T, Self> {
+    pub(crate) fn or<T>(mut errors: Vec<Diagnostic>, value: T) -> Result<T, Self> {
+        errors.truncate(Self::MOST);
         if errors.is_empty() { Ok(value) } else { Err(Self(errors)) }
     }
 }

@@ -15,7 +15,7 @@ pub use write::{Style, write};
 
 use crate::diagnostic::Source;
 use crate::rule::{Fault, FileRule, Rule, is_policy_name, parse_list};
-use crate::{Capabilities, Diagnostics, Policy, Rules, narrowing};
+use crate::{Capabilities, Diagnostics, Policy, Rules, limits, narrowing};
 
 /// The keys of a document.
 pub const KEYS: [&str; 9] =
@@ -53,7 +53,7 @@ pub fn parse(
     format: Format,
     cwd: Option<&Path>,
 ) -> Result<Policy, Diagnostics> {
-    crate::limits::check_size(name, text.len())?;
+    limits::check_size(name, text.len())?;
     let text = text.trim_start_matches('\u{feff}');
     let mut reader = Reader { text, faults: Vec::new() };
     let policy = match Node::parse(text, format) {
@@ -63,6 +63,7 @@ pub fn parse(
             Policy::default()
         }
     };
+    reader.faults.extend(limits::count_fault(&policy));
     reader.faults.sort_by_key(|fault| fault.span.start);
     let source = Source::new(name, text);
     let errors = reader.faults.into_iter().map(|fault| fault.within(&source));

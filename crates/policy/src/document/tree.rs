@@ -9,6 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::Format;
 use crate::diagnostic::suggest;
+use crate::limits;
 use crate::rule::Fault;
 
 #[derive(Debug)]
@@ -29,14 +30,17 @@ pub(crate) enum Value {
 impl Node {
     pub fn parse(text: &str, format: Format) -> Result<Self, Fault> {
         match format {
-            Format::Yaml => serde_saphyr::from_str(text).map_err(|error| {
+            Format::Yaml => serde_saphyr::from_str_with_options(text, bounds()).map_err(|error| {
                 let mut options =
                     serde_saphyr::RenderOptions::new(&serde_saphyr::UserMessageFormatter);
                 options.snippets = SnippetMode::Off;
                 let message = error.render_with_options(options);
                 let message = message.split(" at line ").next().unwrap_or_default();
-                let help =
-                    "a document is YAML or JSON; indent with spaces, and put rules in quotes";
+                let help = if message.contains("too large") {
+                    "nest less, and use fewer aliases"
+                } else {
+                    "a document is YAML or JSON; indent with spaces, and put rules in quotes"
+                };
                 Fault::new(error.location().map_or(0..0, span_of), message, help)
             }),
             Format::Toml => match DeTable::parse(text) {
@@ -112,6 +116,17 @@ impl Node {
             Value::List(items) => items,
             _ => std::slice::from_ref(self),
         }
+    }
+}
+
+fn bounds() -> serde_saphyr::Options {
+    serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: limits::DEPTH,
+            max_nodes: limits::NODES,
+            max_total_scalar_bytes: 2 * limits::SIZE,
+        },
     }
 }
 
