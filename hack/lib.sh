@@ -34,6 +34,14 @@ need_build_packages() {
         protobuf-compiler zlib1g-dev
 }
 
+need_test_packages() {
+    need_packages clang-format curl dbus-daemon dbus-system-bus-common debian-archive-keyring \
+        iproute2 jq kmod libclang-rt-dev-wasm32 lld openssl procps qemu-system-x86 runc shellcheck \
+        strace systemd wasi-libc xz-utils
+    command -v npm >/dev/null || need_packages npm
+    python3 -m pip --version &>/dev/null || need_packages python3-pip
+}
+
 # Every build has the same members and targets, so that dependencies are compiled only once.
 cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"

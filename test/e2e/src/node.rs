@@ -62,7 +62,8 @@ fn is_installing() -> bool {
     fs::read_to_string("/proc/self/mounts").unwrap().contains("installed /usr/local/bin ")
 }
 
-pub(crate) fn search_path() -> OsString {
+/// The `PATH` of everything that runs on the node.
+pub fn search_path() -> OsString {
     let containerd = paths::tool(&format!("containerd{}/usr/bin", containerd_version()));
     // Where a test has had the shim installed, that one is used.
     let installed = Path::new("/usr/local/bin").into();

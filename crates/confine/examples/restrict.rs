@@ -1,0 +1,28 @@
+//! `restrict RULES`: prints the milliseconds that Landlock and seccomp take for those file rules.
+//!
+//! That is from finding the rules' files to the last filter. `hack/bench` runs it.
+
+use std::error::Error;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use wasmlsm_confine::files::{self, Layout, Tree};
+use wasmlsm_confine::{landlock, seccomp};
+use wasmlsm_policy::{Plan, Policy, Support, Workload};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let rules = std::env::args().nth(1).ok_or("usage: restrict RULES")?;
+    let policy = Policy::from_annotations([("wasmlsm.io/fs-allow", &*rules)], None)?;
+    let support = Support { landlock: landlock::abi(), bpf: Err("it is not measured".into()) };
+    let plan = Plan::new(policy, Workload::Wasm, &support)?;
+    let layout = Layout { cwd: std::env::current_dir()?, ..Layout::default() };
+    let tree = Tree::of_own_namespace(std::fs::File::open("/proc")?.into(), layout)?;
+
+    let start = Instant::now();
+    let (confinement, rulesets) = files::confine_in_place(&tree, &plan, Vec::new())?;
+    rulesets.iter().try_for_each(|ruleset| landlock::restrict(ruleset.as_fd()))?;
+    seccomp::install(&plan, confinement.guard_truncation)?;
+    seccomp::allow_only_engine()?;
+    println!("{}", start.elapsed().as_secs_f64() * 1e3);
+    Ok(())
+}
