@@ -15,6 +15,19 @@ fn each_command_has_completions_and_a_man_page() {
 }
 
 #[test]
+fn each_test_that_the_security_page_names_exists() {
+    let tests = concat!(env!("CARGO_MANIFEST_DIR"), "/../../test/e2e/tests");
+    let found = std::process::Command::new("grep").args(["-rh", "fn ", tests]).output().unwrap();
+    let functions = String::from_utf8(found.stdout).unwrap();
+    let quoted = include_str!("../../../../docs/security.md").split('`').skip(1).step_by(2);
+    let names: Vec<_> = quoted.filter(|own| own.matches('_').count() > 2).collect();
+    assert!(names.len() > 30);
+    for name in names {
+        assert!(functions.contains(&format!("fn {name}(")), "{name}");
+    }
+}
+
+#[test]
 fn the_manual_names_every_command() {
     let help = wasmlsm(folder(&[]).path(), &["--help"]).stdout;
     let commands = help
