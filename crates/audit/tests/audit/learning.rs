@@ -34,7 +34,7 @@ fn a_file_made_at_run_time_gives_its_rights_to_its_folder_and_a_removed_one_may_
     ];
     assert_eq!(
         learn(&events, None).unwrap(),
-        ["/in/a:R", "/out:R,W,MReg,MDir", "/spool:D", "?/spool/next:R"]
+        ["/in/a:R", "/out:R,MReg,MDir,W", "/spool:D", "?/spool/next:R"]
     );
 }
 

@@ -21,7 +21,7 @@ fn dmngs_three_lists_become_rules_and_one_of_several_policies_is_picked() {
     assert_eq!(converted["allow"]["fs"], json!(["/in:ro", "lib:ro", "/out:write", "/bin/x:X"]));
     let two = format!(r#"{{"policies": [{one}, {{"policy_name": "b"}}]}}"#);
     convert("dmng", "p.json", &two, &[]).fails("pick one with `--name`: a, b");
-    assert_eq!(convert("dmng", "p.json", &two, &["--name", "b"]).ok(), "version: 1\nname: b\n");
+    assert_eq!(convert("dmng", "p.json", &two, &["--name", "b"]).ok(), "version: 1\nname: \"b\"\n");
 }
 
 #[test]
