@@ -15,12 +15,13 @@
 #define LANDLOCK_BIND_UDP 0x4
 #define NAME_SIZE 256
 #define PATH_SIZE 4096
-#define NAMES_SIZE (2 * PATH_SIZE)
+// Linux 7 allocates no task storage of over 8 KiB. Paths that do not fit are counted as dropped.
+#define NAMES_SIZE 7680
 
 // The names of a path come innermost first, each with its NUL. An empty one ends the path.
 struct draft {
     struct sight sight;
-    char names[NAMES_SIZE + PATH_SIZE];
+    char names[NAMES_SIZE + NAME_SIZE];
     __u32 length;
 };
 
@@ -255,8 +256,10 @@ static __always_inline int see_read_only(__u64 *ctx) {
     if (!add_path(draft, start, NULL))
         return 0;
     __u64 at = draft->length;
-    if (at > NAMES_SIZE)
+    if (at > sizeof(draft->names) - PATH_SIZE) {
+        count_dropped();
         return 0;
+    }
     long size = bpf_probe_read_kernel_str(&draft->names[at], PATH_SIZE, name);
     draft->length += size > 0 ? size : 0;
     // The name has no hash, so each of these is sent, and the shim counts them.

@@ -26,6 +26,10 @@ const LIBRARIES: [&str; 16] = [
 const C_LIBRARY: &str = "creat descriptor_table_insert fdopendir fopen freopen ftruncate futimens \
     link linkat mkdir mkdirat mkstemp open openat opendir opendirat pwrite readdir remove rename \
     renameat rmdir scandir symlink symlinkat truncate unlink unlinkat utime utimensat utimes write writev";
+/// The same in WASI 0.1, which a component's adapter exports.
+const ADAPTER: &str = "fd_filestat_set_size fd_filestat_set_times fd_pwrite fd_readdir fd_write \
+    path_create_directory path_filestat_set_times path_link path_open path_remove_directory \
+    path_rename path_symlink path_unlink_file";
 /// What C compilers call `main`.
 const MAINS: [&str; 2] = ["__main_argc_argv", "__original_main"];
 
@@ -58,8 +62,10 @@ pub(super) fn is_library(module: Option<&str>, name: &str) -> bool {
     let name = name.trim_start_matches(['<', '&']);
     module.is_some_and(|module| module.starts_with("wit-component:"))
         || (name.starts_with("__") && !MAINS.contains(&name))
+        // The go-betweens of a component are known only by the numbers that they are exported under.
+        || name.bytes().all(|byte| byte.is_ascii_digit())
         || LIBRARIES.iter().any(|start| name.starts_with(start))
-        || C_LIBRARY.split(' ').any(|own| own == name)
+        || C_LIBRARY.split(' ').chain(ADAPTER.split(' ')).any(|own| own == name)
 }
 
 #[cfg(test)]

@@ -145,9 +145,9 @@ impl Kernel {
             self.repeating.push((sight, event));
         };
         let _ = (0..if all { LAST_BATCHES } else { 1 }).all(|_| watch.read(&mut take));
-        if self.repeating.is_empty()
-            || !all && *self.due.get_or_insert_with(|| Instant::now() + WINDOW) > Instant::now()
-        {
+        let mut is_due =
+            || *self.due.get_or_insert_with(|| Instant::now() + WINDOW) <= Instant::now();
+        if !all && (self.repeating.is_empty() || !is_due()) {
             return;
         }
         self.due = None;

@@ -43,11 +43,10 @@ fn assert_the_loop_closes(work: impl Fn(&str, &str) -> (String, String)) -> Stri
     let narrower = each_less_one_right(&trial);
     assert!(!narrower.is_empty());
     for (right, less) in narrower {
-        assert_ne!(
-            denials(&work("policy-inline", &less).0),
-            0,
-            "{right} is not needed in {policy}"
-        );
+        let (id, results) = work("policy-inline", &less);
+        // With no network rule, seccomp refuses a native program its socket, which leaves no record.
+        let is_denied = denials(&id) > 0 || results.contains("EACCES");
+        assert!(is_denied, "{right} is not needed in {policy}");
     }
     policy
 }

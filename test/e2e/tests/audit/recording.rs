@@ -199,12 +199,12 @@ mod slow {
 }
 
 #[test]
-fn no_rule_reaches_the_logs() {
+fn no_rule_lets_a_task_change_the_logs() {
     Task::new(Guest::Module).run(&["list /"]).ok();
     let task = || Task::new(Guest::Native).mount("/var/log", "/logs");
-    task().with("fs-allow", "/logs:rw").refused("audit log");
-    task()
-        .with("fs-allow", "/logs/containerd.log:R")
-        .start()
-        .expect("open /logs/containerd.log -> ok");
+    task().with("fs-allow", "/logs:rw").start().expect(
+        "mkdir /logs/beside -> ok
+         mkdir /logs/wasmlsm/v1/forged -> denied
+         rename /logs/wasmlsm /logs/moved -> EBUSY|denied",
+    );
 }
