@@ -52,7 +52,11 @@ pub fn hold(bundle: &Bundle, storage: &Storage, policy: &Policy) -> Result<(Bund
             spec["mounts"][place]["source"] = view.to_string_lossy().into();
         }
     })?;
-    Ok((Bundle::load(&bundle.id, &bundle.namespace, &bundle.path)?, Some(guard)))
+    // Only the mounts: the file has been adapted for libcontainer, and lacks some hooks.
+    let (mut reviewed, rewritten) =
+        (bundle.clone(), Bundle::load(&bundle.id, &bundle.namespace, &bundle.path)?);
+    reviewed.spec.set_mounts(rewritten.spec.mounts().clone());
+    Ok((reviewed, Some(guard)))
 }
 
 /// Which of the spec's mounts is at `name`, and the folder that it binds.
