@@ -20,6 +20,8 @@ use crate::WasmCompiler;
 /// The file in an entry's folder.
 pub const CODE: &str = "code";
 const LAYOUT: &str = "v1";
+/// The extension of an entry that is being made.
+const STAGED: &str = "new";
 /// A task of any user maps the code, and the cache's root keeps those users from finding it. No
 /// WASI call makes a file with this mode.
 const MODE: u32 = 0o555;
@@ -172,7 +174,8 @@ impl Cache {
                 self.folder.display()
             )
         };
-        let staged = entry.with_extension("new");
+        self.clear_abandoned();
+        let staged = entry.with_extension(STAGED);
         let _turn = self.making_room(0, || take_turn(&staged)).with_context(failed)?;
         let result = match self.find(digest) {
             Some(_) => Ok(()),
@@ -191,7 +194,18 @@ impl Cache {
         result.map(|()| entry)
     }
 
-    /// The same, but if the cache cannot take the code, `elsewhere` gets it along with the reason.
+    /// Removes the unfinished entries of processes that have died.
+    pub fn clear_abandoned(&self) {
+        let all = self.folder.read_dir().into_iter().flatten().flatten().map(|own| own.path());
+        for staged in all.filter(|path| path.extension().is_some_and(|own| own == STAGED)) {
+            let turn = File::open(&staged).ok().filter(|folder| folder.try_lock().is_ok());
+            if turn.as_ref().is_some_and(|folder| is_at(folder, &staged)) {
+                let _ = remove(&staged);
+            }
+        }
+    }
+
+    /// As [`Self::fill`], but if the cache cannot take the code, `elsewhere` gets it and the reason.
     pub fn fill_or<T>(
         &self,
         digest: &Digest,
@@ -259,13 +273,14 @@ fn take_turn(staged: &Path) -> io::Result<File> {
             folder => folder?,
         };
         folder.lock()?;
-        if staged
-            .metadata()
-            .is_ok_and(|now| folder.metadata().is_ok_and(|own| own.ino() == now.ino()))
-        {
+        if is_at(&folder, staged) {
             return Ok(folder);
         }
     }
+}
+
+fn is_at(folder: &File, path: &Path) -> bool {
+    path.metadata().is_ok_and(|now| folder.metadata().is_ok_and(|own| own.ino() == now.ino()))
 }
 
 fn store(code: &[u8], staged: &Path, entry: &Path) -> io::Result<()> {

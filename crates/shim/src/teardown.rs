@@ -48,15 +48,16 @@ impl Job for Teardown {
 
 /// The `delete` action. Returns the pid that init had, or 0.
 pub fn after_dead_shim(id: &str, namespace: &str, path: &Path) -> Result<u32> {
+    // A shim that served a pod was known by the pod's socket, and one that is alive still is.
+    if let Ok(address) = fs::read_to_string(path.join("address")) {
+        crate::daemon::remove_if_dead(&address);
+    }
     if !Bundle::own_folder(path).exists() {
         return Ok(0);
     }
     let bundle = Bundle::load(id, namespace, path)?;
     let pid = fs::read_to_string(bundle.pid_file()).ok().and_then(|pid| pid.parse().ok());
-    // A shim that served a pod was known by the pod's socket, and one that is alive still is.
-    if let Ok(address) = fs::read_to_string(path.join("address")) {
-        crate::daemon::remove_if_dead(&address);
-    }
+    crate::code::clear_abandoned();
     if let Some(warning) = Teardown(bundle).perform()? {
         eprintln!("{warning}");
     }

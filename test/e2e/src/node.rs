@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 
 use rustix::process::{Pid, Signal};
 
@@ -174,14 +174,19 @@ pub fn remains() -> BTreeSet<String> {
     mounts.chain(processes).chain(found.lines().map(String::from)).collect()
 }
 
-/// Waits until no task has left anything.
+/// Waits until no task has left anything. What has failed one test does not fail the next.
 #[track_caller]
 pub fn assert_clean() {
+    static BLAMED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let left = || &remains() - &BLAMED.lock().unwrap();
     let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
-    while !remains().is_empty() && std::time::Instant::now() < deadline {
+    let mut found = left();
+    while !found.is_empty() && std::time::Instant::now() < deadline {
         std::thread::sleep(std::time::Duration::from_millis(50));
+        found = left();
     }
-    assert_eq!(remains(), BTreeSet::new());
+    BLAMED.lock().unwrap().extend(found.clone());
+    assert_eq!(found, BTreeSet::new());
 }
 
 /// The entries of the code cache.

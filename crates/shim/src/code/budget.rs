@@ -14,6 +14,7 @@ use wasmlsm_policy::node::Compile;
 use crate::cgroups::Cgroup;
 
 const LOCKS: &str = "/run/wasmlsm";
+const SLOT: &str = "wasmlsm-compile-";
 const PERIOD_MICROS: u32 = 100_000;
 
 pub struct Budget(pub Compile);
@@ -29,13 +30,9 @@ impl Budget {
     pub fn take_slot(&self) -> Result<Slot> {
         fs::create_dir_all(LOCKS).with_context(|| format!("cannot make {LOCKS}"))?;
         loop {
-            for name in (0..self.0.concurrency).map(|number| format!("wasmlsm-compile-{number}")) {
-                let lock = File::create(Path::new(LOCKS).join(&name))?;
-                if lock.try_lock().is_ok() {
-                    return Ok(Slot {
-                        cgroup: Cgroup::new(Some(Path::new(&name)), "", "")?,
-                        _lock: lock,
-                    });
+            for number in 0..self.0.concurrency {
+                if let Some(slot) = Slot::try_take(&format!("{SLOT}{number}"))? {
+                    return Ok(slot);
                 }
             }
             std::thread::sleep(Duration::from_millis(20));
@@ -48,6 +45,23 @@ impl Budget {
         let cpu = LinuxCpuBuilder::default().period(PERIOD_MICROS).quota(quota).build()?;
         Ok(LinuxResourcesBuilder::default().memory(memory).cpu(cpu).build()?)
     }
+}
+
+impl Slot {
+    fn try_take(name: &str) -> Result<Option<Self>> {
+        let lock = File::create(Path::new(LOCKS).join(name))?;
+        if lock.try_lock().is_err() {
+            return Ok(None);
+        }
+        Ok(Some(Self { cgroup: Cgroup::new(Some(Path::new(name)), "", "")?, _lock: lock }))
+    }
+}
+
+/// Removes the cgroup of each slot that nobody holds.
+pub fn clear_free_slots() {
+    let names = Path::new(LOCKS).read_dir().into_iter().flatten().flatten();
+    let names = names.filter_map(|entry| entry.file_name().into_string().ok());
+    names.filter(|name| name.starts_with(SLOT)).for_each(|name| drop(Slot::try_take(&name)));
 }
 
 impl Drop for Slot {

@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use budget::Budget;
 use wasmlsm_confine::mount;
+use wasmlsm_confine::node::{self, PolicyFolder};
 use wasmlsm_engine::cache::{self, Cache, Digest};
 use wasmlsm_guest::compiler::{LARGEST_MODULE, check_size};
 use wasmlsm_policy::node::Config;
@@ -57,6 +58,14 @@ impl Store {
             },
         )
     }
+}
+
+/// Removes what a shim that was killed during a compile has left. In a cache that only a
+/// `ConfigPath` names, the next compile does that.
+pub fn clear_abandoned() {
+    budget::clear_free_slots();
+    let config = node::load(None, &PolicyFolder::default()).ok();
+    config.and_then(|config| Cache::open(&config.cache).ok()).inspect(Cache::clear_abandoned);
 }
 
 /// Where one task's modules come from.

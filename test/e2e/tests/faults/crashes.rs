@@ -57,7 +57,7 @@ fn a_shim_killed_at_each_hook_of_create_start_and_delete_leaves_nothing() {
 }
 
 #[test]
-fn a_shim_killed_while_it_compiles_leaves_nothing_in_the_way() {
+fn a_shim_killed_while_it_compiles_leaves_nothing() {
     let task = || Task::of("/tool/esbuild.wasm").mount_read_only(paths::tool("esbuild"), "/tool");
     let first = task();
     must("wasmlsm cache prune --all");
@@ -98,19 +98,19 @@ fn tasks_keep_their_rules_status_and_records_across_a_restart_of_containerd() {
         Task::new(Guest::Module).mount(data.root(), "/data").with("fs-allow", "/data/a:R")
     });
     staying.detach("--null-io", &["sleep 1000"]).ok();
-    ending.detach("--null-io", &["sleep 1", "read /data/b", "exit 9"]).ok();
+    ending.detach("--null-io", &["sleep 1", "read /data/b"]).ok();
     node::stop_containerd();
     records::wait_for(&ending.id, json!({ "path": "/data/b" }));
+    eventually("it has ended", || run(["pgrep", "-cx", "wasmlsm-guest"]).stdout == "1\n");
     node::start_containerd();
 
     let exec = format!("ctr task exec --exec-id later {} /probe.wasm", staying.id);
     assert_eq!(run(exec.split(' ').chain(["read /data/a", "read /data/b"])).ok(), "ok 1\nEACCES");
     must(&format!("ctr task kill {}", staying.id));
-    eventually("both have ended", || !must("ctr task list").contains("RUNNING"));
-    for (task, status) in [(staying, 143), (ending, 9)] {
-        run(["ctr", "task", "delete", &task.id]).says(&format!("exit code {status}"));
-        forget(&task.id);
-    }
+    eventually("it has stopped", || must("ctr task list").contains("STOPPED"));
+    run(["ctr", "task", "delete", &staying.id]).says("exit code 143");
+    // containerd deletes a task that it finds without a process, whatever the runtime.
+    [staying, ending].iter().for_each(|task| forget(&task.id));
     node::assert_clean();
 }
 
