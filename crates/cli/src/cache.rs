@@ -50,11 +50,11 @@ fn size(text: &str) -> Result<u64, &'static str> {
 pub fn run(args: &Args) -> Result<()> {
     let is_own = args.user || !(rustix::process::geteuid().is_root() || args.places.is_named());
     let config = if is_own { places::user() } else { args.places.node() }?;
-    Cache::prepare(&config.cache)?;
     let cache = Cache::open(&config.cache)?.within(config.cache_size);
     let entries = match &args.command {
         Command::Ls => cache.entries(),
         Command::Prune { all, max_size } => {
+            cache.clear_abandoned();
             let mut gone = cache.entries();
             gone.retain(|entry| *all || !entry.is_usable);
             let removed = gone
@@ -72,6 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
             gone
         }
         Command::Warm { files } => {
+            Cache::prepare(&config.cache)?;
             let warm = |file: &PathBuf| {
                 let module = code::read(code::open(file)?)?;
                 let digest = Digest::of(&*module)?;

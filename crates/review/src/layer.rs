@@ -70,7 +70,12 @@ impl Layer {
         let entry =
             [if is_deletion { b"\0-" } else { b"\0+" }, change.path.as_os_str().as_bytes(), b"//"]
                 .concat();
-        File::options().append(true).create(true).open(&self.journal)?.write_all(&entry)?;
+        let journal = File::options().append(true).create(true).open(&self.journal);
+        match journal.and_then(|mut journal| journal.write_all(&entry)) {
+            // The task may have filled the disk, and a commit is how to make room.
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
+            noted => noted?,
+        }
         self.done.insert((change.path.clone(), is_deletion));
         Ok(())
     }

@@ -9,7 +9,8 @@ use crate::{event, read};
 fn lines(bytes: &[u8]) -> Vec<Line> {
     let mut all = Vec::new();
     text::read(bytes, |line| {
-        std::io::Result::Ok(all.extend((line != Line::Other).then_some(line)))
+        all.extend((line != Line::Other).then_some(line));
+        std::io::Result::Ok(())
     })
     .unwrap();
     all

@@ -4,7 +4,7 @@ mod budget;
 mod compile;
 
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
@@ -22,25 +22,36 @@ use crate::image::Image;
 
 /// The node's code cache, and what a compile may use.
 pub struct Store {
-    root: PathBuf,
+    /// `None` if its disk has no room for so much as its folder.
+    root: Option<PathBuf>,
     max_size: u64,
     budget: Budget,
 }
 
 impl Store {
     pub fn open(config: &Config) -> Result<Self> {
-        Cache::prepare(&config.cache)?;
-        Ok(Self {
-            root: config.cache.clone(),
-            max_size: config.cache_size,
-            budget: Budget(config.compile),
-        })
+        let is_the_disks = |error: &anyhow::Error| {
+            let kind = error.downcast_ref().map(io::Error::kind);
+            matches!(kind, Some(ErrorKind::ReadOnlyFilesystem | ErrorKind::StorageFull))
+        };
+        let root = match Cache::prepare(&config.cache) {
+            Err(error) if is_the_disks(&error) => {
+                log::warn!("{error:#}");
+                None
+            }
+            prepared => Some(prepared.map(|()| config.cache.clone())?),
+        };
+        Ok(Self { root, max_size: config.cache_size, budget: Budget(config.compile) })
     }
 
     /// A read-only mount of the entry for the module with `digest`. If there is none, `read` must
     /// give the module.
     fn entry(&self, digest: &Digest, read: impl FnOnce() -> Result<Vec<u8>>) -> Result<OwnedFd> {
-        let cache = Cache::open(&self.root)?.within(self.max_size);
+        let in_memory = |code: &[u8]| Ok(mount::detached_with_file(cache::CODE, code)?);
+        let Some(root) = &self.root else {
+            return in_memory(&compile::confined(&read()?, &self.budget)?);
+        };
+        let cache = Cache::open(root)?.within(self.max_size);
         if let Some(mounted) =
             cache.find(digest).and_then(|entry| mount::detached_read_only(&entry).ok())
         {
@@ -54,7 +65,7 @@ impl Store {
             |entry| Ok(mount::detached_read_only(entry)?),
             |code, why| {
                 log::warn!("the code is kept for this task alone: {why:#}");
-                Ok(mount::detached_with_file(cache::CODE, code)?)
+                in_memory(code)
             },
         )
     }

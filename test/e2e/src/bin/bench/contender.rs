@@ -44,8 +44,8 @@ pub const PROBE: App = App("probe");
 
 impl App {
     pub fn import(name: &'static str, module: &Path) -> Self {
-        let file = format!("/run/{name}.wasm");
-        fs::copy(module, &file).expect("hack/bench builds the guests");
+        let file = "/run/app.wasm";
+        fs::copy(module, file).expect("hack/bench builds the guests");
         for (form, flag) in [("rootfs", ""), ("layer", " --layer")] {
             must(&format!("wasmlsm pack {file} -t test.example/{name}:{form} -o {file}.tar{flag}"));
             must(&format!("ctr image import --all-platforms {file}.tar"));
