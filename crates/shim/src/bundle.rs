@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use containerd_shim::protos::api::Mount;
 use oci_spec::runtime::{Hooks, Linux, LinuxNamespaceType, Process, Spec};
 use rustix::mount::UnmountFlags;
@@ -168,24 +168,7 @@ impl Bundle {
         let own = Self::own_folder(&self.path);
         fs::create_dir(&own).with_context(|| format!("cannot make {}", own.display()))?;
         self.rewrite_spec(|spec| crate::adapt::spec(spec, &self.cgroup))?;
-        for mount in rootfs {
-            let target = self.path.join(ROOTFS);
-            if !mount.target.is_empty() {
-                bail!(
-                    "the snapshotter wants a mount at {} within the root; use another one",
-                    mount.target
-                );
-            }
-            fs::create_dir_all(&target)?;
-            containerd_shim::mount::mount_rootfs(
-                Some(&mount.type_),
-                Some(&mount.source),
-                &mount.options,
-                target,
-            )
-            .with_context(|| format!("cannot mount the root file system ({})", mount.type_))?;
-        }
-        Ok(())
+        rootfs.iter().try_for_each(|mount| crate::rootfs::mount(mount, &self.path.join(ROOTFS)))
     }
 
     pub fn unmount_root(&self) {

@@ -3,13 +3,17 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int};
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use containerd_shimkit::zygote::WireFd;
 use libcontainer::container::builder::ContainerBuilder;
 use libcontainer::container::{Container, ContainerStatus};
+use libcontainer::notify_socket::NOTIFY_FILE;
 use libcontainer::syscall::syscall::SyscallType;
 use libcontainer::workload::{
     Executor, ExecutorError, ExecutorSetEnvsError, ExecutorValidationError,
@@ -61,13 +65,30 @@ impl Job for Build {
 #[derive(Serialize, Deserialize)]
 pub struct Start(pub Bundle);
 
+impl Start {
+    fn state(&self) -> PathBuf {
+        Bundle::own_folder(&self.0.path).join("state").join(&self.0.id)
+    }
+
+    /// With no hook to wait for it takes no worker: init goes on once somebody has connected.
+    pub fn dispatch(self) -> Result<()> {
+        if self.0.hooks().poststart().iter().flatten().next().is_some() {
+            return self.run();
+        }
+        // The whole path may be too long for a socket.
+        let connect = |state: File| {
+            UnixStream::connect(format!("/proc/self/fd/{}/{NOTIFY_FILE}", state.as_raw_fd()))
+        };
+        File::open(self.state()).and_then(connect).map(drop).context("cannot start the container")
+    }
+}
+
 impl Job for Start {
     type Output = ();
 
     fn perform(self) -> Result<()> {
-        let state = Bundle::own_folder(&self.0.path).join("state").join(&self.0.id);
-        complaints::quoted(|| Container::load(state)?.start().map_err(|error| causes(&error)))
-            .context("cannot start the container")
+        let start = || Container::load(self.state())?.start().map_err(|error| causes(&error));
+        complaints::quoted(start).context("cannot start the container")
     }
 }
 
@@ -113,7 +134,7 @@ impl Executor for Callbacks {
         complaints::stop();
         let outcome = bundle.process().and_then(|process| {
             if let Some(profile) = process.apparmor_profile() {
-                inside::apparmor::enter(std::fs::File::open("/proc")?.as_fd(), profile)?;
+                inside::apparmor::enter(File::open("/proc")?.as_fd(), profile)?;
             }
             lifecycle::confine_self(channel, process)
         });

@@ -25,6 +25,7 @@ mod process;
 mod reaper;
 mod recording;
 mod review;
+mod rootfs;
 mod service;
 mod stdio;
 mod task;

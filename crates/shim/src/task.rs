@@ -166,7 +166,7 @@ impl Task {
         );
         let channel = self.init.take_channel()?;
         // Init closes the channel as the workload starts, or says on it why that failed.
-        let started = Start(self.bundle.clone()).run().and_then(|()| channel.outcome::<()>());
+        let started = Start(self.bundle.clone()).dispatch().and_then(|()| channel.outcome::<()>());
         started.inspect_err(|_| drop(self.init.signal(Signal::KILL)))?;
         self.init.enter(Phase::Running);
         self.events.publish(event::TaskStart {
@@ -337,7 +337,10 @@ fn connect(
 }
 
 fn tear_down(bundle: &Bundle) -> Result<()> {
-    if let Some(warning) = Teardown(bundle.clone()).run()? {
+    // Only hooks need a worker, which can wait for them.
+    let has_hooks = bundle.hooks().poststop().iter().flatten().next().is_some();
+    let teardown = Teardown(bundle.clone());
+    if let Some(warning) = if has_hooks { teardown.run() } else { teardown.perform() }? {
         log::warn!("task {}: {warning}", bundle.id);
     }
     Ok(())

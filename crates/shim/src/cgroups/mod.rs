@@ -149,20 +149,31 @@ impl Cgroup {
             let _ = self.freeze(false);
             std::thread::sleep(Duration::from_millis(2));
         }
-        if is_unified() {
-            remove_children(&self.folder());
-        } else {
+        let mut folders = vec![self.folder()];
+        if !is_unified() {
+            let inside: PathBuf = self.0.iter().skip(1).collect();
             let hierarchies = Path::new(ROOT).read_dir()?.flatten();
-            hierarchies.for_each(|root| {
-                remove_children(&root.path().join(self.0.iter().skip(1).collect::<PathBuf>()))
-            });
+            folders = hierarchies.map(|root| root.path().join(&inside)).collect();
         }
-        // systemd removes an empty scope by itself.
-        if !self.is_systemd() || self.folder().exists() {
+        // The manager is slow, but it stops a scope, and waits for a group that is still busy.
+        let is_left = match self.is_systemd() {
+            true => folders.iter().inspect(|own| remove_children(own)).any(|own| own.exists()),
+            false => folders.iter().filter(|folder| !remove_tree(folder)).count() > 0,
+        };
+        if is_left {
             let removed = self.manager()?.remove();
             removed.with_context(|| format!("cannot remove the cgroup {}", self.0.display()))?;
         }
         Hierarchy::find().map_or(Ok(()), |hierarchy| Ok(hierarchy.release(&self.0)?))
+    }
+}
+
+/// Returns whether it is gone.
+fn remove_tree(folder: &Path) -> bool {
+    let remove = || fs::remove_dir(folder).is_ok() || !folder.exists();
+    remove() || {
+        remove_children(folder);
+        remove()
     }
 }
 

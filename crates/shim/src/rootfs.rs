@@ -1,0 +1,31 @@
+//! Mounts a task's root file system as its snapshotter describes it.
+
+use std::ffi::CString;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use containerd_shim::protos::api::Mount;
+use rustix::mount::MountFlags;
+
+/// The kernel reads one page of options.
+const LONGEST_OPTIONS: usize = 4000;
+
+pub fn mount(mount: &Mount, target: &Path) -> Result<()> {
+    let Mount { type_, source, options, target: inside, .. } = mount;
+    ensure!(
+        inside.is_empty(),
+        "the snapshotter wants a mount at {inside} within the root; use another one"
+    );
+    std::fs::create_dir_all(target)?;
+    // The library knows flags and can shorten options, but forks the whole server to do it.
+    let data = options.join(",");
+    let is_plain = options.iter().all(|own| own.contains('=')) && data.len() < LONGEST_OPTIONS;
+    let mounted: Result<()> = if type_ == "overlay" && is_plain {
+        let data = CString::new(data)?;
+        rustix::mount::mount(source, target, type_, MountFlags::empty(), &*data).map_err(Into::into)
+    } else {
+        containerd_shim::mount::mount_rootfs(Some(type_), Some(source), options, target)
+            .map_err(Into::into)
+    };
+    mounted.with_context(|| format!("cannot mount the root file system ({type_})"))
+}
