@@ -1,5 +1,6 @@
 //! The functions on a guest's stack: those that rules name, and the one that a record names.
 
+mod habits;
 mod naming;
 pub(crate) mod table;
 
@@ -22,6 +23,7 @@ pub struct Functions {
     table: Table,
     /// By the place of a call: the function that it is in, unless that is a library's.
     callers: Mutex<HashMap<usize, Option<Arc<str>>>>,
+    pub(crate) habits: habits::Habits,
 }
 
 impl Functions {
@@ -48,7 +50,7 @@ impl Functions {
                 printable(&advice(name, &table))
             );
         }
-        Ok(Self { ruled, table, callers: Mutex::default() })
+        Ok(Self { ruled, table, ..Self::default() })
     }
 
     /// Whether the policy's function at `index` is on `stack`.

@@ -193,7 +193,7 @@ impl Call<'_> {
             ..gate.judge.file_event(operation, &ruling, &holds)
         };
         if ruling.is_notable() || gate.records_everything() {
-            let caller = gate.functions.caller(stack());
+            let caller = gate.functions.habits.caller(operation, || gate.functions.caller(stack()));
             gate.reporter.report((operation, ruling.verdict, is_tainted, &caller), || {
                 event(caller.as_deref())
             });
