@@ -48,6 +48,7 @@ cargo_all() {
 }
 
 # Builds the programs for release, linked statically, and sets $static to their folder.
+# shellcheck disable=SC2120
 build_static() {
     local archives=$target/archives host library flags
     host=$(rustc --print host-tuple)
