@@ -54,6 +54,9 @@ build_static() {
     host=$(rustc --print host-tuple)
     # Crates ask for shared libraries by name, so the linker must find the archives first.
     flags="-C target-feature=+crt-static -L native=$archives"
+    # A static program cannot look up getrandom(2) by name, and would open /dev/urandom instead,
+    # which no policy has to allow.
+    flags+=' --cfg getrandom_backend="linux_getrandom"'
     mkdir -p "$archives"
     for library in $(pkg-config --static --libs-only-l libelf libseccomp); do
         ln -sf "$(cc -print-file-name="lib${library#-l}.a")" "$archives"
