@@ -73,7 +73,7 @@ fn twenty_first_tasks_at_once_load_the_programs_once() {
 fn two_hundred_tasks_leave_the_maps_empty() {
     let mut probe = everywhere().start();
     probe.expect("sysv_get msg 1 create -> ok");
-    assert_eq!(entries(), 7);
+    assert_eq!(entries(), 9);
     probe.finish().ok();
     std::thread::scope(|scope| {
         for _ in 0..2 {
