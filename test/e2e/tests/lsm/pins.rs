@@ -35,14 +35,16 @@ fn start_afresh() {
 #[test]
 fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_tasks() {
     start_afresh();
-    task(Guest::Native).with("fs-allow", "/:ro").run(&["exit 0"]).ok();
+    task(Guest::Module).with("fs-allow", "/:ro").run(&["exit 0"]).ok();
     assert!(node::bpf_status().is_empty());
+    task(Guest::Native).with("fs-allow", "/:ro").run(&["exit 0"]).ok();
+    assert_eq!(node::bpf_status()[0]["families"], serde_json::json!(["watch-file"]));
 
     let mut probe = task(Guest::Native).with("dev-deny", "random").start();
     let status = &node::bpf_status()[0];
     assert_eq!(
         (&status["families"], &status["tasks"]),
-        (&serde_json::json!(["file", "guard", "net"]), &1.into())
+        (&serde_json::json!(["file", "guard", "net", "watch-file"]), &1.into())
     );
     run(["wasmlsm", "bpf", "unload"]).fails("1 registered task(s) would lose their rules");
     probe.expect("open /dev/urandom -> denied");
@@ -64,7 +66,8 @@ fn twenty_first_tasks_at_once_load_the_programs_once() {
     };
     let before = newest_link_after(1);
     let made = newest_link_after(20) - before;
-    let pinned = must(&format!("find {PINS} -name on_*")).lines().count();
+    let pinned = must(&format!("find {PINS} -type f ! -path */maps/* ! -path */shared/*"));
+    let pinned = pinned.lines().count();
     assert!(pinned > 40);
     assert_eq!(made, pinned);
 }
