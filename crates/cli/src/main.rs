@@ -1,5 +1,8 @@
 //! `wasmlsm`: the shim's companion command.
 
+#[macro_use]
+mod out;
+
 mod audit;
 mod bpf;
 mod cache;

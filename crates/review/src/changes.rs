@@ -30,6 +30,10 @@ pub enum Obstacle {
     ChangedOutside,
     /// It is a device node or a socket, which is never carried over.
     Special,
+    /// Applying it failed, with this error number.
+    Failed(#[serde(skip)] i32),
+    /// It is a deletion, and some write was not committed. The two may be one rename.
+    Waiting,
 }
 
 /// One change. A folder that takes the place of a file, or the reverse, is two.
@@ -146,7 +150,11 @@ impl Layer {
         let (after, is_folder) = (Stamp::of(written), kind(written) == FileType::Directory);
         let (before, now) = (self.baseline.get(path), self.original.status(path)?);
         let is_as_it_was = match (before, &now) {
-            (Some(before), Some(now)) => before.holds_for(now),
+            (Some(before), Some(now)) => {
+                let Stamp { mode, owner, .. } = Stamp::of(now);
+                before.holds_for(now)
+                    && (!is_folder || (mode, owner) == (before.mode, before.owner))
+            }
             (before, now) => now.is_none() && before.is_none_or(|own| own.is_folder() != is_folder),
         };
         let before = before.filter(|own| own.is_folder() == is_folder);

@@ -1,5 +1,6 @@
 //! Applies changes to the original. Each takes effect in one step, so a kill leaves it done or not.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,28 +16,50 @@ use crate::error::Doing;
 use crate::tree::kind;
 use crate::{Change, Kind, Layer, Marks, Obstacle, Result};
 
+/// The order of a commit.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    /// Deleting what is in the place of something new.
+    MakeWay,
+    Write,
+    Delete,
+}
+
 impl Layer {
     /// Applies `changes`, and returns those that it could not, each with its obstacle.
     pub fn commit(&mut self, mut changes: Vec<Change>) -> Result<Vec<Change>> {
-        // What is in a folder goes before the folder does, and comes after it.
-        changes.sort_by(|own, other| {
-            match [own, other].map(|change| change.kind == Kind::Deleted) {
-                [true, true] => other.path.cmp(&own.path),
-                [false, false] => own.path.cmp(&other.path),
-                [own, other] => other.cmp(&own),
-            }
+        let written: HashSet<_> = (changes.iter())
+            .filter(|own| own.kind == Kind::New)
+            .map(|own| own.path.clone())
+            .collect();
+        let step = |change: &Change| match change.kind {
+            Kind::New | Kind::Changed => Step::Write,
+            _ if change.path.ancestors().any(|own| written.contains(own)) => Step::MakeWay,
+            _ => Step::Delete,
+        };
+        // What is in a folder comes after the folder does, and goes before it.
+        changes.sort_by(|own, other| match (step(own), step(other)) {
+            (Step::Write, Step::Write) => own.path.cmp(&other.path),
+            (first, second) => first.cmp(&second).then_with(|| other.path.cmp(&own.path)),
         });
-        let mut left = Vec::new();
+        let (mut left, mut is_all_written) = (Vec::new(), true);
         for change in changes {
-            let applied = if change.kind == Kind::Deleted {
-                self.delete(&change.path)
-            } else {
-                self.write(&change.path)
+            let applied = match step(&change) {
+                Step::Write => self.write(&change.path),
+                Step::Delete if !is_all_written => Ok(Some(Obstacle::Waiting)),
+                _ => self.delete(&change.path),
+            };
+            let failed = |error: io::Error| {
+                Some(Obstacle::Failed(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error())))
             };
             let path = self.folder.source.join(&change.path);
-            match applied.doing("commit", &path)? {
+            match applied.unwrap_or_else(failed) {
                 None => self.note_done(&change).doing("note the commit of", &path)?,
-                obstacle => left.push(Change { obstacle, ..change }),
+                obstacle => {
+                    is_all_written &=
+                        change.kind == Kind::Deleted || obstacle == Some(Obstacle::Special);
+                    left.push(Change { obstacle, ..change });
+                }
             }
         }
         // Before the held copy may be removed.

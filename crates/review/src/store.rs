@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use rustix::fs::FileType;
 use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 use wasmlsm_audit::Identity;
@@ -15,7 +16,7 @@ use wasmlsm_policy::node::Storage;
 
 use crate::baseline::Baseline;
 use crate::error::{Doing, show};
-use crate::tree::Tree;
+use crate::tree::{Tree, kind};
 use crate::{Error, Layer, Result};
 
 const LAYOUT: &str = "v1";
@@ -129,6 +130,7 @@ impl Review {
     }
 
     fn fill(&self) -> io::Result<()> {
+        fs::create_dir(&self.path)?;
         for (index, Folder { source, .. }) in self.about.folders.iter().enumerate() {
             for name in ["upper", "work", "view"] {
                 fs::create_dir_all(self.part(index, name))?;
@@ -267,14 +269,8 @@ impl Review {
     /// Removes it, with all that it holds.
     pub fn discard(&self) -> Result<()> {
         self.unmount();
-        for index in 0..self.about.folders.len() {
-            // The overlay makes this folder with no permission at all.
-            let _ =
-                fs::set_permissions(self.part(index, "work/work"), Permissions::from_mode(0o700));
-        }
         // First, since what is left of an upper layer would read as other changes.
-        let removed =
-            fs::remove_file(self.path.join(ABOUT)).and_then(|()| fs::remove_dir_all(&self.path));
+        let removed = fs::remove_file(self.path.join(ABOUT)).and_then(|()| remove_all(&self.path));
         removed.doing("remove", &self.path)?;
         // What an earlier removal left when it was killed.
         let others =
@@ -288,9 +284,25 @@ impl Review {
             .map(|entry| entry.path())
             .filter(|path| !path.join(ABOUT).exists() && is_old(path))
         {
-            let _ = fs::remove_dir_all(path);
+            let _ = remove_all(&path);
         }
         Ok(())
+    }
+}
+
+/// Without root, an overlay's own folder and the copy of a read-only one must be opened up first.
+fn remove_all(root: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(root) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let open_up = |path: &Path, status: &rustix::fs::Stat| {
+                if kind(status) == FileType::Directory {
+                    let _ = fs::set_permissions(root.join(path), Permissions::from_mode(0o700));
+                }
+            };
+            Tree::new(root)?.walk(open_up, Err)?;
+            fs::remove_dir_all(root)
+        }
+        removed => removed,
     }
 }
 

@@ -48,7 +48,7 @@ impl Commit {
                 if self.json {
                     committed.push(show::json(&layer, &change))
                 } else {
-                    anstream::println!("{}", show::line(&layer, &change))
+                    outln!("{}", show::line(&layer, &change))
                 }
             }
             for change in &obstructed {
@@ -90,7 +90,7 @@ fn ask(layer: &Layer, changes: Vec<Change>) -> Result<Vec<Change>> {
         };
         let mut answer = for_the_rest.or(declined.iter().any(is_in_the_way).then_some(false));
         if answer.is_none() {
-            anstream::println!("{}", show::line(layer, &change));
+            outln!("{}", show::line(layer, &change));
             show::print_diff(&show::diff(layer, &change)?);
         }
         while answer.is_none() {
@@ -108,12 +108,12 @@ fn ask(layer: &Layer, changes: Vec<Change>) -> Result<Vec<Change>> {
         }
         if answer == Some(true) { &mut agreed } else { &mut declined }.push(change);
     }
-    // A folder stays for as long as something in it does.
-    agreed.retain(|own| {
-        own.kind != Kind::Deleted
-            || !declined
-                .iter()
-                .any(|kept| kept.kind == Kind::Deleted && kept.path.starts_with(&own.path))
-    });
+    // A folder stays, and is not replaced, for as long as something in it does.
+    let holds = |folder: &Change| {
+        declined
+            .iter()
+            .any(|kept| kept.kind == Kind::Deleted && kept.path.starts_with(&folder.path))
+    };
+    agreed.retain(|own| own.kind == Kind::Changed || !holds(own));
     Ok(agreed)
 }

@@ -71,6 +71,13 @@ fn full_id(review: &Review) -> String {
     printable(&format!("{}@{}", review.about.identity.task, name.get(5..14).unwrap_or_default()))
 }
 
+/// The shortest id that tells it from the others of `all`.
+pub fn id_among(all: &[Review], review: &Review) -> String {
+    let task = &review.about.identity.task;
+    let is_alone = all.iter().filter(|own| own.about.identity.task == *task).count() == 1;
+    if is_alone { printable(task) } else { full_id(review) }
+}
+
 impl Held {
     fn find(&self) -> Result<Review> {
         let all = every(&self.places)?;
@@ -105,13 +112,11 @@ fn select(review: &Review, paths: &[PathBuf]) -> Result<Vec<(Layer, Vec<Change>)
             (path::absolute("/".as_ref(), &layer.folder.name), &layer.folder.source);
         let mut wanted = Vec::new();
         for (path, is_used) in paths.iter().zip(&mut is_used) {
-            let readings = [
-                (path::absolute("/".as_ref(), path), &name),
-                (path::absolute(&std::env::current_dir()?, path), source),
-                (path::absolute(source, path), source),
-            ];
-            let within = readings.iter().filter_map(|(path, top)| {
-                if top.starts_with(path) { Some("".as_ref()) } else { path.strip_prefix(top).ok() }
+            let whole = path::absolute(&std::env::current_dir()?, path);
+            let tops = path.is_absolute().then_some(&name).into_iter().chain([source]);
+            let within = tops.filter_map(|top| match top.starts_with(&whole) {
+                true => Some("".as_ref()),
+                false => whole.strip_prefix(top).ok(),
             });
             let found = within
                 .map(PathBuf::from)
@@ -155,9 +160,7 @@ impl List {
         );
         for review in &all {
             let About { identity, created, folders, .. } = &review.about;
-            let is_alone =
-                all.iter().filter(|own| own.about.identity.task == identity.task).count() == 1;
-            let id = if is_alone { printable(&identity.task) } else { full_id(review) };
+            let id = id_among(&all, review);
             let state = if review.is_in_use() {
                 "running"
             } else if review.has_overflowed() {
@@ -204,7 +207,7 @@ impl Diff {
                     object["diff"] = diff.map(|lines| lines.join("\n")).into();
                     objects.push(object);
                 } else {
-                    anstream::println!("{}", line(&layer, change));
+                    outln!("{}", line(&layer, change));
                     show::print_diff(&diff.unwrap_or_default());
                 }
             }
@@ -221,7 +224,7 @@ impl Discard {
         let review = self.held.find()?;
         let _lock = review.lock()?;
         review.discard()?;
-        anstream::println!("Discarded the changes of {}.", pick::title(&review.about.identity));
+        outln!("Discarded the changes of {}.", pick::title(&review.about.identity));
         Ok(())
     }
 }

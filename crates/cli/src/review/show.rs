@@ -35,8 +35,13 @@ pub fn line(layer: &Layer, change: &Change) -> String {
     );
     line.extend(change.modes.map(|(old, new)| format!("  (mode {old:o} to {new:o})")));
     line.extend(change.obstacle.map(|obstacle| match obstacle {
-        Obstacle::ChangedOutside => "  (the original has changed meanwhile)",
-        Obstacle::Special => "  (a device or a socket, which is never committed)",
+        Obstacle::ChangedOutside => "  (the original has changed meanwhile)".into(),
+        Obstacle::Special => "  (a device or a socket, which is never committed)".into(),
+        Obstacle::Waiting => "  (it may be half of a rename; commit it by its path)".into(),
+        Obstacle::Failed(number) => {
+            let cause = std::io::Error::from_raw_os_error(number);
+            format!("  ({cause}; put that right, and commit again)")
+        }
     }));
     line
 }
@@ -71,9 +76,9 @@ pub fn diff(layer: &Layer, change: &Change) -> Result<Vec<String>> {
 pub fn print_diff(lines: &[String]) {
     for line in lines {
         match line.as_bytes().first() {
-            Some(b'+') => anstream::println!("{}", painted(AnsiColor::Green, line)),
-            Some(b'-') => anstream::println!("{}", painted(AnsiColor::Red, line)),
-            _ => anstream::println!("{line}"),
+            Some(b'+') => outln!("{}", painted(AnsiColor::Green, line)),
+            Some(b'-') => outln!("{}", painted(AnsiColor::Red, line)),
+            _ => outln!("{line}"),
         }
     }
 }

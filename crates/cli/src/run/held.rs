@@ -84,7 +84,7 @@ pub fn guard(review: &Review, storage: &Storage, supervisor: &Supervisor) -> Res
 }
 
 /// Lists the changes, and says what to do with them.
-pub fn conclude(review: &Review, id: &str) -> Result<()> {
+pub fn conclude(review: &Review, storage: &Storage) -> Result<()> {
     let mut lines = Vec::new();
     for layer in review.layers()? {
         lines.extend(layer.changes()?.iter().map(|change| crate::review::line(&layer, change)));
@@ -93,6 +93,7 @@ pub fn conclude(review: &Review, id: &str) -> Result<()> {
     anstream::eprintln!("Changes{}", if lines.is_empty() { ": none" } else { "" });
     lines.iter().take(LISTED).for_each(|line| anstream::eprintln!("  {line}"));
     if !lines.is_empty() {
+        let id = crate::review::id_among(&wasmlsm_review::reviews(&storage.dir)?, review);
         let count = crate::table::counted(lines.len(), "change");
         anstream::eprintln!(
             "Held: {count}. Use `wasmlsm diff {id}`, then `wasmlsm commit {id}` or `wasmlsm discard {id}`."

@@ -91,12 +91,12 @@ pub fn run(args: &Args) -> Result<i32> {
     let (status, summary) = supervisor.wait(inbox, Recorder::new(log, policy.mode), args.review)?;
     drop(guard);
 
-    let id = printable(&identity.task);
     if let Some(review) = &review {
         anstream::eprint!("{summary}");
-        held::conclude(review, &id)?;
+        held::conclude(review, &config.reviews)?;
     }
     if policy.mode == Mode::Audit {
+        let id = printable(&identity.task);
         anstream::eprintln!("wasmlsm: `wasmlsm learn {id}` writes the policy for this run");
     }
     Ok(status)

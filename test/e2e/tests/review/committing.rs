@@ -1,7 +1,7 @@
 //! What a commit applies, and what it refuses.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::Stdio;
 
 use wasmlsm_e2e::{Dice, Guest, Task, Tree, command, node, paths, run};
@@ -59,6 +59,41 @@ fn a_file_that_changed_outside_is_refused_and_no_link_is_followed() {
     );
     assert_eq!(snapshot(elsewhere.root()), untouched);
     assert!(wasmlsm(&format!("diff {}", task.id)).ok().contains("\n+x"));
+}
+
+#[test]
+fn a_relative_path_starts_at_the_working_directory() {
+    let data = Tree::new("a=1 gone=2 d/a=3 d/b=4");
+    let task = reviewed(&data, Guest::Native);
+    task.run(&["replace /data/a x", "unlink /data/gone", "replace /data/d/b x"]).ok();
+    let folder = data.path("d").display().to_string();
+    let commit = |path| run(["env", "-C", &folder, "wasmlsm", "commit", &task.id, path]);
+    commit("a").fails("no change is held at a");
+    assert_eq!(commit(".").ok(), "changed  /data/d/b");
+    assert_eq!(["a", "gone", "d/b"].map(|name| data.read(name)), ["1", "2", "x"]);
+}
+
+#[test]
+fn half_of_a_rename_is_not_committed_unless_it_is_named() {
+    let data = Tree::new("a=1");
+    let task = reviewed(&data, Guest::Native);
+    task.run(&["rename /data/a /data/b"]).ok();
+    data.add("b=outside");
+    wasmlsm(&format!("commit {}", task.id)).fails("it may be half of a rename");
+    assert_eq!(["a", "b"].map(|name| data.read(name)), ["1", "outside"]);
+    assert_eq!(wasmlsm(&format!("commit {} /data/a", task.id)).ok(), "deleted  /data/a");
+}
+
+#[test]
+fn a_folders_mode_that_was_set_outside_stays() {
+    let data = Tree::new("d/a=1");
+    let set = |mode| fs::set_permissions(data.path("d"), fs::Permissions::from_mode(mode)).unwrap();
+    set(0o755);
+    let task = reviewed(&data, Guest::Native);
+    task.run(&["chmod /data/d", "replace /data/d/a x"]).ok();
+    set(0o751);
+    wasmlsm(&format!("commit {}", task.id)).fails("the original has changed meanwhile");
+    assert_eq!((data.path("d").metadata().unwrap().mode(), &*data.read("d/a")), (0o40751, "x"));
 }
 
 #[test]
