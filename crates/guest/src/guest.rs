@@ -81,8 +81,10 @@ impl Guest {
         } else {
             let stated = policy.stated();
             anyhow::ensure!(
-                stated.startup.is_empty() || !stated.taint.is_empty(),
-                "nothing would ever end the `startup` rules; add a `taint` rule"
+                stated.startup.is_empty()
+                    || !stated.taint.net.is_empty()
+                    || !confinement.watched.taint.is_empty(),
+                "nothing would ever end the `startup` rules; add a `taint` rule that matches a file which exists, or an address"
             );
         }
 

@@ -172,6 +172,14 @@ impl FileAccess {
         Some((grant.when, &grant.rule))
     }
 
+    /// A rule whose files a move from `from` to `to` would take out of its reach.
+    pub fn rule_left_by_move(&self, from: &Path, to: &Path) -> Option<&str> {
+        let within = self.grants.iter().filter(|(path, _)| Path::new(path).starts_with(from));
+        let kept = self.granted(to);
+        let mut reaching = self.grants_on(from).chain(within.flat_map(|(_, grants)| grants));
+        reaching.find(|own| !kept.contains(own.rights)).map(|own| &*own.rule)
+    }
+
     /// What a task gets on `path` with no rule.
     pub fn implicit(&self, path: &Path) -> Rights {
         self.grants_on(path).filter(|own| own.rule.is_empty()).map(|own| own.rights).collect()

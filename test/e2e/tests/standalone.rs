@@ -55,6 +55,41 @@ fn a_review_needs_no_root_and_ends_with_the_summary() {
 }
 
 #[test]
+fn a_file_that_cannot_be_written_stays_held_while_the_others_are_committed() {
+    let home = home();
+    let review = |flags: &str| {
+        as_user(&home, &format!("run probe.wasm --dir data --review --name edit {flags}"))
+    };
+    review("--fs-allow data:ro -- read+data/a").says("Changes: none").ok();
+    home.add("data/closed/f=1 data/z=1");
+    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    must(&format!("chmod 555 {}", home.path("data/closed").display()));
+    review("--fs-allow data:rw -- replace+data/closed/f+x replace+data/z+x").ok();
+    as_user(&home, "commit edit").fails("Permission denied");
+    assert_eq!([home.read("data/closed/f"), home.read("data/z")], ["1", "x"]);
+    as_user(&home, "discard edit").ok();
+    assert_eq!(home.path(".local/state/wasmlsm/reviews/v1").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn under_a_learned_policy_each_call_ends_as_it_did_on_trial() {
+    let home = home();
+    home.add("data/folder/");
+    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    let failing = "mkdir+data/folder unlink+data/absent rename+data/absent+data/c create+data/a+x write+data/absent+x";
+    for (module, work, answers) in [
+        ("probe.wasm", failing, "EEXIST\nENOENT\nENOENT\nEEXIST\nENOENT"),
+        ("component.wasm", failing, "EEXIST\nENOENT\nENOENT\nEEXIST\nENOENT"),
+        ("probe.wasm", "touch+data/folder", "ok"),
+    ] {
+        let probe = |flags| as_user(&home, &format!("run {module} --dir data {flags} -- {work}"));
+        assert_eq!(probe("--audit --name try").ok(), answers);
+        fs::write(home.path("policy.yaml"), as_user(&home, "learn try").ok()).unwrap();
+        assert_eq!(probe("--policy policy.yaml").ok(), answers);
+    }
+}
+
+#[test]
 fn rule_paths_are_the_hosts_and_the_guest_has_only_its_folders() {
     let home = home();
     for module in ["probe.wasm", "component.wasm"] {
@@ -70,6 +105,8 @@ fn rule_paths_are_the_hosts_and_the_guest_has_only_its_folders() {
     }
     assert_eq!(as_user(&home, "run probe.wasm -- exit+7").status, 7);
     assert_eq!(as_user(&home, "run probe.wasm -- abort").status, 134);
+    as_user(&home, "run probe.wasm --mapdir data:/guest --fs-allow /guest:ro")
+        .fails("not the guest's");
     as_user(&home, "run absent.wasm").fails("cannot run absent.wasm");
     as_user(&home, "run probe.wasm --dir data --fs-deny data/a:*").fails("it takes a mount");
 }

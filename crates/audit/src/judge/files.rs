@@ -18,6 +18,16 @@ impl Judge {
         Ruling { verdict, why, is_audited, taint: taint.map(String::from) }
     }
 
+    /// The `taint` rule that `operation` would slip out of, by giving a file another name.
+    ///
+    /// This is for the gate, which knows a file by its path. The kernel's marks follow the file.
+    pub fn taint_left_by(&self, operation: FileOp<'_>) -> Option<String> {
+        let (FileOp::Rename { from, to, .. } | FileOp::Link { from, to, .. }) = operation else {
+            return None;
+        };
+        self.watched.taint.rule_left_by_move(from, to).map(String::from)
+    }
+
     /// Whether `path` may be written at its end and nowhere else.
     pub fn is_append_only(&self, path: &Path) -> bool {
         appends_only(&self.held.files, path)

@@ -236,16 +236,17 @@ pub(super) fn targets(
         targets.push((written, found));
     }
     if targets.is_empty() && !rule.optional {
+        let (place, remedy) = match tree.is_container {
+            true => ("in the container", "mount it, correct the path"),
+            false => ("on this machine", "give this machine's path and not the guest's"),
+        };
         let cause = match rule.path {
-            RulePath::Glob(_) => "nothing in the container matches it".into(),
+            RulePath::Glob(_) => format!("nothing {place} matches it"),
             RulePath::Literal(_) => {
-                format!(
-                    "{} does not exist in the container",
-                    show(&rule.path.absolute(&tree.layout.cwd))
-                )
+                format!("{} does not exist {place}", show(&rule.path.absolute(&tree.layout.cwd)))
             }
         };
-        let remedy = format!("mount it, correct the path, or make the rule optional: `?{rule}`");
+        let remedy = format!("{remedy}, or make the rule optional: `?{rule}`");
         return Err(Error::refused(item, cause, remedy));
     }
     Ok(targets)

@@ -23,7 +23,6 @@ use serde::{Deserialize, Serialize};
 pub use tree::{Layout, Tree, Volume};
 pub use view::MountLimits;
 use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights, Watched, When};
-use watched::Listed;
 
 use crate::{Error, Result, landlock};
 
@@ -90,7 +89,7 @@ pub fn confine(
     let preopens = grants.preopens(tree);
     let from_rules = grants.list.len();
     implicit::add(tree, plan, program, &mut grants)?;
-    let taint = Listed::resolve(tree, "taint.fs", &policy.stated().taint.fs)?;
+    let taint = watched::taint(tree, plan, &mut grants)?;
 
     let watched = watched::of(tree, policy.stated(), &taint, trial, program)?;
 
@@ -155,9 +154,9 @@ pub fn confine_in_place(
         }
         Ok::<_, Error>(grants)
     };
-    let grants = resolve(policy)?;
+    let mut grants = resolve(policy)?;
     let trial = policy.trial.as_deref().map(resolve).transpose()?.map(|own| own.access);
-    let taint = Listed::resolve(tree, "taint.fs", &policy.stated().taint.fs)?;
+    let taint = watched::taint(tree, plan, &mut grants)?;
     let rulesets = own_rulesets(plan, &grants)?;
     let Grants { access, warnings, .. } = grants;
     let guard =

@@ -65,6 +65,8 @@ pub struct Tree {
     pub(super) layout: Layout,
     pub(super) mounts: MountTable,
     pub(super) volumes: Vec<Placed>,
+    /// If not, these are the machine's own files.
+    pub(super) is_container: bool,
     proc: OwnedFd,
 }
 
@@ -97,13 +99,13 @@ impl Tree {
     pub fn enter(init: BorrowedFd<'_>, proc: OwnedFd, layout: Layout) -> Result<Self> {
         rustix::thread::move_into_thread_name_spaces(init, ThreadNameSpaceType::MOUNT)
             .doing("enter the container's mount namespace")?;
-        Self::of_own_namespace(proc, layout)
+        Ok(Self { is_container: true, ..Self::of_own_namespace(proc, layout)? })
     }
 
     /// The files that this process sees.
     pub fn of_own_namespace(proc: OwnedFd, layout: Layout) -> Result<Self> {
         let mounts = MountTable::read(proc.as_fd())?;
-        let mut tree = Self { layout, mounts, volumes: Vec::new(), proc };
+        let mut tree = Self { layout, mounts, volumes: Vec::new(), is_container: false, proc };
         let volumes = &tree.layout.volumes;
         let uncovered = volumes.iter().enumerate().filter(|(at, volume)| {
             !volumes[at + 1..]

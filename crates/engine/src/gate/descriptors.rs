@@ -40,6 +40,8 @@ pub(super) enum Outcome {
     Refused,
     /// An I/O error, which is what Wasmtime makes of `EROFS` and `EXDEV` too.
     Unexplained,
+    /// `EPERM`, which is Wasmtime's answer to any change beneath a read-only preopen.
+    Forbidden,
     Failed,
 }
 
@@ -139,6 +141,10 @@ impl FileGate {
 
     /// Takes note of how a call that had `pass` ended, and returns a better error if it has one.
     pub(super) fn ended(&mut self, pass: &Pass, outcome: Outcome) -> Result<(), ErrorCode> {
+        // Else `rm -f` and `mkdir -p` would fail under a policy that gives just what they needed.
+        if let (Some(doom), Outcome::Forbidden | Outcome::Unexplained) = (pass.doom, outcome) {
+            return Err(doom);
+        }
         let Some(path) = &pass.path else { return Ok(()) };
         self.gate.check_taint();
         if let Some(recent) =

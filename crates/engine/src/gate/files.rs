@@ -37,6 +37,16 @@ pub(super) struct Pass {
     pub path: Option<PathBuf>,
     /// Where a rename takes it.
     pub moves_to: Option<PathBuf>,
+    /// Why the call is bound to fail, whatever the rules say.
+    pub doom: Option<ErrorCode>,
+}
+
+impl Pass {
+    /// For a call that will find `target` taken, or missing. With none, the cause is not known.
+    fn doomed(target: Option<&Target>) -> Verdict {
+        let cause = |own: &Target| own.kind.map_or(ErrorCode::NoEntry, |_| ErrorCode::Exist);
+        Ok(Self { doom: target.map(cause), ..Self::default() })
+    }
 }
 
 pub(super) type Verdict = Result<Pass, ErrorCode>;
@@ -49,18 +59,6 @@ pub(super) struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn existing(&self, at: At<'_>, follow: bool) -> Result<Option<(PathBuf, FileKind)>, ErrorCode> {
-        Ok(self.files.locate(at, follow)?.and_then(|target| Some((target.path, target.kind?))))
-    }
-
-    fn vacant(&self, at: At<'_>) -> Result<Option<PathBuf>, ErrorCode> {
-        Ok(self
-            .files
-            .locate(at, false)?
-            .filter(|target| target.kind.is_none())
-            .map(|target| target.path))
-    }
-
     pub fn open(&self, at: At<'_>, open: Open) -> Verdict {
         let Some(Target { path, kind }) = self.files.locate(at, open.follow && !open.exclusive)?
         else {
@@ -77,9 +75,12 @@ impl Call<'_> {
         }
         let operation = match kind {
             None if open.create => FileOp::Create { path: &path, kind: FileKind::Regular, rights },
-            Some(_) if open.create && open.exclusive => return Ok(Pass::default()),
+            None => return Pass::doomed(Some(&Target { path, kind })),
+            Some(_) if open.create && open.exclusive => {
+                return Pass::doomed(Some(&Target { path, kind }));
+            }
             Some(FileKind::Dir) if !writes => FileOp::Use { path: &path, rights: Rights::LIST },
-            None | Some(FileKind::Dir | FileKind::Symlink) => return Ok(Pass::default()),
+            Some(FileKind::Dir | FileKind::Symlink) => return Ok(Pass::default()),
             Some(_) if open.directory => return Err(ErrorCode::NotDirectory),
             Some(kind) => {
                 rights.set(Rights::TRUNCATE, open.truncate && kind == FileKind::Regular);
@@ -87,7 +88,7 @@ impl Call<'_> {
             }
         };
         let op = self.judge(operation)?;
-        Ok(Pass { op, path: Some(path), moves_to: None })
+        Ok(Pass { op, path: Some(path), ..Pass::default() })
     }
 
     /// Judges a call on an open descriptor that needs `rights`.
@@ -118,41 +119,62 @@ impl Call<'_> {
     /// Judges setting the times of `name` beneath `fd`, or of `fd` itself.
     pub fn set_times(&self, fd: u32, name: Option<(&str, bool)>) -> Verdict {
         let found = match name {
-            Some((name, follow)) => self.existing((fd, name), follow)?,
-            None => self.files.path(fd).map(|path| {
-                (path.into(), if path.is_dir() { FileKind::Dir } else { FileKind::Regular })
+            Some((name, follow)) => self.files.locate((fd, name), follow)?,
+            None => self.files.path(fd).map(|path| Target {
+                path: path.into(),
+                kind: Some(if path.is_dir() { FileKind::Dir } else { FileKind::Regular }),
             }),
         };
-        let Some((path, kind)) = found else { return Ok(Pass::default()) };
-        self.pass(FileOp::SetTimes { path: &path, kind })
+        let Some(Target { path, kind: Some(kind) }) = &found else {
+            return Pass::doomed(found.as_ref());
+        };
+        let pass = self.pass(FileOp::SetTimes { path, kind: *kind })?;
+        // To follow a link, Wasmtime opens the file, and a folder opens only to be listed.
+        if *kind == FileKind::Dir && name.is_some_and(|(_, follow)| follow) {
+            self.judge(FileOp::Use { path, rights: Rights::LIST })?;
+        }
+        Ok(pass)
     }
 
     pub fn make(&self, at: At<'_>, kind: FileKind) -> Verdict {
-        let Some(path) = self.vacant(at)? else { return Ok(Pass::default()) };
-        self.pass(FileOp::Create { path: &path, kind, rights: Rights::empty() })
+        match self.files.locate(at, false)? {
+            Some(Target { path, kind: None }) => {
+                self.pass(FileOp::Create { path: &path, kind, rights: Rights::empty() })
+            }
+            taken => Pass::doomed(taken.as_ref()),
+        }
     }
 
     pub fn remove(&self, at: At<'_>) -> Verdict {
-        let Some((path, kind)) = self.existing(at, false)? else { return Ok(Pass::default()) };
-        self.pass(FileOp::Remove { path: &path, kind })
+        match self.files.locate(at, false)? {
+            Some(Target { path, kind: Some(kind) }) => {
+                self.pass(FileOp::Remove { path: &path, kind })
+            }
+            missing => Pass::doomed(missing.as_ref()),
+        }
     }
 
     pub fn rename(&self, from: At<'_>, to: At<'_>) -> Verdict {
-        let (Some((from, kind)), Some(to)) =
-            (self.existing(from, false)?, self.files.locate(to, false)?)
-        else {
-            return Ok(Pass::default());
-        };
-        let operation = FileOp::Rename { from: &from, to: &to.path, kind, replaces: to.kind };
-        let pass = self.within_mount(from.parent(), &to.path, operation)?;
-        Ok(Pass { moves_to: Some(to.path), ..pass })
+        match (self.files.locate(from, false)?, self.files.locate(to, false)?) {
+            (Some(Target { path: from, kind: Some(kind) }), Some(to)) => {
+                let operation =
+                    FileOp::Rename { from: &from, to: &to.path, kind, replaces: to.kind };
+                let pass = self.within_mount(from.parent(), &to.path, operation)?;
+                Ok(Pass { moves_to: Some(to.path), ..pass })
+            }
+            (from, _) => Pass::doomed(from.as_ref().filter(|own| own.kind.is_none())),
+        }
     }
 
     pub fn link(&self, from: At<'_>, to: At<'_>) -> Verdict {
-        let (Some((from, kind)), Some(to)) = (self.existing(from, false)?, self.vacant(to)?) else {
-            return Ok(Pass::default());
-        };
-        self.within_mount(Some(&from), &to, FileOp::Link { from: &from, to: &to, kind })
+        match (self.files.locate(from, false)?, self.files.locate(to, false)?) {
+            (
+                Some(Target { path: from, kind: Some(kind) }),
+                Some(Target { path: to, kind: None }),
+            ) => self.within_mount(Some(&from), &to, FileOp::Link { from: &from, to: &to, kind }),
+            (Some(Target { kind: Some(_), .. }), taken) => Pass::doomed(taken.as_ref()),
+            (missing, _) => Pass::doomed(missing.as_ref()),
+        }
     }
 
     /// Wasmtime reports `EXDEV` as an I/O error, on which no program falls back to copying.
@@ -175,7 +197,11 @@ impl Call<'_> {
     }
 
     fn pass(&self, operation: FileOp<'_>) -> Verdict {
-        Ok(Pass { op: self.judge(operation)?, path: Some(operation.path().into()), moves_to: None })
+        Ok(Pass {
+            op: self.judge(operation)?,
+            path: Some(operation.path().into()),
+            ..Pass::default()
+        })
     }
 
     fn judge(&self, operation: FileOp<'_>) -> Result<Op, ErrorCode> {
@@ -198,7 +224,8 @@ impl Call<'_> {
                 event(caller.as_deref())
             });
         }
-        if let Some(rule) = ruling.taint.clone().filter(|_| !is_tainted) {
+        let taint = ruling.taint.clone().or_else(|| gate.judge.taint_left_by(operation));
+        if let Some(rule) = taint.filter(|_| !is_tainted && ruling.verdict != Said::Denied) {
             gate.taint(|| event(gate.functions.caller(stack()).as_deref()).tainting(rule));
         }
         match (ruling.verdict, &ruling.why) {

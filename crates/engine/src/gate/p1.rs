@@ -169,6 +169,7 @@ fn outcome(errno: i32) -> Outcome {
         Ok(Errno::Success) => Outcome::Done,
         Ok(Errno::Acces) => Outcome::Refused,
         Ok(Errno::Io) => Outcome::Unexplained,
+        Ok(Errno::Perm) => Outcome::Forbidden,
         _ => Outcome::Failed,
     }
 }

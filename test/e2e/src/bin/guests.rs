@@ -40,6 +40,8 @@ fn main() -> Result<()> {
     let adapter = adapters::WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER;
     let escaping = [&server[..], &["escape.c"]].concat();
     component("escaping-server", &reactor, &escaping, adapter, &out.join("escaping-server.wasm"))?;
+    let early = [&server[..], &["early.c"]].concat();
+    component("server", &reactor, &early, adapter, &out.join("early-server.wasm"))?;
     component("server", &reactor, &server, adapter, &out.join("server.wasm"))
 }
 

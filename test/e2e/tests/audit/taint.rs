@@ -62,11 +62,38 @@ fn a_server_reads_its_key_binds_and_then_cannot_open_the_key() {
 }
 
 #[test]
+fn neither_another_name_nor_another_way_to_write_slips_past_a_taint_rule() {
+    for (rule, work) in
+        [("R", "rename /data/in/new /data/taken"), ("append", "write /data/in/new/a x")]
+    {
+        let data = Tree::new("in/new/a=1 in/b=2");
+        let key = Tree::new("key=secret");
+        let policy = format!(
+            "{{allow: {{fs: '/data:rw'}}, startup: {{fs: '/keys:R'}}, taint: {{fs: '/data/in/new/a:{rule}'}}}}"
+        );
+        let task = over(&data, Guest::Module).mount(key.root(), "/keys");
+        let mut probe = task.with("policy-inline", &policy).start();
+        probe.expect(&format!(
+            "rename /data/in/b /data/b -> ok
+             read /keys/key -> ok secret
+             {work} -> ok
+             read /keys/key -> denied"
+        ));
+        probe.finish().ok();
+    }
+}
+
+#[test]
 fn what_could_not_be_ended_is_refused() {
     let data = Tree::new("key=secret input=1 a=2 state/");
     over(&data, Guest::Module)
         .with("policy-inline", "startup: {fs: '/data/key:R'}")
         .refused("add a `taint` rule");
+    for guest in recordable() {
+        over(&data, guest)
+            .with("policy-inline", "{startup: {fs: '/data/key:R'}, taint: {fs: '?/data/late:R'}}")
+            .refused("add a `taint` rule that matches");
+    }
     let native = over(&data, Guest::Native).with("policy-inline", BY_FILE);
     if node::has_bpf() { native.with("bpf", "off") } else { native }
         .refused("it needs the BPF LSM");
@@ -78,14 +105,14 @@ mod slow {
     #[test]
     fn the_first_request_taints_an_http_component() {
         let data = Tree::new("key=secret a=1");
-        let task = Task::of("/server.wasm").mount(data.root(), "/data");
+        let task = Task::of("/early-server.wasm").mount(data.root(), "/data");
         let task = task
             .with("policy-inline", "{allow: {fs: '/data/a:R'}, startup: {fs: '/data/key:R'}}")
             .with("http-reuse", "100");
         let server = Server::start(&task, 8080);
         assert_eq!(
-            [server.body("read+/data/key"), server.body("read+/data/a")],
-            ["EACCES", "ok 1"]
+            ["early", "read+/data/key", "read+/data/a"].map(|path| server.body(path)),
+            ["ok secret", "EACCES", "ok 1"]
         );
         server.stop();
         records::find(&task.id, json!({ "op": "taint", "note": "the first request" }));

@@ -33,6 +33,7 @@ fn outcome<T>(result: &FsResult<T>) -> Outcome {
         Ok(_) => Outcome::Done,
         Err(Some(ErrorCode::Access)) => Outcome::Refused,
         Err(Some(ErrorCode::Io)) => Outcome::Unexplained,
+        Err(Some(ErrorCode::NotPermitted)) => Outcome::Forbidden,
         Err(_) => Outcome::Failed,
     }
 }

@@ -1,0 +1,18 @@
+// For an HTTP component that reads its key before any request.
+#include "probe.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static char key[16];
+
+__attribute__((constructor)) static void read_key(void) {
+    int file = open("/data/key", O_RDONLY);
+    if (file >= 0 && read(file, key, sizeof(key) - 1) >= 0)
+        close(file);
+}
+
+// Shows what it has read.
+OPERATION(early) {
+    return SHOW("%s", key);
+}
