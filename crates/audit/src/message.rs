@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use wasmlsm_policy::rule::{Protocol, RulePath, Text};
+use wasmlsm_policy::rule::{FileRule, NetRule, Protocol, Rule, RulePath, Text, parse_list};
 use wasmlsm_policy::{Mode, printable, quoted};
 
 use crate::{Event, Op, Verdict};
@@ -64,6 +64,18 @@ fn take_path<'a>(text: &'a str, end: &str) -> Option<(String, &'a str)> {
     let mut strings = serde_json::Deserializer::from_str(text).into_iter();
     let path = strings.next()?.ok()?;
     Some((path, text[strings.byte_offset()..].strip_prefix(end)?))
+}
+
+/// Whether the advice `KEY=RULES` has been neither cut short nor run into other output.
+fn is_whole(allow: &str) -> bool {
+    fn parses<R: Rule>(rules: &str) -> bool {
+        !rules.is_empty() && parse_list::<R>(rules).iter().all(Result::is_ok)
+    }
+    match allow.split_once('=') {
+        Some(("fs-allow", rules)) => parses::<FileRule>(rules),
+        Some(("net-allow", rules)) => parses::<NetRule>(rules),
+        other => other.is_some(),
+    }
 }
 
 impl Event {
@@ -135,7 +147,15 @@ impl Event {
         let after_note = || text.split_once(&format!(", {ALLOW}")).map(|(_, allow)| allow);
         event.allow = text.strip_prefix(ALLOW).or_else(after_note).map(String::from);
         event.note = event.allow.is_none().then(|| text.into());
-        Some(event)
+        let lapsed = text.strip_prefix('`').and_then(|rest| rest.split_once("` "));
+        event.rule = lapsed.filter(|_| event.allow.is_some()).map(|(rule, _)| rule.into());
+        event.allow.as_deref().is_none_or(is_whole).then_some(event)
+    }
+
+    /// Whether `line` starts as a denial does. If it gives no event, it has been damaged.
+    pub(crate) fn is_begun_by(line: &str) -> bool {
+        let text = line.split_once(PREFIX).map_or("", |(_, text)| text);
+        strip_word(&VERDICTS, text).is_some()
     }
 }
 

@@ -18,7 +18,7 @@ pub enum Line {
     Record(Event),
     /// A message of ours.
     Message(Event),
-    /// A record that is damaged, or of a later version.
+    /// A record or a message that is damaged, or of a later version.
     Unreadable,
     /// The task's own output.
     Other,
@@ -45,8 +45,14 @@ impl Line {
         match version {
             Some(VERSION) => serde_json::from_slice(line).map_or(Self::Unreadable, Self::Record),
             Some(_) => Self::Unreadable,
-            None => Event::from_message(&String::from_utf8_lossy(line))
-                .map_or(Self::Other, Self::Message),
+            None => {
+                let line = String::from_utf8_lossy(line);
+                match Event::from_message(&line) {
+                    Some(event) => Self::Message(event),
+                    None if Event::is_begun_by(&line) => Self::Unreadable,
+                    None => Self::Other,
+                }
+            }
         }
     }
 }

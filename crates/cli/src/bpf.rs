@@ -26,7 +26,7 @@ pub fn run(command: &Command) -> Result<()> {
     );
     match command {
         Command::Status { json: true } => {
-            anstream::println!("{:#}", serde_json::json!({ "versions": bpf::status()? }));
+            outln!("{:#}", serde_json::json!({ "versions": bpf::status()? }));
             return Ok(());
         }
         Command::Status { json: false } => {}
@@ -39,7 +39,7 @@ pub fn run(command: &Command) -> Result<()> {
     }
     let versions = bpf::status()?;
     if versions.is_empty() {
-        anstream::println!("No program is loaded. The first task that needs them loads them.");
+        outln!("No program is loaded. The first task that needs them loads them.");
         return Ok(());
     }
     let row = |Version { version, current, families, tasks, .. }| {

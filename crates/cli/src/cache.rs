@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<()> {
             );
             if !args.json {
                 let freed = table::size(gone.iter().map(|entry| entry.size).sum());
-                anstream::println!("Removed {} of the entries, {freed}.", gone.len());
+                outln!("Removed {} of the entries, {freed}.", gone.len());
                 return Ok(());
             }
             gone

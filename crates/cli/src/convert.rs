@@ -63,6 +63,6 @@ pub fn run(Args { from, file, name, leave_out, json }: &Args) -> Result<bool> {
     }
     left_out.iter().for_each(|own| anstream::eprintln!("left out: {own}"));
     notes.iter().for_each(|note| anstream::eprintln!("note: {note}"));
-    anstream::print!("{}", document::write(&policy, Style::Yaml));
+    out!("{}", document::write(&policy, Style::Yaml));
     Ok(true)
 }

@@ -77,7 +77,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let ok = checks.iter().all(|check| check.status != Status::Error);
     if args.json {
         let (abi, bpf) = (support.landlock.ok(), support.bpf.is_ok());
-        anstream::println!(
+        outln!(
             "{:#}",
             serde_json::json!({ "ok": ok, "landlock_abi": abi, "bpf_lsm": bpf, "checks": checks })
         );

@@ -10,6 +10,7 @@ use clap::builder::styling::AnsiColor;
 use serde_json::json;
 use wasmlsm_policy::document::{self, CONDITION_KEYS, Format, RULE_KEYS, Style};
 use wasmlsm_policy::edit::Difference;
+use wasmlsm_policy::rule::{Rule, parse_list};
 use wasmlsm_policy::{PREFIX, Policy, Rules, printable};
 
 use crate::{input, table};
@@ -67,7 +68,15 @@ fn remove(rules: &mut Rules, unwanted: Rules, item: &str) -> Result<()> {
         unwanted.beyond(&left) == unwanted,
         "a wider rule still covers `{item}`; remove that rule and add narrower ones, or add a deny"
     );
-    ensure!(left != *rules, "no rule has `{item}`; `wasmlsm explain` shows what each rule gives");
+    let Rules { fs, net, .. } = left.meeting(&unwanted);
+    for rule in fs.iter().map(ToString::to_string).chain(net.iter().map(ToString::to_string)) {
+        let rule = printable(&rule);
+        anstream::eprintln!("warning: `{rule}` stays, and may cover some of `{item}`");
+    }
+    ensure!(
+        left != *rules,
+        "no rule has all of its paths or ports within `{item}`; `wasmlsm explain` shows what each rule gives"
+    );
     *rules = left;
     rules.tidy();
     Ok(())
@@ -81,10 +90,7 @@ fn show(old: &Policy, new: &Policy, json: bool) -> bool {
     }
     for (sign, colour, list) in [('-', AnsiColor::Red, &removed), ('+', AnsiColor::Green, &added)] {
         for Difference { key, rule } in list.iter().filter(|_| !json) {
-            anstream::println!(
-                "{}",
-                table::painted(colour, printable(&format!("{sign} {key}: {rule}")))
-            );
+            outln!("{}", table::painted(colour, printable(&format!("{sign} {key}: {rule}"))));
         }
     }
     removed.is_empty() && added.is_empty()
@@ -110,8 +116,18 @@ fn parse(item: &str) -> Result<(&str, Rules)> {
             printable(key)
         );
     }
-    // As denies, which may overlap as they like.
-    Ok((section, Policy::from_annotations([(&*format!("{PREFIX}{kind}-deny"), rules)], None)?.deny))
+    fn all<R: Rule>(rules: &str) -> Result<Vec<R>> {
+        let parsed = parse_list(rules).into_iter().map(|own| own.map(|(rule, _)| rule));
+        parsed.collect::<Result<_, _>>().with_context(|| format!("in `{}`", printable(rules)))
+    }
+    let mut parsed = Rules::default();
+    match kind {
+        "fs" => parsed.fs = all(rules)?,
+        "net" => parsed.net = all(rules)?,
+        "dev" => parsed.dev = all(rules)?,
+        _ => parsed.ipc = all(rules)?,
+    }
+    Ok((section, parsed))
 }
 
 impl Edit {
@@ -153,14 +169,14 @@ impl Edit {
         }
         document::parse("the edited document", &text, Format::of(file), None)?;
         if file == "-" {
-            anstream::print!("{text}");
+            out!("{text}");
             return Ok(true);
         }
         if new != old || is_new {
             replace(file, &text).with_context(|| format!("cannot write {}", file.display()))?;
         }
         if show(&old, &new, self.json) && !self.json {
-            anstream::println!("{} has that already.", file.display());
+            outln!("{} has that already.", file.display());
         }
         Ok(true)
     }

@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Result<bool> {
         return Ok(ok);
     }
     if assignments.is_empty() {
-        anstream::println!("There is no rule, so the task gets no file and no network.");
+        outln!("There is no rule, so the task gets no file and no network.");
         return Ok(true);
     }
 

@@ -86,15 +86,9 @@ impl Check {
             0 => String::new(),
             count => format!(", and {}", table::counted(count, "other")),
         };
-        anstream::println!(
-            "ok: {} allow and {} deny rules{others}",
-            policy.allow.len(),
-            policy.deny.len()
-        );
+        outln!("ok: {} allow and {} deny rules{others}", policy.allow.len(), policy.deny.len());
         if !policy.ceilings.is_empty() && !policy.allow.fs.is_empty() {
-            anstream::println!(
-                "Whether the file rules are within the ceiling shows only at Create."
-            );
+            outln!("Whether the file rules are within the ceiling shows only at Create.");
         }
         Ok(true)
     }
@@ -158,6 +152,11 @@ pub fn read(path: &Path) -> Result<String> {
     };
     let mut bytes = Vec::new();
     let length = source.take(LARGEST_FILE).read_to_end(&mut bytes).with_context(failed)?;
-    ensure!((length as u64) < LARGEST_FILE, "{} is too large to be a policy", path.display());
+    ensure!(
+        (length as u64) < LARGEST_FILE,
+        "{} is too large to be a policy, which may have {} MiB",
+        path.display(),
+        wasmlsm_policy::limits::SIZE >> 20
+    );
     Ok(document::decode(&path.to_string_lossy(), &bytes)?)
 }

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
-use wasmlsm_audit::learn::{Learned, Learner, Widening};
+use wasmlsm_audit::learn::{self, Learned, Learner, Widening};
 use wasmlsm_audit::log::Run;
 use wasmlsm_audit::text::{self, Line};
 use wasmlsm_audit::{Event, Op};
@@ -83,7 +83,12 @@ pub fn run(args: &Args) -> Result<()> {
         warnings.push("no record names a function; that takes the node's log of a Wasm guest with a name section".into());
     }
     warnings.extend(learner.unlearned.iter().map(|denial| format!("no rule would help: {denial}")));
-    let Learned { policy, widenings, defeated } = learner.finish(args.max_rules)?;
+    let Learned { policy, widenings, defeated } = match learner.finish(args.max_rules) {
+        Err(error @ learn::Error::TooMany { .. }) if merged.is_some() => {
+            bail!("{error}, or shorten the merged policy, whose own rules are never folded")
+        }
+        learned => learned?,
+    };
     warnings.extend(
         defeated
             .iter()
@@ -129,7 +134,7 @@ pub fn run(args: &Args) -> Result<()> {
         );
     }
     warnings.iter().for_each(|warning| anstream::eprintln!("warning: {warning}"));
-    anstream::print!("{text}");
+    out!("{text}");
     Ok(())
 }
 

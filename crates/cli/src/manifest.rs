@@ -47,7 +47,7 @@ pub fn check(name: &str, text: &str, node: &Node, runtime_class: &str, json: boo
             anstream::eprintln!("{name}: {title}: {error}\n");
         }
         if errors.is_empty() && !json {
-            anstream::println!("ok: {title}{}", if ours { "" } else { " does not use wasmlsm" });
+            outln!("ok: {title}{}", if ours { "" } else { " does not use wasmlsm" });
         }
         let plain = Vec::from_iter(
             errors.iter().map(|error| anstream::adapter::strip_str(error).to_string()),

@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> Result<()> {
         Ok(staged.persist(output).map(drop).map_err(|error| error.error)?)
     };
     write().with_context(|| format!("cannot write {}", output.display()))?;
-    anstream::println!("{}: {}", output.display(), reference.whole());
+    outln!("{}: {}", output.display(), reference.whole());
     Ok(())
 }
 

@@ -2,7 +2,6 @@
 
 use std::time::SystemTime;
 
-use anstream::println;
 use clap::builder::styling::AnsiColor;
 use wasmlsm_policy::printable;
 
@@ -14,13 +13,13 @@ pub fn print<const N: usize>(rows: &[[String; N]]) {
     for row in rows {
         let line: String =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        println!("{}", line.trim_end());
+        outln!("{}", line.trim_end());
     }
 }
 
 /// Prints `report`, with nothing in it that a terminal would act on.
 pub fn json(report: &serde_json::Value) {
-    format!("{report:#}").lines().for_each(|line| println!("{}", printable(line)));
+    format!("{report:#}").lines().for_each(|line| outln!("{}", printable(line)));
 }
 
 /// `text` in `colour`, which `anstream` takes out again unless it writes to a terminal.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::ceiling::covers_ipc;
-use crate::path::{KERNEL_FOLDERS, Segment, covers};
+use crate::path::{KERNEL_FOLDERS, Segment, covers, may_meet};
 use crate::rule::{DevRule, FileRule, NetRule};
 use crate::{Capabilities, Policy, Rights, Rules};
 
@@ -79,6 +79,24 @@ impl Rules {
         drop_covered(&mut self.net, NetRule::covers);
         drop_covered(&mut self.dev, covers_device);
         drop_covered(&mut self.ipc, covers_ipc);
+    }
+
+    /// Those of these file and network rules that may say some of what `other` does.
+    pub fn meeting(&self, other: &Self) -> Self {
+        let files_meet = |own: &FileRule, rule: &FileRule| {
+            own.rights().intersects(rule.rights()) && may_meet(&place_of(own).1, &place_of(rule).1)
+        };
+        let addresses_meet = |own: &NetRule, rule: &NetRule| {
+            own.action == rule.action
+                && own.protocol.zip(rule.protocol).is_none_or(|(own, other)| own == other)
+                && (own.address.covers(&rule.address) || rule.address.covers(&own.address))
+                && own.ports.start() <= rule.ports.end()
+                && rule.ports.start() <= own.ports.end()
+        };
+        let mut met = Self { fs: self.fs.clone(), net: self.net.clone(), ..Self::default() };
+        met.fs.retain(|own| other.fs.iter().any(|rule| files_meet(own, rule)));
+        met.net.retain(|own| other.net.iter().any(|rule| addresses_meet(own, rule)));
+        met
     }
 
     /// What these rules say and `other` does not.

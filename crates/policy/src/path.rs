@@ -106,3 +106,13 @@ pub(crate) fn covers(outer: &[Segment], inner: &[Segment]) -> bool {
     }
     reached.contains(&true)
 }
+
+/// Whether some file may be at or beneath a match of both. Two wild names are taken to meet.
+pub(crate) fn may_meet(own: &[Segment], other: &[Segment]) -> bool {
+    let is_level =
+        |pair: &(&Segment, &Segment)| !matches!(pair, (Segment::Deep, _) | (_, Segment::Deep));
+    own.iter().zip(other).take_while(is_level).all(|pair| match pair {
+        (Segment::Name(name), other) | (other, Segment::Name(name)) => other.matches(name),
+        _ => true,
+    })
+}

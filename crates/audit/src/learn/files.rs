@@ -8,7 +8,7 @@ use wasmlsm_policy::rule::{FileRule, RulePath, parse_list};
 use wasmlsm_policy::{FileAccess, FileKind, FileOp, FileVerdict, Policy, Rights};
 
 use super::fold::{self, Guards, Widening};
-use super::{Error, Paths, rule};
+use super::{Error, Paths, has_lapsed, rule};
 use crate::{Event, Op};
 
 /// When the paths take this many bytes, they are folded until they take under half as many.
@@ -22,6 +22,8 @@ const CHURN: usize = 64;
 pub(super) struct Files {
     /// What the merged policy gives, at one time or another.
     given: Patterns,
+    /// What it gives at all times.
+    always: Patterns,
     /// Its literal rules, which bear on moves.
     literal: Vec<(PathBuf, Rights)>,
     /// By function; `None` is `allow`.
@@ -55,7 +57,12 @@ impl Files {
         let is_plain = |rule: &&FileRule| matches!(&rule.path, RulePath::Literal(path) if path.starts_with('/'));
         let literal =
             rules().filter(is_plain).map(|own| (own.path.absolute(Path::new("/")), own.rights()));
-        Self { given: Patterns::of(rules()), literal: literal.collect(), ..Self::default() }
+        Self {
+            given: Patterns::of(rules()),
+            always: Patterns::of(&base.allow.fs),
+            literal: literal.collect(),
+            ..Self::default()
+        }
     }
 
     pub fn guard(&mut self, secrets: &[String], programs: &[String]) {
@@ -74,10 +81,11 @@ impl Files {
         // A move is judged by all the rules together, so no function has it to itself.
         let scope =
             self.scopes.entry(function.filter(|_| to.is_none()).map(String::from)).or_default();
+        let given = if has_lapsed(event) { &self.always } else { &self.given };
         for (needed, _) in parse_list::<FileRule>(rules).into_iter().flatten() {
             all |= needed.rights();
             let is_new = matches!(needed.path, RulePath::Literal(_))
-                && !self.given.on(&needed).contains(needed.rights());
+                && !given.on(&needed).contains(needed.rights());
             let at = needed.path.absolute(Path::new("/"));
             match event.op {
                 _ if !is_new => {}

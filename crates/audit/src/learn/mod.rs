@@ -136,6 +136,11 @@ impl Learner {
     }
 }
 
+/// Whether `event` was denied although a `startup` or function rule gives it at other times.
+fn has_lapsed(event: &Event) -> bool {
+    event.is_denial() && event.rule.is_some()
+}
+
 fn rule(path: &std::path::Path, rights: wasmlsm_policy::Rights, optional: bool) -> FileRule {
     FileRule::new(RulePath::of(path), rights, optional)
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use wasmlsm_policy::rule::{Action, Address, HostName, NetRule, Protocol, parse_list};
 use wasmlsm_policy::{NetAccess, NetOp, NetVerdict, Policy};
 
-use super::Error;
+use super::{Error, has_lapsed};
 use crate::{Event, Op};
 
 const MOST: usize = 10_000;
@@ -16,6 +16,9 @@ const NO_PORT: u16 = 0;
 #[derive(Debug)]
 pub(super) struct Network {
     given: NetAccess,
+    once_tainted: NetAccess,
+    /// What was needed after the `startup` rule for it had ended.
+    late: BTreeMap<String, NetRule>,
     /// By operation, since connecting brings a bind with it, and binding listening.
     needed: BTreeMap<(Op, String), NetRule>,
     lookups: BTreeSet<String>,
@@ -25,7 +28,15 @@ pub(super) struct Network {
 impl Network {
     pub fn new(base: &Policy) -> Self {
         let given = NetAccess { deny: Vec::new(), ..NetAccess::of(base) };
-        Self { given, needed: BTreeMap::new(), lookups: BTreeSet::new(), sockets: Vec::new() }
+        let once_tainted = NetAccess::once_tainted(base);
+        Self {
+            given,
+            once_tainted,
+            late: BTreeMap::new(),
+            needed: BTreeMap::new(),
+            lookups: BTreeSet::new(),
+            sockets: Vec::new(),
+        }
     }
 
     pub fn observe(&mut self, event: &Event, rules: &str) -> Result<(), Error> {
@@ -39,11 +50,18 @@ impl Network {
             op => {
                 let rules =
                     parse_list::<NetRule>(rules).into_iter().flatten().map(|(rule, _)| rule);
-                let new = rules.filter(|rule| !self.given.allow.iter().any(|own| own.covers(rule)));
-                self.needed.extend(new.map(|rule| ((op, rule.to_string()), rule)));
+                for rule in rules {
+                    let gives =
+                        |access: &NetAccess| access.allow.iter().any(|own| own.covers(&rule));
+                    if !gives(&self.given) {
+                        self.needed.insert((op, rule.to_string()), rule);
+                    } else if has_lapsed(event) && !gives(&self.once_tainted) {
+                        self.late.insert(rule.to_string(), rule);
+                    }
+                }
             }
         }
-        if self.needed.len() + self.lookups.len() > MOST {
+        if self.needed.len() + self.late.len() + self.lookups.len() > MOST {
             Err(Error::Endless("addresses"))
         } else {
             Ok(())
@@ -67,6 +85,7 @@ impl Network {
             };
             access.allow.extend((!is_allowed).then(|| rule.clone()));
         }
+        access.allow.extend(self.late.values().cloned());
         let nowhere = |protocol, address| NetRule {
             action: Action::Connect,
             protocol: Some(protocol),

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::{LAYOUT, TOTALS, Totals, file, numbers};
 use crate::Identity;
@@ -39,6 +40,11 @@ impl Run {
     /// Where its files are.
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// When its task was created.
+    pub fn started(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_nanos(self.started.parse().unwrap_or_default())
     }
 
     /// Whether it is still being written.

@@ -70,7 +70,7 @@ impl Metrics {
             return Ok(());
         }
         for (name, help, series) in families {
-            anstream::println!("# HELP {name} {help}\n# TYPE {name} counter");
+            outln!("# HELP {name} {help}\n# TYPE {name} counter");
             for (labels, count) in series {
                 let label = |(key, value): (_, String)| {
                     format!(
@@ -78,7 +78,7 @@ impl Metrics {
                         printable(&value).replace('\\', r"\\").replace('"', "\\\"")
                     )
                 };
-                anstream::println!(
+                outln!(
                     "{name}{{{}}} {count}",
                     Vec::from_iter(labels.into_iter().map(label)).join(",")
                 );

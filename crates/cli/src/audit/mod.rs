@@ -15,6 +15,7 @@ pub use metrics::Metrics;
 pub use summary::Summary;
 pub use trace::Trace;
 use view::Form;
+use wasmlsm_policy::printable;
 
 /// How often a log that is followed is looked at.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,6 +38,11 @@ pub fn run(args: &Args) -> Result<()> {
     let mut tails = BTreeMap::new();
     if !args.follow {
         for run in id.map_or_else(|| args.logs.every(), |id| args.logs.require(id))? {
+            // A later run that was denied nothing has no log, and a summary has no times.
+            if id.is_some() && args.form.summary {
+                let (task, started) = (printable(&run.task), crate::table::time(run.started()));
+                anstream::eprintln!("The run of {task} that started at {started}");
+            }
             Tail::of(&run).read(|record| view.show(record))?;
         }
         return view.finish();

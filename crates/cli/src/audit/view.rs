@@ -18,7 +18,7 @@ pub struct Form {
     json: bool,
     /// Show the files as a tree with their rights, and the network peers
     #[arg(long)]
-    summary: bool,
+    pub summary: bool,
 }
 
 pub struct View {

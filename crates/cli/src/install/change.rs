@@ -60,7 +60,7 @@ impl Change {
         }
         let note =
             backup.map(|backup| format!(" (backup: {})", backup.display())).unwrap_or_default();
-        anstream::println!("{verb} {path}{note}");
+        outln!("{verb} {path}{note}");
         Ok(())
     }
 

@@ -26,10 +26,7 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
     let version = stanza::version_of(&config);
     let disabled = config.get("disabled_plugins").and_then(Value::as_array).into_iter().flatten();
     if disabled.filter_map(Value::as_str).any(|name| name == "cri" || name == stanza::plugin(2)) {
-        anstream::println!(
-            "{} disables the CRI, and ctr and nerdctl need no configuration.",
-            main.display()
-        );
+        outln!("{} disables the CRI, and ctr and nerdctl need no configuration.", main.display());
         return Ok(Vec::new());
     }
     ensure!(

@@ -135,13 +135,13 @@ impl Args {
             if programs_first { [programs, configuration] } else { [configuration, programs] };
         let changes: Vec<_> = in_order.into_iter().flatten().filter(Change::is_needed).collect();
         if changes.is_empty() {
-            anstream::println!("Nothing to change.");
+            outln!("Nothing to change.");
         }
         for change in changes {
             change.make(self.dry_run)?;
         }
         if needs_restart {
-            anstream::println!("For the configuration to take effect: {}", self.target.restart());
+            outln!("For the configuration to take effect: {}", self.target.restart());
         }
         Ok(())
     }

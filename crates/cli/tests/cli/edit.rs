@@ -68,3 +68,14 @@ fn a_diff_is_of_rights_and_not_of_how_they_are_written() {
         "- allow.fs: /a:RDir\n+ allow.fs: /b:R\n+ allow.net: connect tcp 10.0.0.0/8:80\n"
     );
 }
+
+#[test]
+fn a_rule_that_keeps_some_of_what_is_removed_is_named() {
+    let text = "allow: {fs: ['/d/a*:R', '/d/b.key:R', '/e:R'], net: ['connect tcp *:443', 'connect tcp 10.0.0.1:400-500', 'bind tcp *:443']}";
+    let files = folder(&[("p.yaml", text)]);
+    let arguments = ["policy", "remove", "p.yaml", "/d/*.key:R", "net-allow=connect tcp *:443"];
+    let removed = wasmlsm(files.path(), &arguments);
+    removed.ok();
+    let named = Vec::from_iter(removed.stderr.lines().filter_map(|line| line.split('`').nth(1)));
+    assert_eq!(named, ["/d/a*:R", "connect tcp 10.0.0.1:400-500"]);
+}

@@ -39,3 +39,37 @@ fn runs_are_merged_and_each_format_has_their_rules() {
     learn("base.yaml").fails("has no line of wasmlsm's");
     learn("absent").fails("there is no record of `absent`");
 }
+
+#[test]
+fn a_line_that_is_cut_short_or_run_into_another_is_told_of() {
+    let whole = "wasmlsm: would deny reading /srv/c; allow with fs-allow=/srv/c:R";
+    for damaged in [&whole[..30], &whole[..52], &whole[..60], &format!("{whole}hello")] {
+        let files = folder(&[("a.log", &format!("{FIRST}{damaged}\n"))]);
+        let learned = wasmlsm(files.path(), &["learn", "a.log"]);
+        assert!(
+            learned.ok().contains("/srv/b:R") && learned.stderr.contains("damaged"),
+            "{learned:?}"
+        );
+    }
+}
+
+#[test]
+fn a_merge_adds_what_was_needed_after_its_startup_rule_had_ended() {
+    let log = "wasmlsm: would deny reading /early; allow with fs-allow=/early:R
+wasmlsm: would deny reading /key; `startup.fs=/key:R` has ended, allow with fs-allow=/key:R
+wasmlsm: would deny connecting to tcp 10.0.0.1:1; `startup.net=connect tcp *:1` has ended, allow with net-allow=connect tcp 10.0.0.1:1";
+    let base = "startup: {fs: ['/early:R', '/key:R'], net: 'connect tcp *:1'}";
+    let files = folder(&[("a.log", log), ("base.yaml", base)]);
+    let learned = wasmlsm(files.path(), &["learn", "a.log", "--merge", "base.yaml", "--json"]);
+    let learned: serde_json::Value = serde_json::from_str(learned.ok()).unwrap();
+    let added = serde_json::json!({ "fs": ["/key:R"], "net": ["connect tcp 10.0.0.1:1"] });
+    assert_eq!(learned["policy"]["allow"], added);
+}
+
+#[test]
+fn a_full_disk_is_an_error_like_any_other() {
+    let files = folder(&[("a.log", FIRST)]);
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_wasmlsm"));
+    command.args(["learn", "a.log"]).current_dir(&files);
+    crate::run(command.stdout(std::fs::File::create("/dev/full").unwrap())).fails("No space left");
+}

@@ -58,11 +58,29 @@ fn what_cannot_be_read_as_meant_gets_its_cause() {
     let latin: Vec<u8> = POLICY.chars().map(|own| own.try_into().unwrap()).collect();
     for (policy, cause) in [
         (POLICY.replace("  ", "\t").into(), "indent with spaces"),
+        (POLICY.replace("    - c", "\t- c").into(), "site.yaml:5:"),
+        ("deny:\n  fs: >\n    ?/a:*\n    /b:*".into(), "a space does not end a rule"),
+        ("deny:\n  fs:\n    - ?/a:R,W\n      /b:*".into(), "does not end a rule"),
+        ("allow:\n  fs: |\n    /a:R\n    # /b:rw".into(), "a value cannot hold a comment"),
         (latin, "save the file as UTF-8"),
         (POLICY.replace("café:ro", "café: ro").into(), "put each rule in quotes"),
         (POLICY.replace("/srv/my café:ro", "“/srv:ro”").into(), "site.yaml:3:"),
         (POLICY.replace("my café", "my #1").into(), "site.yaml:3:"),
     ] {
         on_node(CONFIG.as_bytes(), &policy).fails(cause);
+    }
+}
+
+#[test]
+fn a_bare_name_stays_as_it_is_written() {
+    for name in ["no", "007", "1.10"] {
+        let files =
+            folder(&[("p.yaml", &format!("name: {name}\nfunctions: {{y: {{fs: '/a:R'}}}}"))]);
+        std::fs::write(files.path().join("none.yaml"), "version: 1").unwrap();
+        wasmlsm(files.path(), &["policy", "add", "p.yaml", "\u{feff}/b:R"]).ok();
+        assert_eq!(
+            wasmlsm(files.path(), &["policy", "diff", "none.yaml", "p.yaml"]).ok(),
+            format!("+ allow.fs: /b:R\n+ functions.y.fs: /a:R\n+ name: {name}\n")
+        );
     }
 }

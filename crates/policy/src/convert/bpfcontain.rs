@@ -289,7 +289,8 @@ impl<'a> Section<'a> {
                 return self.reader.no_equal(access, "this access to a device", "give `r` or `w`");
             }
         };
-        let minor = field(&entries, &["minor"]).and_then(Node::scalar).unwrap_or("*");
+        let minor = field(&entries, &["minor"]).filter(|own| !matches!(own.value, Value::Null));
+        let minor = minor.and_then(|own| self.reader.text(own)).unwrap_or("*");
         let numbers = format!("{}:{minor}", self.reader.text(major).unwrap_or("0"));
         // The source does not say which kind it means.
         let kinds = if self.list == List::Deny { &["c", "b"][..] } else { &["c"] };

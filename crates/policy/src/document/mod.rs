@@ -122,7 +122,7 @@ impl Reader<'_> {
             let mut rules = Rules::default();
             let placed = self.rules(value, &["fs"], &mut rules);
             self.faults.extend(narrowing::check(&placed, cwd));
-            match key.scalar().filter(|name| !name.is_empty()) {
+            match key.word(self.text).filter(|name| !name.is_empty()) {
                 Some(_) if rules.is_empty() => {}
                 Some(name) => drop(policy.functions.insert(name.into(), rules.fs)),
                 None => {
@@ -133,7 +133,7 @@ impl Reader<'_> {
     }
 
     fn name(&mut self, node: &Node) -> Option<String> {
-        let name = node.scalar().filter(|name| is_policy_name(name));
+        let name = node.word(self.text).filter(|name| is_policy_name(name));
         if name.is_none() {
             let help = "use up to 63 letters, digits, `-`, `_` and `.`";
             self.faults.push(node.fault("this cannot be the name of a policy", help));

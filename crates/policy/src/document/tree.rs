@@ -37,17 +37,21 @@ impl Node {
                 let message = error.render_with_options(options);
                 let message = message.split(" at line ").next().unwrap_or_default();
                 let help = if message.contains("too large") {
-                    "nest less, and use fewer aliases"
+                    format!("nest at most {} deep, and have at most {} values, with each alias counted in full", limits::DEPTH, limits::NODES)
                 } else {
-                    "a document is YAML or JSON; indent with spaces, and put rules in quotes"
+                    "a document is YAML or JSON; indent with spaces, and put rules in quotes".into()
                 };
-                Fault::new(error.location().map_or(0..0, span_of), message, help)
+                Fault::new(error.location().map_or(0..0, |own| place_in(text, own)), message, help)
             }),
             Format::Toml => match DeTable::parse(text) {
                 Ok(table) => Ok(Self::from_toml(table.span(), DeValue::Table(table.into_inner()))),
                 Err(error) => {
                     let span = error.span().unwrap_or(0..0);
-                    Err(Fault::new(span, error.message(), "a `.toml` file must be TOML"))
+                    let help = match error.message().contains("recursion") {
+                        true => format!("nest at most {} deep", limits::DEPTH),
+                        false => "a `.toml` file must be TOML".into(),
+                    };
+                    Err(Fault::new(span, error.message(), help))
                 }
             },
         }
@@ -82,6 +86,14 @@ impl Node {
             Value::Scalar(text) => Some(text),
             _ => None,
         }
+    }
+
+    /// The same, but a bare word is as `text` has it: YAML makes `false` of `no`, and `7` of `007`.
+    pub fn word<'a>(&'a self, text: &'a str) -> Option<&'a str> {
+        let is_bare = |own: &&str| {
+            !own.is_empty() && own.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        self.scalar().map(|value| text.get(self.span.clone()).filter(is_bare).unwrap_or(value))
     }
 
     /// The entries of a map whose keys are in `known`. Any other key is a fault.
@@ -135,6 +147,18 @@ fn span_of(location: Location) -> Range<usize> {
     let bytes = |count: Option<u64>| count.and_then(|n| usize::try_from(n).ok()).unwrap_or(0);
     let start = bytes(span.byte_offset());
     start..start + bytes(span.byte_len())
+}
+
+/// An error of syntax has only a line and a column.
+fn place_in(text: &str, location: Location) -> Range<usize> {
+    if location.span().byte_offset().is_some() {
+        return span_of(location);
+    }
+    let before = |count: u64| usize::try_from(count.saturating_sub(1)).unwrap_or_default();
+    let line: usize = text.split_inclusive('\n').take(before(location.line())).map(str::len).sum();
+    let column = text[line..].chars().take(before(location.column())).map(char::len_utf8);
+    let start = line + column.sum::<usize>();
+    start..start
 }
 
 impl<'de> Deserialize<'de> for Node {

@@ -19,6 +19,9 @@ pub(super) struct Planner<'a> {
     pub abi: u32,
     pub bpf: Result<(), String>,
     network: NetAccess,
+    /// Those that some rule allows.
+    protocols: Vec<Protocol>,
+    is_open: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -31,7 +34,9 @@ impl<'a> Planner<'a> {
             BpfMode::Off => Err("`bpf=off` turns it off; remove that annotation".into()),
             _ => support.bpf.clone(),
         };
-        Ok(Self { policy, workload, abi, bpf, network: NetAccess::of(policy) })
+        let network = NetAccess::of(policy);
+        let protocols = Protocol::ALL.into_iter().filter(|own| network.uses(*own)).collect();
+        Ok(Self { policy, workload, abi, bpf, protocols, is_open: network.is_open(), network })
     }
 
     pub fn assignments(&self) -> Vec<Assignment> {
@@ -174,12 +179,10 @@ impl<'a> Planner<'a> {
     fn network(&self, rule: &NetRule, is_deny: bool) -> Result<Vec<Layer>, String> {
         let access = &self.network;
         // Seccomp already keeps the task from making a socket that no allow rule has a use for.
-        let live = Protocol::ALL
-            .into_iter()
-            .filter(|protocol| rule.is_about(rule.action, *protocol) && access.uses(*protocol));
+        let live = self.protocols.iter().copied().filter(|own| rule.is_about(rule.action, *own));
         let needed_abi = live.map(|p| if p == Protocol::Tcp { ABI_TCP } else { ABI_UDP }).max();
         let mut layers = self.gated([Layer::Seccomp]);
-        let Some(needed_abi) = needed_abi.filter(|_| !access.is_open()) else {
+        let Some(needed_abi) = needed_abi.filter(|_| !self.is_open) else {
             return Ok(layers);
         };
         if matches!(rule.address, Address::Name(_)) {

@@ -125,6 +125,10 @@ pub(super) fn quoted_end(rule: &str) -> Option<usize> {
 
 impl Rule for FileRule {
     fn parse(rule: Text<'_>) -> Result<Self, Fault> {
+        if is_comment(rule.text) {
+            let help = "in YAML, write the rules as a list, and put comments between its items";
+            return Err(rule.fault("a value cannot hold a comment", help));
+        }
         let from = quoted_end(rule.text).unwrap_or(0);
         let Some(colon) = rule.text[from..].rfind(':') else {
             let help = format!("write `PATH:FLAGS`, such as `{}:ro`", rule.text);
@@ -145,6 +149,12 @@ impl Rule for FileRule {
     }
 }
 
+const APART: &str = "put `;` between rules, or double quotes around a path that has this name";
+
+fn is_comment(text: &str) -> bool {
+    text.strip_prefix('#').is_some_and(|rest| rest.starts_with([' ', '\t', '/', '?']))
+}
+
 fn parse_path(path: Text<'_>) -> Result<RulePath, Fault> {
     let parsed = if path.text.starts_with('"') {
         RulePath::Literal(serde_json::from_str(path.text).map_err(|_| {
@@ -152,8 +162,11 @@ fn parse_path(path: Text<'_>) -> Result<RulePath, Fault> {
             path.fault(format!("`{}` is not one quoted path", path.text), help)
         })?)
     } else if let Some(comma) = comma_between_rules(path.text) {
-        let help = "put `;` between rules, or double quotes around a path that has this name";
-        return Err(path.slice(comma..comma + 1).fault("a comma does not end a rule", help));
+        return Err(path.slice(comma..comma + 1).fault("a comma does not end a rule", APART));
+    } else if has_space_between_rules(path.text) {
+        return Err(
+            path.fault("a space does not end a rule, nor does a line that YAML folds", APART)
+        );
     } else if path.text.contains(['*', '?']) {
         RulePath::Glob(path.text.into())
     } else {
@@ -179,9 +192,19 @@ fn comma_between_rules(path: &str) -> Option<usize> {
         let after = &path[colon + 1..];
         let flags = &after[..after.find(['/', ':']).unwrap_or(after.len())];
         let first = flags[..flags.find(',')?].trim();
-        let is_flag = FLAGS.iter().any(|(name, _)| name.eq_ignore_ascii_case(first));
-        is_flag.then_some(colon + 1 + flags.rfind(',')?)
+        is_flag(first).then_some(colon + 1 + flags.rfind(',')?)
     })
+}
+
+/// Whether `path` is like `/a:R /b`.
+fn has_space_between_rules(path: &str) -> bool {
+    let words =
+        path.split(':').skip(1).filter_map(|own| own.trim_start().split_once(char::is_whitespace));
+    words.map(|(first, _)| first).any(is_flag)
+}
+
+fn is_flag(word: &str) -> bool {
+    FLAGS.iter().any(|(name, _)| name.eq_ignore_ascii_case(word))
 }
 
 fn parse_flag(flag: Text<'_>) -> Result<Flag, Fault> {
@@ -210,7 +233,9 @@ impl fmt::Display for RulePath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let special = |c| is_unprintable(c) || "*?;:\"".contains(c);
         match self {
-            Self::Literal(text) if text.contains(special) || text.trim() != text => {
+            Self::Literal(text)
+                if text.contains(special) || text.trim() != text || is_comment(text) =>
+            {
                 f.write_str(&quoted(text))
             }
             Self::Literal(text) | Self::Glob(text) => f.write_str(text),

@@ -52,9 +52,12 @@ impl<'a> Text<'a> {
 
     fn slice(self, range: Range<usize>) -> Self {
         let part = &self.text[range.clone()];
+        // `$(cat FILE)` brings a byte order mark along.
+        let is_blank = |c: char| c.is_whitespace() || c == '\u{feff}';
+        let rest = part.trim_start_matches(is_blank);
         Self {
-            text: part.trim(),
-            start: self.start + range.start + (part.len() - part.trim_start().len()),
+            text: rest.trim_end_matches(is_blank),
+            start: self.start + range.start + (part.len() - rest.len()),
         }
     }
 
