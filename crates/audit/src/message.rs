@@ -154,6 +154,8 @@ impl Event {
 
     /// Whether `line` starts as a denial does. If it gives no event, it has been damaged.
     pub(crate) fn is_begun_by(line: &str) -> bool {
+        // As text comes when it is copied from a web page.
+        let line = line.replace('\u{a0}', " ");
         let text = line.split_once(PREFIX).map_or("", |(_, text)| text);
         strip_word(&VERDICTS, text).is_some()
     }

@@ -84,7 +84,8 @@ impl Learner {
             }
             _ => match rules.split_once('=') {
                 Some(("fs-allow", rules)) => {
-                    let function = event.function.as_deref().filter(|_| self.by_function);
+                    let function =
+                        event.function.as_deref().filter(|own| self.by_function && !own.is_empty());
                     self.files.observe(event, rules, function)?;
                 }
                 Some(("net-allow", rules)) => self.network.observe(event, rules)?,

@@ -39,6 +39,14 @@ fn a_file_made_at_run_time_gives_its_rights_to_its_folder_and_a_removed_one_may_
 }
 
 #[test]
+fn a_function_with_an_empty_name_gets_no_rule_of_its_own() {
+    let mut learner = Learner::new(Policy::default(), true);
+    learner.observe(&Event { function: Some(String::new()), ..read("/a") }).unwrap();
+    let policy = learner.finish(None).unwrap().policy;
+    assert_eq!((policy.functions.len(), policy.allow.fs.len()), (0, 1));
+}
+
+#[test]
 fn a_merged_policy_keeps_its_rules_and_gains_only_what_it_lacks() {
     let base =
         document::parse("p", "{allow: {fs: '/srv:ro'}, deny: {fs: '/key:*'}}", Format::Yaml, None)

@@ -43,7 +43,8 @@ fn runs_are_merged_and_each_format_has_their_rules() {
 #[test]
 fn a_line_that_is_cut_short_or_run_into_another_is_told_of() {
     let whole = "wasmlsm: would deny reading /srv/c; allow with fs-allow=/srv/c:R";
-    for damaged in [&whole[..30], &whole[..52], &whole[..60], &format!("{whole}hello")] {
+    let (joined, copied) = (format!("{whole}hello"), whole.replace(' ', "\u{a0}"));
+    for damaged in [&whole[..30], &whole[..52], &whole[..60], &joined, &copied] {
         let files = folder(&[("a.log", &format!("{FIRST}{damaged}\n"))]);
         let learned = wasmlsm(files.path(), &["learn", "a.log"]);
         assert!(
