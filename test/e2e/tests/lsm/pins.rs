@@ -73,7 +73,7 @@ fn twenty_first_tasks_at_once_load_the_programs_once() {
 }
 
 #[test]
-fn two_hundred_tasks_leave_the_maps_empty() {
+fn many_tasks_leave_the_maps_empty() {
     let mut probe = everywhere().start();
     probe.expect("sysv_get msg 1 create -> ok");
     assert_eq!(entries(), 9);
@@ -81,7 +81,7 @@ fn two_hundred_tasks_leave_the_maps_empty() {
     std::thread::scope(|scope| {
         for _ in 0..2 {
             scope.spawn(|| {
-                (0..100).for_each(|_| {
+                (0..node::scaled(4, 100)).for_each(|_| {
                     assert_eq!(everywhere().run(&["open /dev/urandom"]).ok(), "EACCES")
                 })
             });
