@@ -79,8 +79,15 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
     apply(&manifest).ok();
     kubectl("wait --for condition=Ready --timeout 100s pod/whole").ok();
 
-    assert_eq!(kubectl("logs whole -c prepare").ok(), "ok\nok\nEACCES");
-    assert_eq!(kubectl("logs whole -c sidecar").ok(), "ok hidden\nEACCES\nEACCES");
+    let answers = |container: &str| {
+        let log = kubectl(&format!("logs whole -c {container}"));
+        Vec::from_iter(log.ok().lines().filter(|line| !line.starts_with("wasmlsm: "))).join(", ")
+    };
+    assert_eq!(answers("prepare"), "ok, ok, EACCES");
+    assert_eq!(answers("sidecar"), "ok hidden, EACCES, EACCES");
+    if node::reports_denials() {
+        await_log("whole -c sidecar", "allow with fs-allow=/config:R");
+    }
     let address = get("pod whole")["status"]["podIP"].take();
     let ask =
         |path: &str| must(&format!("curl -sS http://{}:8080/{path}", address.as_str().unwrap()));
