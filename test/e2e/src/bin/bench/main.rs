@@ -61,11 +61,12 @@ fn main() -> std::io::Result<()> {
         if only.is_empty() || only.iter().any(|own| own == name) {
             eprintln!("Measuring: {name}");
             rows.extend(measure(&field));
+            // After each group, so that one that fails loses no other's results.
+            fs::write(out.join("bench.md"), report::table(&rows))?;
+            fs::write(out.join("bench.json"), format!("{:#}\n", report::json(&rows)))?;
+            fs::write(out.join("bench.svg"), chart::svg(&rows))?;
         }
     }
-    let table = report::table(&rows);
-    print!("{table}");
-    fs::write(out.join("bench.md"), table)?;
-    fs::write(out.join("bench.json"), format!("{:#}\n", report::json(&rows)))?;
-    fs::write(out.join("bench.svg"), chart::svg(&rows))
+    print!("{}", report::table(&rows));
+    Ok(())
 }

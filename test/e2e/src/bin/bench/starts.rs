@@ -12,7 +12,7 @@ use crate::row::{Row, Series, sampler, timed};
 
 fn greet(contender: &Contender) -> f64 {
     let (spent, output) = timed(&contender.run(PROBE, "say hello"));
-    assert_eq!(output, "ok hello");
+    assert_eq!(output, "ok hello", "from {}", contender.name);
     spent
 }
 
