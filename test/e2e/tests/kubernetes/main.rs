@@ -81,7 +81,8 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
 
     let answers = |container: &str| {
         let log = kubectl(&format!("logs whole -c {container}"));
-        Vec::from_iter(log.ok().lines().filter(|line| !line.starts_with("wasmlsm: "))).join(", ")
+        Vec::from_iter(log.ok().lines().filter(|line| !line.starts_with("wasmlsm: denied ")))
+            .join(", ")
     };
     assert_eq!(answers("prepare"), "ok, ok, EACCES");
     assert_eq!(answers("sidecar"), "ok hidden, EACCES, EACCES");
