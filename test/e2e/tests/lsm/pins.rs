@@ -19,11 +19,12 @@ fn everywhere() -> Task {
     task.with("fs-deny", "/probe.wasm:R").with("net-allow", "connect tcp 10.0.0.1:1")
 }
 
-fn entries() -> u64 {
+/// The maps that are not empty.
+fn entries() -> Vec<String> {
     let maps = node::bpf_status()
         .into_iter()
         .flat_map(|version| version["entries"].as_object().unwrap().clone());
-    maps.map(|(_, count)| count.as_u64().unwrap()).sum()
+    maps.filter(|(_, count)| *count != 0).map(|(name, _)| name).collect()
 }
 
 fn start_afresh() {
@@ -76,7 +77,12 @@ fn twenty_first_tasks_at_once_load_the_programs_once() {
 fn many_tasks_leave_the_maps_empty() {
     let mut probe = everywhere().start();
     probe.expect("sysv_get msg 1 create -> ok");
-    assert_eq!(entries(), 9);
+    // A denial stays in `repeats` for only a second.
+    let lasting = Vec::from_iter(entries().into_iter().filter(|map| map != "repeats"));
+    assert_eq!(
+        lasting.join(" "),
+        "file_policies ipc_policies mount_limits net_policies owners peers rings tasks watches"
+    );
     probe.finish().ok();
     std::thread::scope(|scope| {
         for _ in 0..2 {
@@ -87,7 +93,7 @@ fn many_tasks_leave_the_maps_empty() {
             });
         }
     });
-    assert_eq!(entries(), 0);
+    assert_eq!(entries(), [""; 0]);
     node::assert_clean();
 }
 
@@ -117,7 +123,7 @@ fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
     node::start_containerd();
     must(&format!("ctr container delete {}", task.id));
     node::assert_clean();
-    assert_eq!(entries(), 0);
+    assert_eq!(entries(), [""; 0]);
 }
 
 #[test]
@@ -183,5 +189,5 @@ fn a_task_is_registered_by_a_cgroup_of_its_own_which_an_exec_joins() {
     task(Guest::Native).start().expect("open /dev/urandom -> ok");
     denied.finish().ok();
     node::assert_clean();
-    assert_eq!(entries(), 0);
+    assert_eq!(entries(), [""; 0]);
 }
