@@ -33,6 +33,9 @@ pub fn check_size(bytes: u64) -> Result<()> {
 
 /// Compiles stdin to stdout.
 pub fn main() -> Result<()> {
+    // What a shim receives from its workers survives `execve`, and one such line leads to root.
+    // SAFETY: the program has just started, and owns no descriptor but its stdio.
+    unsafe { crate::descriptors::close_all_but(Vec::new()) }?;
     rustix::thread::set_name(c"wasmlsm-compile")?;
     wasmlsm_confine::compiler::restrict()?;
     // After the change of user, which would clear it.
