@@ -3,12 +3,16 @@
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use url::Url;
 
 use super::Addresses;
 use super::logger::Logger;
+
+/// How long a FIFO may be without its first reader before the task goes on.
+const LATE_READER: Duration = Duration::from_secs(1);
 
 pub fn open(
     addresses: &Addresses,
@@ -34,8 +38,6 @@ pub fn open(
 }
 
 fn open_one(address: &str) -> Result<File> {
-    // As a reader too, so that a client may go away and come back.
-    let fifo = |path: &Path| Ok(File::options().read(true).write(true).open(path)?);
     let Ok(url) = Url::parse(address) else { return fifo(Path::new(address)) };
     let path = path_of(&url)?;
     match url.scheme() {
@@ -48,6 +50,43 @@ fn open_one(address: &str) -> Result<File> {
     }
 }
 
+/// Opens a FIFO as a reader too, so that a client may go away and come back.
+fn fifo(path: &Path) -> Result<File> {
+    // Clients open their end in the background, and give that up once the task has ended.
+    let began = Instant::now();
+    let _writer = loop {
+        let opened = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let is_unread = opened.as_ref().is_err_and(|own| own.raw_os_error() == Some(libc::ENXIO));
+        if !is_unread || began.elapsed() > LATE_READER {
+            break opened;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    };
+    Ok(File::options().read(true).write(true).open(path)?)
+}
+
 fn path_of(url: &Url) -> Result<PathBuf> {
     url.to_file_path().map_err(|()| anyhow!("{url} has no absolute path"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_late_reader_gets_all_output_and_a_missing_one_stops_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("stdout");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
+        std::thread::scope(|scope| {
+            let task = scope.spawn(|| fifo(&path).unwrap().write_all(b"all").unwrap());
+            std::thread::sleep(Duration::from_millis(50));
+            let reader = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+            task.join().unwrap();
+            assert_eq!(std::io::read_to_string(reader.unwrap()).unwrap(), "all");
+        });
+        fifo(&path).unwrap().write_all(b"unread").unwrap();
+    }
 }
