@@ -111,6 +111,7 @@ impl Guest {
         let closed = unsafe { descriptors::close_all_but(self.descriptors) };
         let status = closed.and_then(|()| {
             seccomp::allow_only_engine()?;
+            crate::heap::trim();
             let runtime = runtime(threads)?;
             let status = runtime.block_on(self.sandbox.run_wasi(invocation));
             // Dropping it would wait for whatever the guest has left running.

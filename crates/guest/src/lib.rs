@@ -4,6 +4,7 @@
 pub mod compiler;
 pub mod descriptors;
 mod guest;
+pub mod heap;
 mod invocation;
 mod listener;
 pub mod names;

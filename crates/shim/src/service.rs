@@ -110,6 +110,7 @@ impl containerd_shim::Task for Service {
                 "" => task.start_init()?,
                 exec_id => task.start_exec(exec_id)?,
             }
+            wasmlsm_guest::heap::trim();
             Ok(StartResponse { pid: task.process(&request.exec_id)?.pid(), ..Default::default() })
         })
     }
