@@ -1,15 +1,13 @@
 //! The three ways that containerd runs a shim: `start`, the server that it leaves, and `delete`.
 
+use std::env;
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::DirBuilderExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use command_fds::{CommandFdExt, FdMapping};
@@ -17,11 +15,12 @@ use containerd_shim::api::DeleteResponse;
 use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::{Config, ExitSignal, Flags, Shim, StartOpts, util};
 use containerd_shimkit::zygote::Zygote;
+use rustix::process::Pid;
 
 use crate::bundle::Bundle;
 use crate::events::Events;
 use crate::service::Service;
-use crate::{reaper, teardown};
+use crate::{reaper, socket, teardown};
 
 /// Where `containerd_shim` expects the server's listener.
 const LISTENER: RawFd = 3;
@@ -40,8 +39,12 @@ pub fn run(flags: &Flags) -> Result<()> {
     if flags.action.is_empty() {
         // The name would be the number of the descriptor that `spawn_server` ran.
         rustix::thread::set_name(c"containerd-shim")?;
+        // SAFETY: `spawn_server` has left it open, and nothing closes it in this process.
+        let listener = unsafe { BorrowedFd::borrow_raw(LISTENER) };
+        rustix::io::fcntl_setfd(listener, rustix::io::FdFlags::CLOEXEC)?;
         // Before any thread, signal handler or task exists, so that workers inherit none.
         Zygote::global().try_run(close_listener, ())?;
+        wasmlsm_guest::heap::share_among_threads();
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         reaper::start()?;
     }
@@ -102,7 +105,7 @@ impl Shim for Daemon {
         let address = util::read_address();
         self.exit.wait();
         if let Ok(address) = address {
-            let _ = fs::remove_file(socket_path(&address));
+            socket::remove(&address);
         }
         self.events.flush();
         // The server would wait for containerd to hang up, which in turn waits for us.
@@ -117,24 +120,16 @@ impl Daemon {
         let group = Bundle::group(&self.bundle).unwrap_or_else(|| self.id.clone());
         let address = containerd_shim::socket_address(address, namespace, &group);
         util::write_address(&address)?;
-        let path = socket_path(&address);
-        let folder = path.parent().context("the socket has no folder")?;
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let listener = match UnixListener::bind(path) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                if UnixStream::connect(path).is_ok() {
-                    return Ok(address);
-                }
-                fs::remove_file(path).and_then(|()| UnixListener::bind(path))
-            }
-            listener => listener,
-        };
-        let listener = listener.with_context(|| format!("cannot listen on {}", path.display()))?;
-        self.spawn_server(listener, debug).inspect_err(|_| drop(fs::remove_file(path)))?;
+        if let Some(listener) = socket::claim(&address)? {
+            let server = self.spawn_server(&listener, debug);
+            let server = server.inspect_err(|_| socket::remove(&address))?;
+            // Without it the task is as safe, and at worst a dead socket stays.
+            let _ = socket::mind_until_first_client(&listener, &address, server);
+        }
         Ok(address)
     }
 
-    fn spawn_server(&self, listener: UnixListener, debug: bool) -> Result<()> {
+    fn spawn_server(&self, listener: &UnixListener, debug: bool) -> Result<Pid> {
         // A Wasm task runs in a copy of the server, and so can get at the file that it runs from.
         let program = env::current_exe()?;
         let read_only = wasmlsm_confine::mount::detached_read_only(&program)?;
@@ -142,6 +137,7 @@ impl Daemon {
 
         let Containerd { address, namespace } = &self.containerd;
         let is_kept = |(name, _): &(OsString, _)| ENVIRONMENT.iter().any(|kept| name == kept);
+        let parent_fd = listener.try_clone()?.into();
         let server = Command::new(format!("/proc/self/fd/{}", read_only.as_raw_fd()))
             .arg0(&program)
             .args(["-namespace", namespace, "-id", &self.id, "-address", address])
@@ -152,27 +148,15 @@ impl Daemon {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .process_group(0)
-            .fd_mappings(vec![FdMapping { parent_fd: listener.into(), child_fd: LISTENER }])?
+            .fd_mappings(vec![FdMapping { parent_fd, child_fd: LISTENER }])?
             .spawn()
             .context("cannot start the shim's server")?;
         // Short of memory, the kernel should pick a shim before containerd. It is only a preference.
         let _ = containerd_shim::cgroup::adjust_oom_score(server.id());
-        Ok(())
+        Ok(Pid::from_child(&server))
     }
-}
-
-fn socket_path(address: &str) -> &Path {
-    Path::new(address.strip_prefix("unix://").unwrap_or(address))
 }
 
 fn other(error: anyhow::Error) -> containerd_shim::Error {
     containerd_shim::Error::Other(format!("{error:#}"))
-}
-
-/// Removes the socket at `address` unless a server answers there.
-pub fn remove_if_dead(address: &str) {
-    let path = socket_path(address);
-    if UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
-        let _ = fs::remove_file(path);
-    }
 }

@@ -27,6 +27,7 @@ mod recording;
 mod review;
 mod rootfs;
 mod service;
+mod socket;
 mod stdio;
 mod task;
 mod teardown;

@@ -50,7 +50,7 @@ impl Job for Teardown {
 pub fn after_dead_shim(id: &str, namespace: &str, path: &Path) -> Result<u32> {
     // A shim that served a pod was known by the pod's socket, and one that is alive still is.
     if let Ok(address) = fs::read_to_string(path.join("address")) {
-        crate::daemon::remove_if_dead(&address);
+        crate::socket::remove_if_dead(&address);
     }
     if !Bundle::own_folder(path).exists() {
         return Ok(0);

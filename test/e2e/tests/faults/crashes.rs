@@ -1,6 +1,8 @@
 //! The shim, containerd or a client dies.
 
 use std::fs::{self, File};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::thread::{sleep, spawn};
 use std::time::Instant;
@@ -64,6 +66,11 @@ fn a_shim_killed_while_it_compiles_leaves_nothing() {
     let line = first.command_line(&["--version"]);
     let client = spawn(|| run(line));
     eventually("it compiles", || run(["pgrep", "-x", "wasmlsm-compile"]).status == 0);
+    // It must have neither a line to a worker, nor the listener, which would outlive the shim.
+    let compiler = must("pgrep -x wasmlsm-compile");
+    eventually("it holds only its streams", || {
+        must(&format!("ls /proc/{compiler}/fd")) == "0\n1\n2"
+    });
     assert!(kill_shim(&first.id));
     client.join().unwrap().fails("failed to create shim task");
     node::assert_clean();
@@ -89,6 +96,35 @@ fn a_shim_killed_at_any_moment_leaves_nothing() {
         node::assert_clean();
     }
     assert!(kills > 0);
+}
+
+/// containerd runs no `delete` for a shim that it could not reach.
+#[test]
+fn a_shim_killed_before_containerd_has_reached_it_leaves_no_socket() {
+    node::ready();
+    let start = |id: &str| {
+        let bundle = Tree::new("log=");
+        let address = "/run/containerd/containerd.sock";
+        let line = format!(
+            "env -C {} TTRPC_ADDRESS={address}.ttrpc containerd-shim-wasmlsm-v1 -namespace default \
+             -id {id} -address {address} start",
+            bundle.root().display()
+        );
+        (PathBuf::from(must(&line).strip_prefix("unix://").unwrap()), bundle)
+    };
+    let (socket, _bundle) = start("unreached");
+    assert!(socket.exists() && kill_shim("unreached"));
+    node::assert_clean();
+
+    // Once it has been reached, no process stays on that account, and the socket does.
+    let (socket, _bundle) = start("reached");
+    let minders = || run(["pgrep", "--count", "--full", "^[^ ]*wasmlsm-v1 .* start$"]).stdout;
+    assert_eq!(minders(), "1\n");
+    UnixStream::connect(&socket).unwrap();
+    eventually("the minder has gone", || minders() == "0\n");
+    assert!(kill_shim("reached"));
+    fs::remove_file(socket).unwrap();
+    node::assert_clean();
 }
 
 #[test]
