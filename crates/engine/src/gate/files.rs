@@ -224,8 +224,10 @@ impl Call<'_> {
                 event(caller.as_deref())
             });
         }
-        let taint = ruling.taint.clone().or_else(|| gate.judge.taint_left_by(operation));
-        if let Some(rule) = taint.filter(|_| !is_tainted && ruling.verdict != Said::Denied) {
+        if !is_tainted
+            && ruling.verdict != Said::Denied
+            && let Some(rule) = ruling.taint.clone().or_else(|| gate.judge.taint_left_by(operation))
+        {
             gate.taint(|| event(gate.functions.caller(stack()).as_deref()).tainting(rule));
         }
         match (ruling.verdict, &ruling.why) {
