@@ -95,8 +95,8 @@ impl Shim for Daemon {
         })
     }
 
-    fn create_task_service(&self, publisher: RemotePublisher) -> Service {
-        self.events.start(publisher);
+    fn create_task_service(&self, _: RemotePublisher) -> Service {
+        self.events.start();
         Service::new(self.containerd.clone(), self.events.clone(), self.exit.clone())
     }
 

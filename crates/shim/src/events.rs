@@ -1,21 +1,28 @@
 //! Task events, delivered in order, and across a restart of containerd.
+//!
+//! `containerd_shim` has a publisher, but its connection wakes a thread every 10 ms, and it names an
+//! event by reflection, which keeps 300 KiB of descriptors on the heap.
 
 use std::collections::VecDeque;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use containerd_shim::event::Event;
-use containerd_shim::protos::protobuf::MessageDyn;
-use containerd_shim::protos::ttrpc::context;
-use containerd_shim::publisher::RemotePublisher;
+use containerd_shim::protos::protobuf::Message;
+use containerd_shim::protos::protobuf::well_known_types::any::Any;
+use containerd_shim::protos::shim::events::{Envelope, ForwardRequest};
+use containerd_shim::protos::ttrpc::proto::MESSAGE_HEADER_LENGTH;
+use containerd_shim::protos::ttrpc::{Code, MessageHeader, Request, Response};
+use containerd_shim::util;
 
-const CALL_TIMEOUT_NANOS: i64 = 5_000_000_000;
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A containerd that is away for longer asks for each task's state when it comes back.
 const RETRIES: u32 = 30;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
-
-type Queue = VecDeque<(String, Box<dyn MessageDyn>)>;
 
 #[derive(Clone)]
 pub struct Events(Arc<Shared>);
@@ -24,7 +31,7 @@ struct Shared {
     address: String,
     namespace: String,
     /// An event stays in it until it is delivered.
-    queue: Mutex<Queue>,
+    queue: Mutex<VecDeque<Envelope>>,
     changed: Condvar,
 }
 
@@ -38,13 +45,16 @@ impl Events {
         }))
     }
 
-    pub fn start(&self, publisher: RemotePublisher) {
+    pub fn start(&self) {
         let shared = self.0.clone();
-        std::thread::spawn(move || shared.deliver(publisher));
+        std::thread::spawn(move || shared.deliver());
     }
 
-    pub fn publish(&self, event: impl Event) {
-        self.0.queue().push_back((event.topic(), Box::new(event)));
+    pub fn publish(&self, event: impl Event + Message) {
+        match self.0.envelope(&event) {
+            Ok(envelope) => self.0.queue().push_back(envelope),
+            Err(error) => log::warn!("cannot publish {}: {error}", event.topic()),
+        }
         self.0.changed.notify_all();
     }
 
@@ -59,30 +69,60 @@ impl Events {
 }
 
 impl Shared {
-    fn queue(&self) -> MutexGuard<'_, Queue> {
+    fn queue(&self) -> MutexGuard<'_, VecDeque<Envelope>> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn deliver(&self, mut publisher: RemotePublisher) -> ! {
+    fn envelope<E: Event + Message>(&self, event: &E) -> Result<Envelope> {
+        let (type_url, value) = (format!("containerd.events.{}", E::NAME), event.write_to_bytes()?);
+        Ok(Envelope {
+            timestamp: Some(util::timestamp()?).into(),
+            namespace: self.namespace.clone(),
+            topic: event.topic(),
+            event: Some(Any { type_url, value, ..Any::default() }).into(),
+            ..Envelope::default()
+        })
+    }
+
+    fn deliver(&self) -> ! {
         loop {
             let queue = self.changed.wait_while(self.queue(), |queue| queue.is_empty());
-            let queue = queue.unwrap_or_else(PoisonError::into_inner);
-            let (topic, event) = (queue[0].0.clone(), queue[0].1.clone_box());
-            drop(queue);
+            let envelope = queue.unwrap_or_else(PoisonError::into_inner)[0].clone();
             for attempt in 0..=RETRIES {
-                let context = context::with_timeout(CALL_TIMEOUT_NANOS);
-                match publisher.publish(context, &topic, &self.namespace, event.clone_box()) {
+                match self.forward(envelope.clone()) {
                     Ok(()) => break,
                     Err(error) if attempt == RETRIES => {
-                        log::warn!("cannot publish {topic}: {error}")
+                        log::warn!("cannot publish {}: {error}", envelope.topic);
                     }
-                    Err(_) if attempt > 0 => std::thread::sleep(RETRY_PAUSE),
-                    Err(_) => {}
+                    Err(_) => std::thread::sleep(RETRY_PAUSE),
                 }
-                publisher = RemotePublisher::new(&self.address).unwrap_or(publisher);
             }
             self.queue().pop_front();
             self.changed.notify_all();
         }
+    }
+
+    /// One ttrpc call, on a connection of its own.
+    fn forward(&self, envelope: Envelope) -> Result<()> {
+        let forward = ForwardRequest { envelope: Some(envelope).into(), ..Default::default() };
+        let request = Request {
+            service: "containerd.services.events.ttrpc.v1.Events".into(),
+            method: "Forward".into(),
+            payload: forward.write_to_bytes()?,
+            ..Request::default()
+        };
+        let request = request.write_to_bytes()?;
+        let header = MessageHeader::new_request(1, request.len().try_into()?);
+
+        let mut containerd = UnixStream::connect(&self.address)?;
+        containerd.set_write_timeout(Some(CALL_TIMEOUT))?;
+        containerd.set_read_timeout(Some(CALL_TIMEOUT))?;
+        containerd.write_all(&[header.into(), request].concat())?;
+        let mut header = [0; MESSAGE_HEADER_LENGTH];
+        containerd.read_exact(&mut header)?;
+        let mut body = containerd.take(MessageHeader::from(header).length.into());
+        let status = Response::parse_from_reader(&mut body)?.status;
+        ensure!(status.code() == Code::OK, "containerd says: {}", status.message);
+        Ok(())
     }
 }

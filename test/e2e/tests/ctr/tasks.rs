@@ -83,6 +83,20 @@ fn events_come_in_order_with_the_pid_from_create_on() {
 }
 
 #[test]
+fn the_shim_of_an_idle_task_does_not_wake() {
+    let mut probe = Task::new(Guest::Native).start();
+    probe.expect("say ready -> ok ready");
+    let shim = node::status_of(probe.pid(), "PPid");
+    let switches = || must(&format!("grep -rh --include=status ctxt_switches /proc/{shim}/task"));
+    eventually("no thread of the shim has run for a second", || {
+        let before = switches();
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        switches() == before
+    });
+    probe.finish();
+}
+
+#[test]
 fn pids_and_stats_are_those_of_the_task() {
     let mut probe = Task::new(Guest::Native).flags("--memory-limit 268435456").start();
     probe.expect("fork -> ok \n eat 32 -> ok");
