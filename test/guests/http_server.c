@@ -9,6 +9,13 @@ OPERATION(count) {
     return SHOW("%d", ++requests);
 }
 
+// Performs another operation with a file open, by which instances can be counted from outside.
+OPERATION(holding) {
+    char line[256];
+    snprintf(line, sizeof(line), "%s %s", second, third);
+    return fopen(first, "r") ? SHOW("%s", perform(line)) : -1;
+}
+
 void exports_wasi_http_incoming_handler_handle(wasi_http_types_own_incoming_request_t request,
                                                wasi_http_types_own_response_outparam_t out) {
     static char line[4096];

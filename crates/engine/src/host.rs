@@ -1,11 +1,14 @@
 //! What one instance holds on the host's side.
 
 use std::io::ErrorKind;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use wasmtime::component::ResourceTable;
+use wasmtime_wasi::filesystem::WasiFilesystemCtx;
 use wasmtime_wasi::p1::WasiP1Ctx;
 use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 
@@ -24,11 +27,14 @@ pub(crate) struct Arguments {
     variables: Vec<String>,
     /// Whether the instance has its process to itself, as a server's do not.
     is_alone: bool,
+    /// The first instance's preopens, if later ones may have the same.
+    folders: OnceLock<Option<(WasiFilesystemCtx, Vec<usize>)>>,
 }
 
 impl Arguments {
     pub fn of(context: &impl RuntimeContext, is_alone: bool) -> Self {
-        Self { words: context.args().into(), variables: context.envs().into(), is_alone }
+        let (words, variables) = (context.args().into(), context.envs().into());
+        Self { words, variables, is_alone, folders: OnceLock::new() }
     }
 }
 
@@ -80,7 +86,8 @@ pub(crate) struct ComponentHost {
 
 impl ModuleHost {
     pub fn new(world: &World, arguments: &Arguments) -> Result<Self> {
-        let (mut wasi, opened) = builder(world, arguments)?;
+        let mut wasi = builder(world, arguments);
+        let opened = preopen(&mut wasi, world)?;
         let mut files = FileGate::new(world.gate.clone(), arguments.is_alone);
         for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
             files.opened(fd, Some(world.preopens[index].path().into()));
@@ -91,16 +98,17 @@ impl ModuleHost {
 
 impl ComponentHost {
     pub fn new(world: &Arc<World>, arguments: &Arguments) -> Result<Self> {
-        let (mut wasi, preopened) = builder(world, arguments)?;
+        let mut wasi = builder(world, arguments);
         let gate = world.gate.clone();
         // The gate decides, and says why.
         wasi.allow_tcp(true).allow_udp(true);
         wasi.socket_addr_check(move |address, purpose| {
             Box::pin(std::future::ready(Gate::admits(&gate, address, purpose)))
         });
+        let (wasi, preopened) = with_folders(wasi, world, arguments)?;
         let files = FileGate::new(world.gate.clone(), arguments.is_alone);
         Ok(Self {
-            wasi: wasi.build(),
+            wasi,
             table: ResourceTable::new(),
             files,
             preopened,
@@ -124,8 +132,8 @@ impl WasiHttpView for ComponentHost {
     }
 }
 
-/// The guest's surroundings, and which of the world's preopens it has.
-fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<usize>)> {
+/// The guest's surroundings, but for its preopens.
+fn builder(world: &World, arguments: &Arguments) -> WasiCtxBuilder {
     let mut wasi = WasiCtxBuilder::new();
     // Before the preopens, which take this setting with them. On a server's thread a file call would
     // hold up other requests, but on another it could outlive the gate's turn.
@@ -140,7 +148,11 @@ fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<
     if world.cwd != "/" || arguments.variables.iter().any(|pair| pair.starts_with("PWD=")) {
         wasi.env("PWD", &world.cwd);
     }
+    wasi
+}
 
+/// Gives `wasi` the world's preopens, and returns which of them it has.
+fn preopen(wasi: &mut WasiCtxBuilder, world: &World) -> Result<Vec<usize>> {
     let mut opened = Vec::new();
     for (index, preopen) in world.preopens.iter().enumerate() {
         // The task's user cannot get to this volume, by way of `/` either.
@@ -156,5 +168,33 @@ fn builder(world: &World, arguments: &Arguments) -> Result<(WasiCtxBuilder, Vec<
             .with_context(|| format!("cannot open {}", preopen.name()))?;
         opened.push(index);
     }
+    Ok(opened)
+}
+
+/// The same for a component. A server's instances share the descriptors, which hold no state.
+fn with_folders(
+    mut builder: WasiCtxBuilder,
+    world: &World,
+    arguments: &Arguments,
+) -> Result<(WasiCtx, Vec<usize>)> {
+    if let Some(Some((folders, opened))) = arguments.folders.get() {
+        let mut wasi = builder.build();
+        wasi.filesystem().clone_from(folders);
+        return Ok((wasi, opened.clone()));
+    }
+    let opened = preopen(&mut builder, world)?;
+    let mut wasi = builder.build();
+    arguments.folders.get_or_init(|| {
+        // A plain folder can be replaced, and a rule that only the gate holds goes by the path.
+        let are_lasting = opened.len() == world.preopens.len()
+            && world.preopens.iter().all(|own| is_mount(own.path()))
+            && !world.gate.is_conditional();
+        are_lasting.then(|| (wasi.filesystem().clone(), opened.clone()))
+    });
     Ok((wasi, opened))
+}
+
+fn is_mount(path: &Path) -> bool {
+    rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|own| own.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

@@ -35,6 +35,20 @@ fn with_http_reuse_an_instance_serves_that_many_requests_unless_it_traps() {
 }
 
 #[test]
+fn a_request_finds_nothing_of_the_last_in_memory_or_in_its_preopens() {
+    let data = Tree::new("a=1");
+    let task = Task::of("/server.wasm").mount(data.root(), "/data").with("fs-allow", "/data:ro");
+    let server = Server::start(&task, 8080);
+    let listed = server.body("list+/data");
+    assert!(listed.starts_with("ok"), "{listed}");
+    assert_eq!([server.body("list+/data"), server.body("count")], [&listed, "ok 1"]);
+    data.add("b=2");
+    assert_ne!(server.body("list+/data"), listed);
+    assert_eq!([server.body("read+/data/b"), server.body("count")], ["ok 2", "ok 1"]);
+    server.stop();
+}
+
+#[test]
 fn a_trap_or_too_much_memory_fails_one_request() {
     let server = Server::start(&Task::of("/server.wasm"), 8080);
     assert_eq!(server.get("abort"), "|500|1.1");
@@ -82,14 +96,15 @@ mod slow {
 
     #[test]
     fn at_most_128_requests_run_and_a_busy_one_neither_stops_the_others_nor_lasts() {
-        let server = Server::start(&Task::of("/server.wasm"), 8080);
-        let instances =
-            || must(&format!("find /proc/{}/fd -lname /", server.session.pid())).lines().count();
-        let spinning = [(); 9].map(|()| server.begin("spin"));
+        let server =
+            Server::start(&Task::of("/server.wasm").with("fs-allow", "/server.wasm:R"), 8080);
+        let held = format!("find /proc/{}/fd -lname /server.wasm", server.session.pid());
+        let instances = || must(&held).lines().count();
+        let spinning = [(); 9].map(|()| server.begin("holding+/server.wasm+spin"));
         eventually("they all spin", || instances() == 9);
         assert_eq!(server.get("say+served"), "ok served|200|1.1");
 
-        let sleeping = [(); 130].map(|()| server.begin("sleep+1000"));
+        let sleeping = [(); 130].map(|()| server.begin("holding+/server.wasm+sleep+1000"));
         let sockets = || {
             must(&format!("nsenter --net --target {} ss -Htn sport = 8080", server.session.pid()))
                 .lines()
