@@ -10,14 +10,15 @@ fn milliseconds(operation: &str) -> impl Fn(&Contender) -> f64 + Copy {
 
 pub fn files(field: &Field) -> Vec<Row> {
     const AUDIT: &str = "wasmlsm, audit mode";
-    let mut all = field.pick(&[OURS, RUNC, STOCK, PEER]);
-    all.insert(1, field.ours().with(AUDIT, "mode", "audit"));
-    let all = each(all, milliseconds("reads /data/1 50000"));
+    let reads = milliseconds("reads /data/1 50000");
+    let all = each(field.pick(&[OURS, RUNC, STOCK, PEER]), reads);
     let row = Row::alternate("50,000 × open, read, close", "ms", 7, all)
         .ratio(PEER, OURS, AtLeast(15.0))
-        .ratio(OURS, RUNC, AtMost(2.0))
-        .ratio(AUDIT, OURS, AtMost(1.3));
-    vec![row.charted()]
+        .ratio(OURS, RUNC, AtMost(2.0));
+    // These differ by less than one sample does from the next, so they take many rounds.
+    let modes = each(vec![field.ours(), field.ours().with(AUDIT, "mode", "audit")], reads);
+    let audit = Row::alternate("50,000 × open, read, close, by mode", "ms", 41, modes);
+    vec![row.charted(), audit.ratio(AUDIT, OURS, AtMost(1.3))]
 }
 
 pub fn compute(field: &Field) -> Vec<Row> {
