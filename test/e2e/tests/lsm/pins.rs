@@ -1,5 +1,6 @@
 //! The programs' life on the node.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use wasmlsm_confine::bpf::{self, Registration};
@@ -19,8 +20,8 @@ fn everywhere() -> Task {
     task.with("fs-deny", "/probe.wasm:R").with("net-allow", "connect tcp 10.0.0.1:1")
 }
 
-/// The maps that are not empty.
-fn entries() -> Vec<String> {
+/// The maps that are not empty. Each pinned version lists the shared ones.
+fn entries() -> BTreeSet<String> {
     let maps = node::bpf_status()
         .into_iter()
         .flat_map(|version| version["entries"].as_object().unwrap().clone());
@@ -93,7 +94,7 @@ fn many_tasks_leave_the_maps_empty() {
             });
         }
     });
-    assert_eq!(entries(), [""; 0]);
+    assert_eq!(entries(), BTreeSet::new());
     node::assert_clean();
 }
 
@@ -123,7 +124,7 @@ fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
     node::start_containerd();
     must(&format!("ctr container delete {}", task.id));
     node::assert_clean();
-    assert_eq!(entries(), [""; 0]);
+    assert_eq!(entries(), BTreeSet::new());
 }
 
 #[test]
@@ -189,5 +190,5 @@ fn a_task_is_registered_by_a_cgroup_of_its_own_which_an_exec_joins() {
     task(Guest::Native).start().expect("open /dev/urandom -> ok");
     denied.finish().ok();
     node::assert_clean();
-    assert_eq!(entries(), [""; 0]);
+    assert_eq!(entries(), BTreeSet::new());
 }
