@@ -47,8 +47,7 @@ cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
 }
 
-# Builds the programs for release, linked statically, and sets $static to their folder.
-# shellcheck disable=SC2120
+# Builds those targets for release, linked statically, and sets $static to their folder.
 build_static() {
     local archives=$target/archives host library flags
     host=$(rustc --print host-tuple)
@@ -62,10 +61,14 @@ build_static() {
         ln -sf "$(cc -print-file-name="lib${library#-l}.a")" "$archives"
         flags+=" -C link-arg=$library"
     done
-    RUSTFLAGS=$flags cargo build --locked --manifest-path "$repo/Cargo.toml" --release \
-        --target "$host" --bins --examples "$@"
+    # Packed relocations are quicker to apply, which a static program can from glibc 2.36 on.
+    if dpkg --compare-versions "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" ge 2.36; then
+        flags+=" -C link-arg=-Wl,-z,pack-relative-relocs"
+    fi
+    RUSTFLAGS=$flags cargo build --locked --manifest-path "$repo/Cargo.toml" --profile static \
+        --target "$host" "$@"
     # shellcheck disable=SC2034
-    static=$target/$host/release
+    static=$target/$host/static
 }
 
 # Starts the containerd that is on the PATH, on a node that hack/isolate has made.
