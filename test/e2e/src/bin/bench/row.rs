@@ -119,14 +119,19 @@ pub fn sampler<'a>(name: &str, sample: impl FnMut() -> f64 + 'a) -> Sampler<'a> 
     (name.into(), Box::new(sample))
 }
 
-/// Runs `words`, which must succeed, and returns the milliseconds with the output.
-pub fn timed(words: &[impl AsRef<str>]) -> (f64, String) {
+/// Runs `words` with no wrapper, and returns the milliseconds with the outcome.
+pub fn attempt(words: &[impl AsRef<str>]) -> (f64, Outcome) {
     let mut command = Command::new(words[0].as_ref());
     command.args(words[1..].iter().map(AsRef::as_ref)).env("PATH", node::search_path());
     let start = Instant::now();
     let output = command.output().expect("the program starts");
-    let spent = start.elapsed().as_secs_f64() * 1e3;
-    (spent, Outcome::from(output).ok().into())
+    (start.elapsed().as_secs_f64() * 1e3, output.into())
+}
+
+/// Runs `words`, which must succeed, and returns the milliseconds with the output.
+pub fn timed(words: &[impl AsRef<str>]) -> (f64, String) {
+    let (spent, outcome) = attempt(words);
+    (spent, outcome.ok().into())
 }
 
 /// The number in a probe's answer.

@@ -8,7 +8,7 @@ use wasmlsm_e2e::{node, paths, run};
 
 use crate::contender::*;
 use crate::row::Target::{AtLeast, AtMost, Unset};
-use crate::row::{Row, Series, sampler, timed};
+use crate::row::{Row, Series, attempt, sampler, timed};
 
 fn greet(contender: &Contender) -> f64 {
     let (spent, output) = timed(&contender.run(PROBE, "say hello"));
@@ -91,13 +91,25 @@ pub fn cold(field: &Field) -> Vec<Row> {
     vec![row, Row::new("Compilers seen", "processes", vec![Series::new(TEN, compiles)])]
 }
 
+/// Under load, runwasi's shims now and then lose a race within libcontainer. That start is repeated.
+fn greet_under_load(contender: &Contender) {
+    let start = || attempt(&contender.run(PROBE, "say hello")).1;
+    let mut outcome = start();
+    let is_peer = [PEER, PEER_LAYER].contains(&contender.name);
+    if is_peer && outcome.stderr.contains("expected: IntermediateReady") {
+        eprintln!("A start is repeated for {}: {}", contender.name, outcome.stderr.trim());
+        outcome = start();
+    }
+    assert_eq!(outcome.ok(), "ok hello", "from {}", contender.name);
+}
+
 pub fn burst(field: &Field) -> Vec<Row> {
     let rate = |contender: &Contender| {
         greet(contender);
         let began = Instant::now();
         thread::scope(|scope| {
             for _ in 0..8 {
-                scope.spawn(|| (0..25).for_each(|_| _ = greet(contender)));
+                scope.spawn(|| (0..25).for_each(|_| greet_under_load(contender)));
             }
         });
         200.0 / began.elapsed().as_secs_f64()
