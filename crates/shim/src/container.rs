@@ -25,7 +25,7 @@ use crate::bundle::Bundle;
 use crate::channel::Channel;
 use crate::inside::{self, Ready};
 use crate::worker::Job;
-use crate::{complaints, hooks, lifecycle};
+use crate::{complaints, hooks, lifecycle, overtaking};
 
 /// What a new process starts with.
 #[derive(Serialize, Deserialize)]
@@ -43,22 +43,27 @@ impl Job for Build {
 
     fn perform(self) -> Result<()> {
         let Self(bundle, Ends { channel, stdio }) = self;
-        let [stdin, stdout, stderr] = stdio.map(WireFd::into_inner);
+        let stdio = stdio.map(WireFd::into_inner);
         look_no_user_up()?;
-        let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
-            .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
-            .with_pid_file(Some(bundle.pid_file()))?
-            .with_stdin(stdin)
-            .with_stdout(stdout)
-            .with_stderr(stderr);
-        let (path, systemd) = (bundle.path.clone(), bundle.cgroup.is_systemd());
         let init =
             Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
-        let builder =
-            builder.with_executor(Callbacks(Rc::new(init))).as_init(path).with_systemd(systemd);
-        complaints::quoted(|| builder.build().map(drop).map_err(|error| causes(&error)))
-            .context("cannot build the container")
+        let init = Callbacks(Rc::new(init));
+        overtaking::repeat_if_early(|| build(&init, &stdio)).context("cannot build the container")
     }
+}
+
+fn build(init: &Callbacks, [stdin, stdout, stderr]: &[OwnedFd; 3]) -> Result<()> {
+    let bundle = &init.0.bundle;
+    let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
+        .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
+        .with_pid_file(Some(bundle.pid_file()))?
+        .with_stdin(stdin.try_clone()?)
+        .with_stdout(stdout.try_clone()?)
+        .with_stderr(stderr.try_clone()?)
+        .with_executor(init.clone())
+        .as_init(&bundle.path)
+        .with_systemd(bundle.cgroup.is_systemd());
+    complaints::quoted(|| builder.build().map(drop).map_err(|error| causes(&error)))
 }
 
 /// Lets init go on, and runs the `poststart` hooks.

@@ -67,6 +67,7 @@ pub fn create(
         };
 
         // 3. The code is found or compiled, and goes to init with the rest.
+        crate::overtaking::await_pid(bundle);
         restraints.equip(
             containerd,
             bundle,

@@ -21,6 +21,7 @@ mod join;
 mod lifecycle;
 mod loopback;
 mod names;
+mod overtaking;
 mod process;
 mod reaper;
 mod recording;

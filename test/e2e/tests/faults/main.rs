@@ -4,6 +4,7 @@ mod crashes;
 mod disks;
 mod floods;
 mod load;
+mod stalls;
 
 use wasmlsm_e2e::{node, run};
 

@@ -1,0 +1,58 @@
+//! A busy node holds a process back right after it has forked init. Here strace does that.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::json;
+use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, run};
+
+use crate::shim_of;
+
+/// The forks of a build: of its worker, of the process in between, and of init.
+const FORKS: usize = 3;
+
+/// Runs `task` in a pod of its own, where each process stalls after its first fork until `last`
+/// forks have been seen. Returns how many were.
+fn greet_with_stalls(task: Task, last: usize) -> usize {
+    let (pod, log) = (format!("pod-of-{}", task.id), Tree::new(""));
+    let member = |task: Task| task.annotation("io.kubernetes.cri.sandbox-id", &pod);
+    let anchor = member(Task::new(Guest::Module)).start();
+    let zygote = must(&format!("pgrep --oldest --parent {}", shim_of(anchor.pid())));
+    let mut tracer = Command::new("strace")
+        .args(["-f", "-qq", "-etrace=clone3", "-einject=clone3:delay_exit=3s:when=1"])
+        .args(["-p", &zygote, "-o"])
+        .arg(log.path("forks"))
+        .spawn()
+        .unwrap();
+    eventually("strace has attached", || node::status_of(&zygote, "TracerPid") != "0");
+
+    let line = member(task).command_line(&["say hello"]);
+    let client = std::thread::spawn(|| run(line));
+    let forks = || fs::read_to_string(log.path("forks")).unwrap().matches("clone3(").count();
+    eventually("the stalls are over", || forks() >= last || client.is_finished());
+    must(&format!("kill {}", tracer.id()));
+    tracer.wait().unwrap();
+
+    assert_eq!(client.join().unwrap().ok(), "ok hello");
+    anchor.finish().ok();
+    node::assert_clean();
+    forks()
+}
+
+#[test]
+fn a_task_starts_though_init_overtakes_the_process_that_forked_it() {
+    assert!(greet_with_stalls(Task::new(Guest::Module), usize::MAX) >= FORKS);
+}
+
+#[test]
+fn a_build_is_repeated_if_init_asks_for_its_hooks_early_and_they_run_once() {
+    let (image, log) = (Tree::with_guests(""), Tree::new(""));
+    let script = format!("echo ran >>{}", log.path("hook").display());
+    let task = Task::new(Guest::Module).rootfs(image.root()).edit_spec(move |spec| {
+        spec["hooks"]["createRuntime"] =
+            json!([{ "path": "/bin/sh", "args": ["sh", "-c", script] }])
+    });
+    // Init has not reported in, so one more fork is that of a second build.
+    assert!(greet_with_stalls(task, FORKS + 1) > FORKS);
+    assert_eq!(fs::read_to_string(log.path("hook")).unwrap(), "ran\n");
+}
