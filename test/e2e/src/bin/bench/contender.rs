@@ -27,6 +27,8 @@ pub struct Field {
     pub data: Tree,
     /// The `restrict` example.
     pub restrict: String,
+    /// The Wasmtime command, if it takes part.
+    pub wasmtime: Option<String>,
 }
 
 #[derive(Clone)]
@@ -61,7 +63,11 @@ pub fn ten_rules(folder: &str) -> String {
 
 impl Field {
     /// Copies every shim to the same file system, and starts containerd.
-    pub fn install(programs: &Path, peer: Option<&Path>) -> io::Result<Self> {
+    pub fn install(
+        programs: &Path,
+        peer: Option<&Path>,
+        wasmtime: Option<PathBuf>,
+    ) -> io::Result<Self> {
         node::await_install();
         let install = |from: PathBuf, name: &str| {
             let to = format!("{BIN}/{name}");
@@ -74,6 +80,7 @@ impl Field {
         install(paths::guests().join("probe"), "probe")?;
         let stock = install(programs.join("examples/stock"), "containerd-shim-stock-v1")?;
         let restrict = install(programs.join("examples/restrict"), "restrict")?;
+        let wasmtime = wasmtime.map(|path| install(path, "wasmtime")).transpose()?;
         let mut runtimes = vec![
             (OURS, RUNTIME.into()),
             (OURS_LAYER, RUNTIME.into()),
@@ -99,7 +106,7 @@ impl Field {
                 Contender { name, runtime, flags: vec!["--mount".into(), mount.clone()] };
             contender.with(name, "fs-allow", &ten_rules("/data"))
         };
-        Ok(Self { contenders: runtimes.into_iter().map(enter).collect(), data, restrict })
+        Ok(Self { contenders: runtimes.into_iter().map(enter).collect(), data, restrict, wasmtime })
     }
 
     /// Those of `names` that take part.

@@ -43,6 +43,9 @@ struct Args {
     /// A further shim to measure, such as runwasi's containerd-shim-wasmtime-v1
     #[arg(long, value_name = "PATH")]
     peer: Option<PathBuf>,
+    /// The Wasmtime command, to measure beside `wasmlsm run`
+    #[arg(long, value_name = "PATH")]
+    wasmtime: Option<PathBuf>,
     /// Where to write bench.md, bench.json and bench.svg, in place of target/bench
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -52,10 +55,10 @@ struct Args {
 }
 
 fn main() -> std::io::Result<()> {
-    let Args { programs, peer, out, only } = Args::parse();
+    let Args { programs, peer, wasmtime, out, only } = Args::parse();
     let out = out.unwrap_or_else(|| wasmlsm_e2e::paths::programs().with_file_name("bench"));
     fs::create_dir_all(&out)?;
-    let field = Field::install(&programs, peer.as_deref())?;
+    let field = Field::install(&programs, peer.as_deref(), wasmtime)?;
     let mut rows = Vec::new();
     for (name, measure) in GROUPS {
         if only.is_empty() || only.iter().any(|own| own == name) {

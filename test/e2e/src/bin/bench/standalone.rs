@@ -8,10 +8,14 @@ use crate::contender::Field;
 use crate::row::Target::{AtMost, Unset};
 use crate::row::{Row, Series, answer, sampler, timed};
 
-/// `wasmlsm`, whose own folders are in `home`, with `arguments` that have no space in them.
-fn wasmlsm(home: &Tree, arguments: &str) -> Vec<String> {
-    let line = format!("env HOME={} wasmlsm {arguments}", home.root().display());
+/// A program whose own folders are in `home`. No word of `line` has a space in it.
+fn at_home(home: &Tree, line: &str) -> Vec<String> {
+    let line = format!("env HOME={} {line}", home.root().display());
     line.split_whitespace().map(String::from).collect()
+}
+
+fn wasmlsm(home: &Tree, arguments: &str) -> Vec<String> {
+    at_home(home, &format!("wasmlsm {arguments}"))
 }
 
 fn probe(home: &Tree, flags: &str, operation: &str) -> Vec<String> {
@@ -21,8 +25,14 @@ fn probe(home: &Tree, flags: &str, operation: &str) -> Vec<String> {
     [wasmlsm(home, &start), vec![operation.into()]].concat()
 }
 
+fn probe_in_wasmtime(home: &Tree, program: &str, operation: &str) -> Vec<String> {
+    let module = paths::guests().join("probe.wasm");
+    let start = format!("{program} run --dir {} {}", home.path("data").display(), module.display());
+    [at_home(home, &start), vec![operation.into()]].concat()
+}
+
 /// The workloads that have been published for Wasm under Landlock.
-pub fn published(_: &Field) -> Vec<Row> {
+pub fn published(field: &Field) -> Vec<Row> {
     let home = Tree::new("data/");
     let mut work = vec![("sorting 10,000 numbers".to_owned(), "sort 10000".to_owned())];
     for (name, kilobytes) in
@@ -34,20 +44,20 @@ pub fn published(_: &Field) -> Vec<Row> {
     }
     let rule = format!("--fs-allow {}:ro", home.path("data").display());
     let measure = |(name, operation): (String, String)| {
+        let plain = |program| ("Wasmtime", probe_in_wasmtime(&home, program, &operation));
+        let plain = field.wasmtime.as_deref().map(plain);
         let lines = [
             ("Landlock", probe(&home, &rule, &operation)),
             ("no Landlock", probe(&home, &format!("{rule} --no-landlock"), &operation)),
             ("native", vec!["env".into(), "probe".into(), operation]),
         ];
-        let all = lines.map(|(name, line)| {
+        let all = lines.into_iter().chain(plain).map(|(name, line)| {
             answer(&timed(&line).1);
             sampler(name, move || timed(&line).0)
         });
-        Row::alternate(&format!("`wasmlsm run`, {name}"), "ms", 41, all.into()).ratio(
-            "Landlock",
-            "no Landlock",
-            Unset,
-        )
+        Row::alternate(&format!("`wasmlsm run`, {name}"), "ms", 41, all.collect())
+            .ratio("Landlock", "no Landlock", Unset)
+            .ratio("Landlock", "Wasmtime", AtMost(1.0))
     };
     work.into_iter().map(measure).collect()
 }
