@@ -101,12 +101,7 @@ impl Shim for Daemon {
     }
 
     fn wait(&mut self) {
-        // The bundle, which holds the address, may be gone by the end.
-        let address = util::read_address();
         self.exit.wait();
-        if let Ok(address) = address {
-            socket::remove(&address);
-        }
         self.events.flush();
         // The server would wait for containerd to hang up, which in turn waits for us.
         std::process::exit(0);

@@ -57,6 +57,8 @@ pub struct Service {
     containerd: Containerd,
     events: Events,
     exit: Arc<ExitSignal>,
+    /// The socket's address, until it is removed. After that it may be another server's.
+    socket: Mutex<Option<String>>,
     tasks: Mutex<HashMap<String, Slot>>,
     /// A containerd that tires of a Create sends Delete and Shutdown, and waits for neither. So
     /// Delete waits for that Create, and Shutdown, by this count, for that Delete.
@@ -70,6 +72,8 @@ impl Service {
             containerd,
             events,
             exit,
+            // The bundle, which holds it, may be gone by the end.
+            socket: Mutex::new(util::read_address().ok()),
             tasks: Mutex::default(),
             deleting: Mutex::default(),
             deleted: Condvar::new(),
@@ -274,6 +278,10 @@ impl containerd_shim::Task for Service {
     fn shutdown(&self, _: &TtrpcContext, _: ShutdownRequest) -> TtrpcResult<Empty> {
         drop(self.deleted.wait_while(lock(&self.deleting), |count| *count > 0));
         if lock(&self.tasks).is_empty() {
+            // Before the answer: `delete` follows it at once, and leaves a live server's socket.
+            if let Some(address) = lock(&self.socket).take() {
+                crate::socket::remove(&address);
+            }
             self.exit.signal();
         }
         Ok(Empty::new())

@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::thread::{sleep, spawn};
 use std::time::Instant;
 
 use serde_json::json;
 use wasmlsm_e2e::{Guest, Task, Tree, command, eventually, must, node, paths, records, run};
 
-use crate::forget;
+use crate::{forget, shim_of};
 
 /// Kills the server of the shim for `id`, and returns whether there was one.
 fn kill_shim(id: &str) -> bool {
@@ -124,6 +124,27 @@ fn a_shim_killed_before_containerd_has_reached_it_leaves_no_socket() {
     eventually("the minder has gone", || minders() == "0\n");
     assert!(kill_shim("reached"));
     fs::remove_file(socket).unwrap();
+    node::assert_clean();
+}
+
+/// containerd runs `delete` as soon as it has the answer, and that leaves a live server's socket.
+#[test]
+fn a_shim_killed_after_it_has_answered_shutdown_leaves_no_socket() {
+    let task = Task::new(Guest::Module);
+    let id = task.id.clone();
+    let session = task.start();
+    let shim = shim_of(session.pid()).to_string();
+    // Only the main thread is held back.
+    let mut tracer = Command::new("strace")
+        .args(["-qq", "-o/dev/null", "-einject=/^unlink|^exit_group:delay_enter=60s", "-p", &shim])
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("strace has attached", || node::status_of(&shim, "TracerPid") != "0");
+    session.finish().ok();
+    assert!(kill_shim(&id));
+    tracer.kill().unwrap();
+    tracer.wait().unwrap();
     node::assert_clean();
 }
 
