@@ -1,17 +1,22 @@
 //! The server's socket file, which goes when the server does.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::unistd::ForkResult;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags};
+
+/// Well within the five seconds that containerd gives `delete`.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 fn path_of(address: &str) -> &Path {
     Path::new(address.strip_prefix("unix://").unwrap_or(address))
@@ -40,6 +45,13 @@ pub fn remove(address: &str) {
 
 /// Removes the socket at `address` unless a server answers there.
 pub fn remove_if_dead(address: &str) {
+    // The kernel may close a dying server's listener well after containerd's connection. This waits
+    // for that, or for a live server to hang up on a client with nothing to say.
+    let _ = UnixStream::connect(path_of(address)).and_then(|mut probe| {
+        probe.set_read_timeout(Some(PATIENCE))?;
+        probe.shutdown(Shutdown::Write)?;
+        probe.read(&mut [0])
+    });
     let connected = UnixStream::connect(path_of(address));
     if connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
         remove(address);

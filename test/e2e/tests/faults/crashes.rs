@@ -1,11 +1,11 @@
 //! The shim, containerd or a client dies.
 
 use std::fs::{self, File};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread::{sleep, spawn};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use wasmlsm_e2e::{Guest, Task, Tree, command, eventually, must, node, paths, records, run};
@@ -146,6 +146,27 @@ fn a_shim_killed_after_it_has_answered_shutdown_leaves_no_socket() {
     tracer.kill().unwrap();
     tracer.wait().unwrap();
     node::assert_clean();
+}
+
+#[test]
+fn delete_removes_the_socket_of_a_dying_server_and_leaves_that_of_a_live_one() {
+    node::ready();
+    let bundle = Tree::new("log=");
+    let socket = bundle.path("socket");
+    fs::write(bundle.path("address"), format!("unix://{}", socket.display())).unwrap();
+    let line = format!(
+        "env -C {} TTRPC_ADDRESS=/none containerd-shim-wasmlsm-v1 -namespace default -id x delete",
+        bundle.root().display()
+    );
+    let listener = UnixListener::bind(&socket).unwrap();
+    assert_eq!(run(line.split(' ')).status, 0);
+    assert!(socket.exists());
+
+    let client = spawn(move || run(line.split(' ')));
+    sleep(Duration::from_millis(300));
+    drop(listener);
+    assert_eq!(client.join().unwrap().status, 0);
+    assert!(!socket.exists());
 }
 
 #[test]
