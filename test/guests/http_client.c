@@ -1,7 +1,9 @@
 // Outgoing HTTP, for the component probe.
 #include "probe.h"
 
-#include "bindings.h"
+#include <unistd.h>
+
+#include "http_body.h"
 
 static int fail(wasi_http_types_error_code_t *error) {
     errno = error->tag == WASI_HTTP_TYPES_ERROR_CODE_HTTP_REQUEST_DENIED     ? EACCES
@@ -12,22 +14,54 @@ static int fail(wasi_http_types_error_code_t *error) {
     return -1;
 }
 
-// http|https HOST:PORT. Shows the status and the start of the body.
-OPERATION(get) {
+void write_body(wasi_http_types_own_outgoing_body_t body, const char *text) {
+    wasi_io_streams_own_output_stream_t stream;
+    wasi_io_streams_stream_error_t closed;
+    bytes_t bytes = {(uint8_t *)text, strlen(text)};
+    wasi_http_types_method_outgoing_body_write(wasi_http_types_borrow_outgoing_body(body), &stream);
+    wasi_io_streams_method_output_stream_blocking_write_and_flush(
+        wasi_io_streams_borrow_output_stream(stream), &bytes, &closed);
+    wasi_io_streams_output_stream_drop_own(stream);
+}
+
+int write_and_end(wasi_http_types_own_outgoing_body_t body, const char *signal, char *ending) {
+    wasi_http_types_error_code_t error;
+    write_body(body, "first");
+    while (access(signal, F_OK))
+        usleep(10000);
+    if (!strcmp(ending, "finish"))
+        return wasi_http_types_static_outgoing_body_finish(body, NULL, &error) ? 0 : fail(&error);
+    if (!strcmp(ending, "drop"))
+        wasi_http_types_outgoing_body_drop_own(body);
+    else if (strcmp(ending, "return"))
+        perform(ending);
+    return 0;
+}
+
+// Starts a GET, or a POST if there is a place for its `body`.
+static int send_request(const char *scheme_name, const char *authority,
+                        wasi_http_types_own_outgoing_body_t *body,
+                        wasi_http_types_own_future_incoming_response_t *pending) {
     wasi_http_types_own_outgoing_request_t owned =
         wasi_http_types_constructor_outgoing_request(wasi_http_types_constructor_fields());
     wasi_http_types_borrow_outgoing_request_t request =
         wasi_http_types_borrow_outgoing_request(owned);
-    wasi_http_types_scheme_t scheme = {!strcmp(first, "https")};
-    text_t host = {(uint8_t *)second, strlen(second)}, path = {(uint8_t *)"/", 1};
+    wasi_http_types_scheme_t scheme = {!strcmp(scheme_name, "https")};
+    text_t host = {(uint8_t *)authority, strlen(authority)}, path = {(uint8_t *)"/", 1};
     wasi_http_types_method_outgoing_request_set_scheme(request, &scheme);
     wasi_http_types_method_outgoing_request_set_authority(request, &host);
     wasi_http_types_method_outgoing_request_set_path_with_query(request, &path);
-
-    wasi_http_types_own_future_incoming_response_t pending;
+    if (body) {
+        wasi_http_types_method_t method = {WASI_HTTP_TYPES_METHOD_POST};
+        wasi_http_types_method_outgoing_request_set_method(request, &method);
+        wasi_http_types_method_outgoing_request_body(request, body);
+    }
     wasi_http_types_error_code_t error;
-    if (!wasi_http_outgoing_handler_handle(owned, NULL, &pending, &error))
-        return fail(&error);
+    return wasi_http_outgoing_handler_handle(owned, NULL, pending, &error) ? 0 : fail(&error);
+}
+
+// Shows the status and the start of the body. If `to_end`, it fails unless the body is complete.
+static int show_response(wasi_http_types_own_future_incoming_response_t pending, bool to_end) {
     wasi_http_types_borrow_future_incoming_response_t future =
         wasi_http_types_borrow_future_incoming_response(pending);
     wasi_io_poll_method_pollable_block(wasi_io_poll_borrow_pollable(
@@ -48,6 +82,30 @@ OPERATION(get) {
                                                 &stream);
     wasi_io_streams_method_input_stream_blocking_read(wasi_io_streams_borrow_input_stream(stream),
                                                       5, &start, &ended);
+    for (bytes_t rest; to_end;) {
+        if (wasi_io_streams_method_input_stream_blocking_read(
+                wasi_io_streams_borrow_input_stream(stream), 4096, &rest, &ended))
+            continue;
+        if (ended.tag == WASI_IO_STREAMS_STREAM_ERROR_CLOSED)
+            break;
+        errno = EINVAL;
+        return -1;
+    }
     return SHOW("%d %.*s", wasi_http_types_method_incoming_response_status(response),
                 (int)start.len, start.ptr);
+}
+
+// http|https HOST:PORT [all]
+OPERATION(get) {
+    wasi_http_types_own_future_incoming_response_t pending;
+    return send_request(first, second, NULL, &pending) ?: show_response(pending, *third);
+}
+
+// HOST:PORT SIGNAL ENDING. The last two are those of write_and_end().
+OPERATION(post) {
+    wasi_http_types_own_future_incoming_response_t pending;
+    wasi_http_types_own_outgoing_body_t body;
+    if (send_request("http", first, &body, &pending) || write_and_end(body, second, third))
+        return -1;
+    return strcmp(third, "return") ? show_response(pending, true) : 0;
 }

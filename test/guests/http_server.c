@@ -1,7 +1,43 @@
 // The probe as an HTTP component: the path `/read+/a` is the operation `read /a`.
 #include "probe.h"
 
-#include "bindings.h"
+#include "http_body.h"
+
+// That of the current request, until its response has been set.
+static wasi_http_types_own_response_outparam_t *outparam;
+
+// Sets the response, with `length` as its content-length unless that is "-". The body is opened
+// only if there is a place for it.
+static void respond(const char *length, wasi_http_types_own_outgoing_body_t *body) {
+    wasi_http_types_own_fields_t headers = wasi_http_types_constructor_fields();
+    if (strcmp(length, "-")) {
+        text_t name = {(uint8_t *)"content-length", strlen("content-length")};
+        wasi_http_types_field_value_t value = {(uint8_t *)length, strlen(length)};
+        wasi_http_types_header_error_t error;
+        wasi_http_types_method_fields_append(wasi_http_types_borrow_fields(headers), &name, &value,
+                                             &error);
+    }
+    wasi_http_types_result_own_outgoing_response_error_code_t response = {
+        .val.ok = wasi_http_types_constructor_outgoing_response(headers)};
+    if (body)
+        wasi_http_types_method_outgoing_response_body(
+            wasi_http_types_borrow_outgoing_response(response.val.ok), body);
+    wasi_http_types_static_response_outparam_set(*outparam, &response);
+    outparam = NULL;
+}
+
+// LENGTH SIGNAL ENDING. The last two are those of write_and_end().
+OPERATION(stream) {
+    wasi_http_types_own_outgoing_body_t body;
+    respond(first, &body);
+    return write_and_end(body, second, third);
+}
+
+// LENGTH. Responds with that content-length and no body.
+OPERATION(announce) {
+    respond(first, NULL);
+    return 0;
+}
 
 // Shows how many requests this instance has had.
 OPERATION(count) {
@@ -25,23 +61,13 @@ void exports_wasi_http_incoming_handler_handle(wasi_http_types_own_incoming_requ
     snprintf(line, sizeof(line), "%.*s", (int)path.len - 1, path.ptr + 1);
     for (char *plus; (plus = strchr(line, '+'));)
         *plus = ' ';
+    outparam = &out;
     const char *answer = perform(line);
-
-    wasi_http_types_result_own_outgoing_response_error_code_t response = {
-        .val.ok =
-            wasi_http_types_constructor_outgoing_response(wasi_http_types_constructor_fields())};
+    if (!outparam)
+        return;
     wasi_http_types_own_outgoing_body_t body;
-    wasi_http_types_method_outgoing_response_body(
-        wasi_http_types_borrow_outgoing_response(response.val.ok), &body);
-    wasi_http_types_static_response_outparam_set(out, &response);
-
-    wasi_io_streams_own_output_stream_t stream;
-    wasi_io_streams_stream_error_t closed;
     wasi_http_types_error_code_t error;
-    bytes_t bytes = {(uint8_t *)answer, strlen(answer)};
-    wasi_http_types_method_outgoing_body_write(wasi_http_types_borrow_outgoing_body(body), &stream);
-    wasi_io_streams_method_output_stream_blocking_write_and_flush(
-        wasi_io_streams_borrow_output_stream(stream), &bytes, &closed);
-    wasi_io_streams_output_stream_drop_own(stream);
+    respond("-", &body);
+    write_body(body, answer);
     wasi_http_types_static_outgoing_body_finish(body, NULL, &error);
 }

@@ -16,7 +16,7 @@ use wasmtime_wasi_http::p2::bindings::ProxyPre;
 
 use crate::code::Linked;
 use crate::host::{Arguments, ComponentHost, ModuleHost};
-use crate::server::{self, Handler};
+use crate::server::{self, AbortingStore, Handler};
 use crate::{Code, Gate, Listener, Roots};
 
 /// The exit status after a trap: that of a native program that aborts.
@@ -168,7 +168,8 @@ async fn run_component(
     host: ComponentHost,
     name: &str,
 ) -> wasmtime::Result<i32> {
-    let mut store = Store::new(linked.engine(), host);
+    let mut aborting = AbortingStore(Store::new(linked.engine(), host));
+    let mut store = &mut aborting.0;
     // Nothing advances the epoch here, but a server's code would otherwise stop at once.
     store.set_epoch_deadline(1);
     if name == DEFAULT_FUNCTION {

@@ -1,8 +1,10 @@
 //! An HTTP component that runs, and requests to it.
 
+use std::io::Read;
+use std::process::Stdio;
 use std::thread::{JoinHandle, spawn};
 
-use crate::{Outcome, Session, Task, eventually, must, run};
+use crate::{Outcome, Session, Task, command, eventually, must, run};
 
 /// A server, which is killed when this is dropped.
 pub struct Server {
@@ -46,6 +48,21 @@ impl Server {
     pub fn begin(&self, path_and_flags: &str) -> JoinHandle<String> {
         let line = format!("{}{path_and_flags}", self.curl);
         spawn(move || run(line.split(' ')).stdout)
+    }
+
+    /// Starts a request, and returns once its body has begun with `start`. The thread gives the rest
+    /// of curl's output, and its status.
+    #[track_caller]
+    pub fn begin_streaming(&self, path_and_flags: &str, start: &str) -> JoinHandle<Outcome> {
+        let line = format!("{}{path_and_flags} --no-buffer", self.curl);
+        let mut curl = command(line.split(' '));
+        let mut curl = curl.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut received = String::new();
+        let stdout = curl.stdout.as_mut().unwrap();
+        stdout.take(start.len() as u64).read_to_string(&mut received).unwrap();
+        let outcome = spawn(move || curl.wait_with_output().unwrap().into());
+        assert_eq!(received, start, "{path_and_flags}: {}", self.session.stderr());
+        outcome
     }
 
     /// Sends it SIGTERM, and waits.

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::Thread;
 use std::time::Duration;
 
-use hyper::body::Incoming;
-use hyper::{Request, Response, StatusCode};
+use hyper::body::{Body, Incoming};
+use hyper::header::CONTENT_LENGTH;
+use hyper::{Method, Request, Response, StatusCode};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout_at;
 use wasmtime::{Store, UpdateDeadline};
@@ -18,7 +19,7 @@ use wasmtime_wasi_http::p2::body::HostOutgoingBody;
 use wasmtime_wasi_http::p2::types::HostResponseOutparam;
 use wasmtime_wasi_http::{WasiBody, WasiHttpView};
 
-use super::{IDLE_INSTANCES, REQUEST_MEMORY, REQUEST_TIME, REQUESTS};
+use super::{AbortingStore, IDLE_INSTANCES, REQUEST_MEMORY, REQUEST_TIME, REQUESTS};
 use crate::World;
 use crate::host::{Arguments, ComponentHost};
 
@@ -39,7 +40,7 @@ pub(crate) struct Handler {
 }
 
 struct Instance {
-    store: Store<ComponentHost>,
+    store: AbortingStore,
     proxy: Proxy,
     served: u32,
 }
@@ -80,9 +81,14 @@ impl Handler {
         self.clock.unpark();
         match tokio::time::timeout(REQUEST_TIME, self.instantiate()).await {
             Ok(Ok(instance)) => self.waiting().push(instance),
-            Ok(Err(error)) => self.world.gate.reporter().request_failed(&error),
-            Err(late) => self.world.gate.reporter().request_failed(&late.into()),
+            Ok(Err(error)) => self.report(&error),
+            Err(late) => self.report(&late.into()),
         }
+    }
+
+    /// Says on stderr why a request has failed.
+    pub fn report(&self, error: &wasmtime::Error) {
+        self.world.gate.reporter().request_failed(error);
     }
 
     /// Waits until no request runs.
@@ -102,10 +108,11 @@ impl Handler {
             return bare(StatusCode::GATEWAY_TIMEOUT);
         };
         let (outparam, response) = oneshot::channel();
+        let (handler, is_head) = (self.clone(), request.method() == Method::HEAD);
         // The guest goes on writing the body after it has set the response.
         let work = tokio::spawn(async move {
             let _turn = turn;
-            let (status, error) = match timeout_at(deadline, self.run(request, outparam)).await {
+            let (status, error) = match timeout_at(deadline, handler.run(request, outparam)).await {
                 Ok(Ok(())) => return StatusCode::INTERNAL_SERVER_ERROR,
                 Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
                 Err(_) => (
@@ -113,10 +120,16 @@ impl Handler {
                     wasmtime::format_err!("it took over {REQUEST_TIME:?}"),
                 ),
             };
-            self.world.gate.reporter().request_failed(&error);
+            handler.report(&error);
             status
         });
         match response.await {
+            Ok(Ok(response)) if !is_head && lacks_announced_body(&response) => {
+                self.report(&wasmtime::format_err!(
+                    "its response has a content-length and no body"
+                ));
+                bare(StatusCode::INTERNAL_SERVER_ERROR)
+            }
             Ok(Ok(response)) => response,
             Ok(Err(_)) => bare(StatusCode::INTERNAL_SERVER_ERROR),
             Err(_) => bare(work.await.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)),
@@ -131,18 +144,23 @@ impl Handler {
             Some(instance) => instance,
             None => self.instantiate().await?,
         };
-        let Instance { store, proxy, served } = &mut instance;
+        let Instance { store: AbortingStore(store), proxy, served } = &mut instance;
         store.set_epoch_deadline(1);
         let request = store.data_mut().http().new_incoming_request(Scheme::Http, request)?;
         let outparam = store.data_mut().http().new_response_outparam(outparam)?;
 
         proxy.wasi_http_incoming_handler().call_handle(&mut *store, request, outparam).await?;
         *served += 1;
-        // A client would wait for ever on a response that an idle instance has left unfinished.
+        // A client would wait for ever on what an idle instance has left unfinished, so such an
+        // instance is dropped.
         let is_unfinished = |held: &mut (dyn Any + Send)| {
             held.is::<HostResponseOutparam>() || held.is::<HostOutgoingBody>()
         };
-        if *served < self.reuse && !store.data_mut().table.iter_mut().any(is_unfinished) {
+        wasmtime::ensure!(
+            !store.data_mut().table.iter_mut().any(is_unfinished),
+            "the handler returned before it had set its response and finished every body"
+        );
+        if *served < self.reuse {
             let mut waiting = self.waiting();
             if waiting.len() < IDLE_INSTANCES as usize {
                 waiting.push(instance);
@@ -154,16 +172,26 @@ impl Handler {
     async fn instantiate(&self) -> wasmtime::Result<Instance> {
         let host = ComponentHost::new(&self.world, &self.arguments)
             .map_err(wasmtime::Error::from_anyhow)?;
-        let mut store = Store::new(self.proxy.engine(), host);
+        let mut aborting = AbortingStore(Store::new(self.proxy.engine(), host));
+        let store = &mut aborting.0;
         store.data_mut().allowance.0 = REQUEST_MEMORY;
         store.limiter(|host| &mut host.allowance);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|_| {
             Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
         });
-        let proxy = self.proxy.instantiate_async(&mut store).await?;
-        Ok(Instance { store, proxy, served: 0 })
+        let proxy = self.proxy.instantiate_async(store).await?;
+        Ok(Instance { store: aborting, proxy, served: 0 })
     }
+}
+
+/// Whether the guest has announced some bytes and never opened the body. Over HTTP/1, hyper would
+/// correct the header and send a complete, empty response.
+fn lacks_announced_body(response: &Response<WasiBody>) -> bool {
+    let mut lengths = response.headers().get_all(CONTENT_LENGTH).iter();
+    response.is_end_stream()
+        && !matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+        && lengths.any(|length| length.as_bytes().iter().any(|digit| *digit != b'0'))
 }
 
 fn bare(status: StatusCode) -> Response<WasiBody> {

@@ -1,7 +1,9 @@
-//! Serves a `wasi:http/proxy` component over HTTP/1.1 and h2c.
+//! Serves a `wasi:http/proxy` component over HTTP/1.0, HTTP/1.1 and h2c.
 
 mod handler;
 mod pool;
+mod socket;
+mod store;
 
 use std::convert::Infallible;
 use std::io;
@@ -10,11 +12,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub(crate) use handler::Handler;
+use hyper::body::{Body, Incoming};
+use hyper::header::CONTENT_LENGTH;
 use hyper::service::service_fn;
+use hyper::{Request, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 pub(crate) use pool::pooled;
+use socket::ClientSocket;
+pub(crate) use store::AbortingStore;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Semaphore;
 
@@ -67,9 +74,10 @@ pub(crate) async fn serve(
     }
     drop(socket);
     // A guest may go on after its response.
-    let _ =
-        tokio::time::timeout(REQUEST_TIME, async { (open.shutdown().await, handler.idle().await) })
-            .await;
+    let drained = async { (open.shutdown().await, handler.idle().await) };
+    if tokio::time::timeout(REQUEST_TIME, drained).await.is_err() {
+        handler.report(&wasmtime::format_err!("it was still open when the server stopped"));
+    }
     Ok(())
 }
 
@@ -77,10 +85,19 @@ async fn converse(stream: TcpStream, handler: Arc<Handler>, watcher: Watcher) {
     let _ = stream.set_nodelay(true);
     let was_used = Arc::new(AtomicBool::new(false));
     let used = was_used.clone();
-    let service = service_fn(move |request| {
+    let is_close_delimited = Arc::new(AtomicBool::new(false));
+    let stream = ClientSocket::new(stream, is_close_delimited.clone());
+    let service = service_fn(move |request: Request<Incoming>| {
         used.store(true, Ordering::Relaxed);
-        let response = handler.clone().respond(request);
-        async { Ok::<_, Infallible>(response.await) }
+        let (handler, is_close_delimited) = (handler.clone(), is_close_delimited.clone());
+        async move {
+            let version = request.version();
+            let response = handler.respond(request).await;
+            let has_length =
+                response.headers().contains_key(CONTENT_LENGTH) || response.is_end_stream();
+            is_close_delimited.store(version == Version::HTTP_10 && !has_length, Ordering::Relaxed);
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);

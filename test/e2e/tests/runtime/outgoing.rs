@@ -2,12 +2,12 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{TcpListener, UdpSocket};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, Server, Task, Tree, eventually, must, node, run};
 
 const NAMESPACE: &str = "/run/netns/outgoing";
 /// What the name server has been asked.
@@ -198,4 +198,58 @@ fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_name() {
     fs::create_dir_all("/etc/ssl/certs").unwrap();
     fs::copy(FILES.path("ca.pem"), "/etc/ssl/certs/ca-certificates.crt").unwrap();
     client(RULES).start().expect("get https api.test -> ok");
+}
+
+/// Reads from `stream` until what has come ends with `end`, and returns whether it does.
+fn read_until(stream: &mut TcpStream, end: &str) -> bool {
+    let (mut received, mut byte) = (Vec::new(), [0]);
+    while !received.ends_with(end.as_bytes()) {
+        if stream.read_exact(&mut byte).is_err() {
+            return false;
+        }
+        received.push(byte[0]);
+    }
+    true
+}
+
+#[test]
+fn the_body_of_an_outgoing_request_is_complete_only_if_the_guest_finishes_it() {
+    let data = Tree::new("");
+    let upstream = TcpListener::bind("127.0.0.1:7201").unwrap();
+    let task = Task::of("/server.wasm").flags("--net-host").mount(data.root(), "/data");
+    let task = task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7201");
+    let server = Server::start(&task.with("fs-allow", "/data:ro"), 8080);
+    for ending in ["finish", "abort", "exit", "drop", "return"] {
+        let request = server.begin(&format!("post+127.0.0.1:7201+/data/{ending}+{ending}"));
+        let (mut stream, _) = upstream.accept().unwrap();
+        assert!(read_until(&mut stream, "first\r\n"));
+        data.add(&format!("{ending}="));
+        assert_eq!(read_until(&mut stream, "0\r\n\r\n"), ending == "finish", "{ending}");
+        drop(stream);
+        request.join().unwrap();
+    }
+    server.stop();
+}
+
+#[test]
+fn a_response_that_ends_early_is_an_error_to_the_guest() {
+    node::ready();
+    let upstream = TcpListener::bind("127.0.0.1:7202").unwrap();
+    let task = Task::new(Guest::Component).flags("--net-host");
+    let mut probe = task.with("net-allow", "connect tcp 127.0.0.1:7202").start();
+    for (rest, answer) in [
+        ("content-length: 5\r\n\r\nhello", "ok 200 hello"),
+        ("content-length: 9\r\n\r\nhello", "EINVAL"),
+        ("transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n", "ok 200 hello"),
+        ("transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n", "EINVAL"),
+    ] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let (mut stream, _) = upstream.accept().unwrap();
+                assert!(read_until(&mut stream, "\r\n\r\n"));
+                stream.write_all(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes()).unwrap();
+            });
+            assert_eq!(probe.ask("get http 127.0.0.1:7202 all"), answer, "{rest}");
+        });
+    }
 }

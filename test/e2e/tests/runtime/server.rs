@@ -1,8 +1,21 @@
 //! HTTP components.
 
-use wasmlsm_e2e::{Server, Task, Tree, eventually, must, node};
+use std::thread::JoinHandle;
+
+use wasmlsm_e2e::{Outcome, Server, Task, Tree, eventually, must, node};
 
 const ELSEWHERE: &str = "--env WASMTIME_HTTP_PROXY_SOCKET_ADDR=127.0.0.1:9090";
+const VERSIONS: [&str; 3] = ["--http1.0", "--http1.1", "--http2-prior-knowledge"];
+
+/// Requests `path` over each HTTP version, and returns once the first chunk has arrived on each.
+fn streams(server: &Server, path: &str) -> [JoinHandle<Outcome>; 3] {
+    VERSIONS.map(|version| server.begin_streaming(&format!("{path} {version}"), "first"))
+}
+
+/// Whether curl took each of them for a complete response.
+fn are_complete(streams: [JoinHandle<Outcome>; 3]) -> [bool; 3] {
+    streams.map(|stream| stream.join().unwrap().status == 0)
+}
 
 #[test]
 fn it_is_served_over_http_1_and_h2c_with_its_rules_and_an_instance_for_each_request() {
@@ -59,6 +72,42 @@ fn a_trap_or_too_much_memory_fails_one_request() {
 }
 
 #[test]
+fn a_body_that_ends_early_is_broken_on_every_http_version_and_a_finished_one_is_not() {
+    let data = Tree::new("");
+    let task = Task::of("/server.wasm").mount(data.root(), "/data").with("fs-allow", "/data:ro");
+    let server = Server::start(&task.with("http-reuse", "5"), 8080);
+    let mut wrong = Vec::new();
+    for (length, ending, is_complete) in [
+        ("-", "finish", true),
+        ("-", "abort", false),
+        ("-", "exit", false),
+        ("-", "drop", false),
+        ("-", "return", false),
+        ("9", "finish", false),
+        ("9", "abort", false),
+    ] {
+        let signal = format!("{ending}{length}");
+        let streams = streams(&server, &format!("stream+{length}+/data/{signal}+{ending}"));
+        data.add(&format!("{signal}="));
+        let complete = are_complete(streams);
+        wrong.extend((complete != [is_complete; 3]).then_some((length, ending, complete)));
+    }
+    assert_eq!(wrong, []);
+    for version in VERSIONS {
+        let get = |path| server.get(&format!("{path} {version}"));
+        assert!(get("stream+5+/data+finish").starts_with("first|200"), "{version}");
+        assert!(get("announce+9").starts_with("|500"), "{version}");
+        assert!(get("announce+0").starts_with("|200"), "{version}");
+        assert!(get("announce+9 --head").contains("content-length: 9"), "{version}");
+    }
+
+    let streams = streams(&server, "stream+-+/data/never+finish");
+    must(&format!("ctr task kill --signal KILL {}", server.session.id));
+    assert_eq!(are_complete(streams), [false; 3]);
+    server.session.wait().says("the handler returned before it had set its response and finished");
+}
+
+#[test]
 fn another_address_or_the_nodes_network_needs_a_bind_rule() {
     let task = |flags| Task::of("/server.wasm").flags(flags);
     task(ELSEWHERE).refused("add `net-allow=bind tcp 127.0.0.1:9090`");
@@ -96,6 +145,11 @@ mod slow {
 
     #[test]
     fn at_most_128_requests_run_and_a_busy_one_neither_stops_the_others_nor_lasts() {
+        // These share the minute: one server lets its bodies time out, and one is stopped meanwhile.
+        let streaming = [(); 2].map(|()| Server::start(&Task::of("/server.wasm"), 8080));
+        let late = streaming.each_ref().map(|server| streams(server, "stream+-+/never+finish"));
+        must(&format!("ctr task kill {}", streaming[1].session.id));
+
         let server =
             Server::start(&Task::of("/server.wasm").with("fs-allow", "/server.wasm:R"), 8080);
         let held = format!("find /proc/{}/fd -lname /server.wasm", server.session.pid());
@@ -117,5 +171,6 @@ mod slow {
         }
         assert_eq!(server.get("say+alive"), "ok alive|200|1.1");
         server.stop().says("it took over 60s");
+        assert_eq!(late.map(are_complete), [[false; 3]; 2]);
     }
 }
