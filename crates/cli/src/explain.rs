@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::landlock;
-use wasmlsm_policy::{Assignment, Plan, Support, Workload};
+use wasmlsm_policy::{Assignment, Plan, Support, Workload, printable};
 
 use crate::input::Input;
 use crate::table;
@@ -27,8 +27,13 @@ pub fn run(args: &Args) -> Result<bool> {
     let bpf =
         if policy.wants_bpf() { bpf::probe(Keep::Nothing) } else { Err("it is not in use".into()) };
     let workload = if args.native { Workload::Native } else { Workload::Wasm };
+    let support = Support { landlock: landlock::abi(), bpf };
+    let lacks_landlock = support.usable_landlock().is_err();
+    let runs_without = lacks_landlock && args.input.node()?.config.landlock_is_optional;
     let assignments =
-        Plan::explain(&policy, workload, &Support { landlock: landlock::abi(), bpf })?;
+        Plan::explain(&policy, workload, &support.with_optional_landlock(runs_without))?;
+    let mut notes = Plan::explain_later_files(&policy, workload);
+    notes.extend(runs_without.then(|| Plan::WITHOUT_LANDLOCK_WARNING.into()));
     if args.json {
         let describe = |Assignment { key, rule, rights, layers }: &Assignment| {
             let names = layers.iter().flatten().map(ToString::to_string);
@@ -36,20 +41,24 @@ pub fn run(args: &Args) -> Result<bool> {
         };
         let ok = assignments.iter().all(|own| own.layers.is_ok());
         table::json(
-            &json!({ "ok": ok, "rules": Vec::from_iter(assignments.iter().map(describe)) }),
+            &json!({ "ok": ok, "rules": Vec::from_iter(assignments.iter().map(describe)), "notes": notes }),
         );
         return Ok(ok);
     }
+    let print_notes = || notes.iter().for_each(|note| outln!("note: {}", printable(note)));
     if assignments.is_empty() {
         outln!("There is no rule, so the task gets no file and no network.");
+        print_notes();
         return Ok(true);
     }
 
     let mut rows = vec![["KEY", "RULE", "RIGHTS", "ENFORCED BY"].map(String::from)];
     let mut refusals = Vec::new();
     for Assignment { key, rule, rights, layers } in assignments {
-        let layers = layers
-            .map(|layers| layers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "));
+        let layers = layers.map(|layers| match &layers[..] {
+            [] => "nothing: it takes Landlock".into(),
+            layers => layers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+        });
         let layers = layers.unwrap_or_else(|why| {
             refusals.push(format!("`{key}={rule}` cannot be enforced: {why}"));
             "nothing: the task is refused".into()
@@ -57,6 +66,7 @@ pub fn run(args: &Args) -> Result<bool> {
         rows.push([key.into(), rule, rights, layers]);
     }
     table::print(&rows);
+    print_notes();
     for refusal in &refusals {
         anstream::eprintln!("error: {refusal}");
     }

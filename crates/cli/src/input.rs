@@ -95,7 +95,7 @@ impl Check {
 }
 
 impl Input {
-    fn node(&self) -> Result<Node> {
+    pub fn node(&self) -> Result<Node> {
         let policies = self.policies.clone().map(PolicyFolder).unwrap_or_default();
         Ok(Node { config: node::load(self.config.as_deref(), &policies)?, policies })
     }

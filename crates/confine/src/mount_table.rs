@@ -102,7 +102,13 @@ impl MountTable {
         let appears = |mount: &Mount| {
             let path =
                 rebase(Path::new(&location.path), Path::new(&mount.root.path), &mount.point)?;
-            (mount_id(&path) == Ok(mount.id)).then_some(path)
+            let is_shown = match mount_id(&path) {
+                Ok(id) => id == mount.id,
+                Err(Errno::NOENT | Errno::NOTDIR) => false,
+                // Leaving the path out would drop a deny there, so the table answers instead.
+                Err(_) => !self.is_covered(&path, mount),
+            };
+            is_shown.then_some(path)
         };
         self.on_device(location).filter_map(appears).collect()
     }
@@ -117,6 +123,14 @@ impl MountTable {
         self.paths_of(location).into_iter().chain(parts).collect()
     }
 
+    /// Whether another mount lies between `mount` and `path`, which is beneath its mount point.
+    fn is_covered(&self, path: &Path, mount: &Mount) -> bool {
+        let mut inner = self
+            .iter()
+            .filter(|other| other.point != mount.point && other.point.starts_with(&mount.point));
+        inner.any(|other| path.starts_with(&other.point))
+    }
+
     fn on_device(&self, location: &Location) -> impl Iterator<Item = &Mount> {
         self.iter().filter(|mount| mount.root.device == location.device)
     }
@@ -124,7 +138,10 @@ impl MountTable {
 
 fn mount_id(path: &Path) -> rustix::io::Result<u64> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
-    Ok(rustix::fs::statx(CWD, path, flags, StatxFlags::MNT_ID)?.stx_mnt_id)
+    let status = rustix::fs::statx(CWD, path, flags, StatxFlags::MNT_ID)?;
+    // Before Linux 5.8 the call succeeds and leaves the field at zero.
+    let has_id = StatxFlags::from_bits_retain(status.stx_mask).contains(StatxFlags::MNT_ID);
+    if has_id { Ok(status.stx_mnt_id) } else { Err(Errno::NOTSUP) }
 }
 
 /// `path` with its start `from` replaced by `to`.
@@ -182,6 +199,19 @@ mod tests {
         let root = Location { device: "98:0".into(), path: r"/a\b".into() };
         let (point, fs_type) = ("/my data".into(), "ext4".into());
         assert_eq!(parse(line).unwrap(), [Mount { id: 36, root, point, writable: false, fs_type }]);
+    }
+
+    #[test]
+    fn a_path_that_statx_fails_on_is_kept_unless_another_mount_covers_it() {
+        let long = format!("/{}", "x".repeat(300));
+        assert_eq!(mount_id(Path::new(&long)), Err(Errno::NAMETOOLONG));
+        let lines =
+            format!("1 0 8:0 / {long} rw - ext4 x rw\n2 1 8:1 / {long}/other rw - ext4 y rw");
+        let table = MountTable(parse(lines.as_bytes()).unwrap());
+        let paths =
+            |path: &str| table.paths_of(&Location { device: "8:0".into(), path: path.into() });
+        assert_eq!(paths("/key"), [Path::new(&long).join("key")]);
+        assert!(paths("/other/key").is_empty());
     }
 
     #[test]

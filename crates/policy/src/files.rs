@@ -2,14 +2,14 @@
 //!
 //! It is the verdict that Landlock, our mounts and the BPF LSM reach together.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::operation::parent;
-use crate::{FileKind, FileOp, Rights};
+use crate::{DenyPattern, FileKind, FileOp, Rights};
 
 /// The rights on every path of one container.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub struct FileAccess {
     /// The paths that have a grant which does not always hold.
     conditional: Vec<OsString>,
     walled: Vec<(OsString, String)>,
+    #[serde(default)]
+    patterns: Vec<DenyPattern>,
 }
 
 /// When a rule holds.
@@ -123,12 +125,19 @@ impl FileAccess {
     }
 
     /// Takes `rights` away from `path` and all beneath it, for the reason `why`.
-    pub fn deny(&mut self, path: &Path, mut rights: Rights, why: String) {
-        // Whoever may write anywhere may write at the end.
-        if rights.contains(Rights::APPEND) {
-            rights |= Rights::WRITE;
-        }
-        self.denies.entry(path.into()).or_default().push((rights, why));
+    pub fn deny(&mut self, path: &Path, rights: Rights, why: String) {
+        self.denies.entry(path.into()).or_default().push((rights.as_denied(), why));
+    }
+
+    /// Takes rights away from whatever `patterns` match at the time of a call. No layer of the
+    /// kernel does that, so they are for the gate alone.
+    pub fn deny_matching(&mut self, patterns: impl IntoIterator<Item = DenyPattern>) {
+        self.patterns.extend(patterns);
+    }
+
+    /// The rules that were given to [`Self::deny_matching`].
+    pub fn pattern_rules(&self) -> BTreeSet<&str> {
+        self.patterns.iter().map(|pattern| &*pattern.exception.1).collect()
     }
 
     /// Takes all rights from `path`, and keeps the folders above it from being moved. Where there is
@@ -190,9 +199,10 @@ impl FileAccess {
         self.grants.is_empty()
     }
 
-    /// Whether some rule does not always hold.
+    /// Whether the kernel allows more than the rules do: some grant does not always hold, or some
+    /// deny is for files that appear later.
     pub fn is_conditional(&self) -> bool {
-        !self.conditional.is_empty()
+        !self.conditional.is_empty() || !self.patterns.is_empty()
     }
 
     /// Each path that has a write right.
@@ -207,7 +217,9 @@ impl FileAccess {
     }
 
     fn exceptions(&self, path: &Path) -> impl Iterator<Item = &(Rights, String)> {
-        path.ancestors().filter_map(|at| self.denies.get(at.as_os_str())).flatten()
+        let matching = self.patterns.iter().filter(move |pattern| pattern.covers(path));
+        let listed = path.ancestors().filter_map(|at| self.denies.get(at.as_os_str())).flatten();
+        listed.chain(matching.map(|pattern| &pattern.exception))
     }
 
     /// What exceptions take away from `path`.
@@ -238,6 +250,10 @@ impl FileAccess {
             if (allowed & kind.rights()).intersects(Rights::CHANGE - Rights::REFER) {
                 return FileVerdict::Allowed;
             }
+        }
+        if let Some(pattern) = self.patterns.iter().find(|pattern| pattern.forbids_entry(operation))
+        {
+            return FileVerdict::Excepted(pattern.exception.1.clone());
         }
         let mut lacks = Vec::new();
         for (path, rights) in operation.needs() {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 /// Where the kernel's own files are, which a Wasm guest reaches only by a rule that names them.
@@ -54,14 +55,27 @@ pub fn resolve(
 }
 
 /// One name in a pattern.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Segment {
     /// That very name.
     Name(String),
     /// A name with `*` or `?` in it.
-    Wild(WildMatch),
+    Wild(#[serde(with = "as_text")] WildMatch),
     /// `**`: any number of folders.
     Deep,
+}
+
+mod as_text {
+    use serde::{Deserialize, Deserializer, Serializer};
+    use wildmatch::WildMatch;
+
+    pub fn serialize<S: Serializer>(pattern: &WildMatch, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(pattern)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<WildMatch, D::Error> {
+        String::deserialize(from).map(|text| WildMatch::new(&text))
+    }
 }
 
 impl Segment {

@@ -97,7 +97,8 @@ pub enum LogMode {
 impl Rules {
     /// How many rules there are.
     pub fn len(&self) -> usize {
-        self.fs.len() + self.net.len() + self.dev.len() + self.ipc.len()
+        let Self { fs, net, dev, ipc } = self;
+        fs.len() + net.len() + dev.len() + ipc.len()
     }
 
     /// Whether there is no rule.
@@ -107,10 +108,11 @@ impl Rules {
 
     /// Puts `more` after these.
     pub fn add(&mut self, more: Self) {
-        self.fs.extend(more.fs);
-        self.net.extend(more.net);
-        self.dev.extend(more.dev);
-        self.ipc.extend(more.ipc);
+        let Self { fs, net, dev, ipc } = more;
+        self.fs.extend(fs);
+        self.net.extend(net);
+        self.dev.extend(dev);
+        self.ipc.extend(ipc);
     }
 }
 
@@ -176,46 +178,108 @@ impl Policy {
         sections.map(Rules::len).into_iter().chain(self.functions.values().map(Vec::len)).sum()
     }
 
+    // The next three functions name every field, so that a new one does not compile until each of
+    // them says what becomes of it.
+
     /// Only what takes rights away, or watches.
     pub(crate) fn restrictions(&self) -> Self {
-        Self {
-            deny: self.deny.clone(),
-            audit: self.audit.clone(),
-            taint: self.taint.clone(),
-            capabilities: self.capabilities,
-            ..Self::default()
-        }
+        let Self {
+            deny,
+            audit,
+            taint,
+            capabilities,
+            name: _,
+            allow: _,
+            startup: _,
+            functions: _,
+            every_socket: _,
+            bpf: _,
+            log: _,
+            annotated: _,
+            ca_file: _,
+            wasm_only: _,
+            ceilings: _,
+            mode: _,
+            trial: _,
+            reviewed: _,
+            http_reuse: _,
+        } = self.clone();
+        Self { deny, audit, taint, capabilities, ..Self::default() }
     }
 
-    /// All of it that is not a rule.
+    /// All of it that is not a rule, less the policy on trial.
     pub(crate) fn settings(&self) -> Self {
+        let Self {
+            bpf,
+            log,
+            annotated,
+            ca_file,
+            wasm_only,
+            ceilings,
+            mode,
+            reviewed,
+            http_reuse,
+            name: _,
+            allow: _,
+            deny: _,
+            audit: _,
+            startup: _,
+            taint: _,
+            functions: _,
+            capabilities: _,
+            every_socket: _,
+            trial: _,
+        } = self.clone();
         Self {
-            bpf: self.bpf,
-            log: self.log,
-            annotated: self.annotated,
-            ca_file: self.ca_file.clone(),
-            mode: self.mode,
-            reviewed: self.reviewed.clone(),
-            http_reuse: self.http_reuse,
+            bpf,
+            log,
+            annotated,
+            ca_file,
+            wasm_only,
+            ceilings,
+            mode,
+            reviewed,
+            http_reuse,
             ..Self::default()
         }
     }
 
-    /// Adds the rules of `more`. Its name, if it has one, replaces this one's.
+    /// Adds the rules of `more`, and none of its settings. Its name, if it has one, replaces this one's.
     pub fn add(&mut self, more: Self) {
-        self.name = more.name.or(self.name.take());
-        self.allow.add(more.allow);
-        self.deny.add(more.deny);
-        self.audit.add(more.audit);
-        self.startup.add(more.startup);
-        self.taint.add(more.taint);
-        for (name, rules) in more.functions {
+        let Self {
+            name,
+            allow,
+            deny,
+            audit,
+            startup,
+            taint,
+            functions,
+            capabilities,
+            every_socket,
+            bpf: _,
+            log: _,
+            annotated: _,
+            ca_file: _,
+            wasm_only: _,
+            ceilings: _,
+            mode: _,
+            trial: _,
+            reviewed: _,
+            http_reuse: _,
+        } = more;
+        self.name = name.or(self.name.take());
+        self.allow.add(allow);
+        self.deny.add(deny);
+        self.audit.add(audit);
+        self.startup.add(startup);
+        self.taint.add(taint);
+        for (name, rules) in functions {
             self.functions.entry(name).or_default().extend(rules);
         }
-        self.every_socket |= more.every_socket;
-        self.capabilities = match (self.capabilities, more.capabilities) {
-            (Some(own), Some(other)) => Some(Capabilities(own.0 & other.0)),
-            (own, other) => own.or(other),
+        self.every_socket |= every_socket;
+        self.capabilities = match (self.capabilities, capabilities) {
+            (Some(kept), Some(other)) => Some(Capabilities(kept.0 & other.0)),
+            (kept, other) => kept.or(other),
         };
     }
 }

@@ -46,6 +46,11 @@ bitflags::bitflags! {
 }
 
 impl Rights {
+    /// What denying these rights takes away. Whoever may write anywhere may write at the end.
+    pub(crate) fn as_denied(self) -> Self {
+        if self.contains(Self::APPEND) { self | Self::WRITE } else { self }
+    }
+
     /// The `W` flag.
     pub const W: Self = Self::WRITE.union(Self::APPEND).union(Self::TRUNCATE);
     /// The `ro` flag.

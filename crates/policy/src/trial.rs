@@ -32,8 +32,7 @@ impl Policy {
 
         let mut enforced = self.settings();
         enforced.add(most);
-        let (wasm_only, ceilings) = (self.wasm_only, self.ceilings.clone());
-        Self { wasm_only, ceilings, trial: Some(Box::new(self)), ..enforced }
+        Self { trial: Some(Box::new(self)), ..enforced }
     }
 }
 

@@ -1,4 +1,6 @@
-use crate::{folder, wasmlsm};
+use std::process::Command;
+
+use crate::{folder, run, wasmlsm};
 
 #[test]
 fn a_good_document_or_annotation_is_counted() {
@@ -57,5 +59,50 @@ fn explain_shows_the_rights_and_layers_of_each_rule_and_fails_for_one_with_no_la
             .fails("`dev-deny=random` cannot be enforced")
             .stdout
             .contains("nothing: the task is refused")
+    );
+}
+
+#[test]
+fn explain_says_what_enforces_a_deny_on_files_that_appear_later() {
+    let files = folder(&[]);
+    let explain = |more: &[&str]| {
+        let said = wasmlsm(
+            files.path(),
+            &[&["explain", "-a", "fs-deny=?/a:*; /b:*; /*.key:*"], more].concat(),
+        );
+        said.ok()
+            .lines()
+            .filter(|line| line.starts_with("note"))
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
+    let notes = |layer| {
+        ["?/a:*", "/*.key:*"].map(|rule| {
+            format!(
+                "note: `fs-deny={rule}`: on a file that appears after the task has started, {layer}"
+            )
+        })
+    };
+    assert_eq!(explain(&[]), notes("only the gate enforces it"));
+    assert_eq!(explain(&["--native"]), notes("no layer enforces it, and the task gets a warning"));
+}
+
+#[test]
+fn without_landlock_explain_refuses_or_leaves_it_out_as_the_node_would() {
+    let files = folder(&[
+        ("optional.toml", "landlock = 'optional'"),
+        ("required.toml", "landlock = 'required'"),
+    ]);
+    let explain = |config| {
+        let mut strace = Command::new("strace");
+        strace.args(["-o", "/dev/null", "-e", "inject=landlock_create_ruleset:error=ENOSYS"]);
+        strace.args([env!("CARGO_BIN_EXE_wasmlsm"), "explain", "-a", "fs-allow=/a:ro"]);
+        run(strace.args(["--config", config]).current_dir(files.path()))
+    };
+    explain("required.toml").fails("Landlock");
+    let said = explain("optional.toml");
+    assert!(
+        said.ok().contains("  gate, mounts\nnote: this node runs tasks without Landlock"),
+        "{said:?}"
     );
 }

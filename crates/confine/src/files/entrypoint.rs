@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use wasmlsm_policy::FileKind;
 
 use super::grants::check_not_steered;
-use super::tree::{Found, Tree, is_missing};
+use super::tree::{Found, Tree};
 use crate::error::{Doing, show};
 use crate::{Error, Result, mount};
 
@@ -59,12 +59,10 @@ impl Tree {
         let folders = search.split(':').filter(|_| !name.contains('/')).chain(["."]);
         for folder in folders {
             let written: PathBuf = self.layout.cwd.join(folder).join(name).components().collect();
-            match self.resolve(&written) {
-                Ok(found) if found.kind == FileKind::Regular => {
-                    return self.classify(written, &found);
-                }
-                Err(error) if !is_missing(&error) => return Err(error).doing_to("find", &written),
-                _ => {}
+            if let Some(found) =
+                self.find(&written)?.filter(|found| found.kind == FileKind::Regular)
+            {
+                return self.classify(written, &found);
             }
         }
         Ok(Entrypoint::Missing)
@@ -76,7 +74,7 @@ impl Tree {
         let written = wasmlsm_policy::path::absolute(&self.layout.cwd, Path::new(name));
         let is_small =
             |found: &Found| found.kind == FileKind::Regular && found.metadata.len() <= most;
-        let Some(found) = self.resolve(&written).ok().filter(is_small) else {
+        let Some(found) = self.find(&written)?.filter(is_small) else {
             let cause = format!("the container has no such file, or it is over {most} bytes");
             return Err(Error::refused(item, cause, "mount it, or correct the path"));
         };
@@ -112,7 +110,7 @@ impl Tree {
         let mut files = vec![found.path.clone().into()];
         let mut next = interpreter(&file, &head);
         while let Some(name) = next.filter(|_| files.len() <= MAX_INTERPRETERS) {
-            let found = self.resolve(&self.layout.cwd.join(&name)).ok();
+            let found = self.find(&self.layout.cwd.join(&name))?;
             let Some(found) = found.filter(|found| found.kind == FileKind::Regular) else {
                 let cause =
                     "the interpreter or dynamic loader that it names is not in the container";

@@ -22,14 +22,26 @@ pub(super) fn expand(
     closed: &[&Path],
 ) -> io::Result<BTreeSet<PathBuf>> {
     let mut matches = BTreeSet::new();
+    walk(tree, segments, closed, |path, at| {
+        matches.extend((at == segments.len()).then(|| path.into()));
+        Ok(())
+    })?;
+    Ok(matches)
+}
+
+/// Calls `visit` with each path that matches the first segments, and with the index of the next.
+pub(super) fn walk(
+    tree: &Tree,
+    segments: &[Segment],
+    closed: &[&Path],
+    mut visit: impl FnMut(&Path, usize) -> io::Result<()>,
+) -> io::Result<()> {
     let mut seen = BTreeSet::new();
     let mut entries = 0;
     let mut pending = vec![(PathBuf::from("/"), 0)];
     while let Some((path, at)) = pending.pop() {
-        let Some(segment) = segments.get(at) else {
-            matches.insert(path);
-            continue;
-        };
+        visit(&path, at)?;
+        let Some(segment) = segments.get(at) else { continue };
         if let Segment::Name(name) = segment {
             pending.push((path.join(name), at + 1));
             continue;
@@ -54,7 +66,7 @@ pub(super) fn expand(
             }
         }
     }
-    Ok(matches)
+    Ok(())
 }
 
 /// The names in `folder`, each with whether it is a folder itself.

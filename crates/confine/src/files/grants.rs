@@ -60,7 +60,7 @@ impl Grants {
             let item = format!("`{}={rule}`", policy.file_key(when));
             for (written, found) in targets(tree, rule, &item, &sealed)? {
                 let rights = rule.rights() & most(&written, &found.path);
-                grants.allow(tree, &item, written, found, (rights, when));
+                grants.allow(tree, &item, written, found, (rights, when))?;
             }
         }
         for rule in &policy.deny.fs {
@@ -79,10 +79,13 @@ impl Grants {
         written: PathBuf,
         found: Found,
         (rights, when): (Rights, When),
-    ) {
+    ) -> Result<()> {
         let Found { path, kind, links, .. } = found;
         let volume = tree.volume_holding(&path);
-        if let Some(volume) = volume.filter(|own| own.path != path && own.is_swapped()) {
+        if let Some(volume) = volume
+            && volume.path != path
+            && volume.is_swapped()?
+        {
             self.warn(format!(
                 "{item} stops working when its volume is updated; write the rule for {} instead",
                 show(&volume.destination)
@@ -99,6 +102,7 @@ impl Grants {
         }
         self.links.extend(links);
         self.add(Grant { item: item.into(), written, path, kind, rights, when });
+        Ok(())
     }
 
     pub fn add(&mut self, mut grant: Grant) {
@@ -119,7 +123,10 @@ impl Grants {
         rights: Rights,
     ) -> Result<()> {
         let volume = tree.volume_holding(&found.path);
-        if volume.is_some_and(|own| own.path != found.path && own.is_swapped()) {
+        if let Some(volume) = volume
+            && volume.path != found.path
+            && volume.is_swapped()?
+        {
             return Err(Error::refused(
                 item,
                 "it would lapse when its ConfigMap or Secret volume is updated",
@@ -179,8 +186,13 @@ impl Grants {
     }
 
     pub fn warn(&mut self, warning: String) {
-        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
-            self.warnings.push(warning);
+        match self.warnings.len() {
+            _ if self.warnings.contains(&warning) => {}
+            ..MOST_WARNINGS => self.warnings.push(warning),
+            MOST_WARNINGS => {
+                self.warnings.push("further warnings about the file rules are left out".into())
+            }
+            _ => {}
         }
     }
 
@@ -191,7 +203,7 @@ impl Grants {
                 tree.volume_holding(&grant.path).is_some_and(|own| std::ptr::eq(own, *volume))
             };
             volume.path.parent().is_some()
-                && volume.path.is_dir()
+                && volume.kind == FileKind::Dir
                 && !self.access.denied(&volume.path).is_all()
                 && (!self.access.granted(&volume.path).is_empty() || self.list.iter().any(inside))
         };

@@ -8,7 +8,7 @@ use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Plan, Rights, When, Workload
 
 use super::entrypoint::Program;
 use super::grants::{Grant, Grants};
-use super::tree::Tree;
+use super::tree::{Tree, is_missing};
 use crate::error::{Doing, show};
 use crate::mount_table::Location;
 use crate::{Error, Result};
@@ -26,7 +26,7 @@ pub(super) fn add(
     protect(tree, tree.layout.reviews.as_ref(), Rights::all(), "held reviews", grants);
     allow_devices(tree, plan, grants)?;
     if let Some(program) = program {
-        allow_program(tree, program, grants)?;
+        allow_program(tree, program, grants);
     }
     for mount in tree.mounts.iter() {
         match mount.fs_type.as_str() {
@@ -60,11 +60,11 @@ fn hide_cache(tree: &Tree, grants: &mut Grants) -> Result<()> {
     for path in tree.layout.cache.iter().flat_map(|cache| tree.mounts.paths_into(cache)) {
         let above = path.parent().unwrap_or(&path);
         // A mount over it would not help: a folder above could be renamed and made again.
-        let replaceable = grants.access.write_root(above).filter(|_| {
-            tree.mounts
-                .holding(above)
-                .is_ok_and(|mount| mount.writable && mount.point.parent().is_some())
-        });
+        let mut replaceable = grants.access.write_root(above);
+        if replaceable.is_some() {
+            let mount = tree.mounts.holding(above)?;
+            replaceable.take_if(|_| !mount.writable || mount.point.parent().is_none());
+        }
         let reaches =
             |grant: &&Grant| grant.path.starts_with(&path) || Some(&*grant.path) == replaceable;
         if let Some(grant) = grants.list.iter().find(reaches) {
@@ -154,13 +154,16 @@ struct Device {
 /// The device nodes in `/dev`, and in its folders if `deep`.
 fn devices(tree: &Tree, deep: bool) -> Result<Vec<Device>> {
     let mut nodes = Vec::new();
-    let dev = tree.resolve(Path::new(DEV)).ok().filter(|found| found.kind == FileKind::Dir);
+    let dev = tree.find(Path::new(DEV))?.filter(|found| found.kind == FileKind::Dir);
     let mut folders = Vec::from_iter(dev.map(|found| found.path));
     while let Some(folder) = folders.pop() {
         for entry in folder.read_dir().doing_to("list", &folder)? {
             let entry = entry.doing_to("list", &folder)?;
             // What vanishes meanwhile needs no grant.
-            let Ok(metadata) = entry.metadata() else { continue };
+            let metadata = match entry.metadata() {
+                Err(error) if is_missing(&error) => continue,
+                metadata => metadata.doing_to("inspect", &entry.path())?,
+            };
             let kind = match FileKind::from_mode(metadata.mode()) {
                 FileKind::Char => DevKind::Char,
                 FileKind::Block => DevKind::Block,
@@ -179,11 +182,10 @@ fn devices(tree: &Tree, deep: bool) -> Result<Vec<Device>> {
 }
 
 /// The kernel reads what it executes, so both rights are needed.
-fn allow_program(tree: &Tree, program: &Program, grants: &mut Grants) -> Result<()> {
+fn allow_program(tree: &Tree, program: &Program, grants: &mut Grants) {
     for path in program.files().filter(|path| tree.volume_holding(path).is_none()) {
         grants.add(grant(path, FileKind::Regular, Program::RIGHTS));
     }
-    program.check_allowed(&grants.access)
 }
 
 impl Program {

@@ -8,6 +8,7 @@ mod entrypoint;
 mod glob;
 mod grants;
 mod implicit;
+mod later;
 mod reach;
 mod tree;
 mod view;
@@ -20,6 +21,7 @@ use ceiling::Bound;
 pub use entrypoint::{Entrypoint, Program};
 use grants::{Grant, Grants};
 use serde::{Deserialize, Serialize};
+use tree::is_missing;
 pub use tree::{Layout, Tree, Volume};
 pub use view::MountLimits;
 use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights, Watched, When};
@@ -55,6 +57,11 @@ impl Confinement {
         }
         joined
     }
+
+    /// The warnings for a native program that joins a Wasm task, and so does not pass its gate.
+    pub fn native_exec_warnings(&self) -> Vec<String> {
+        self.access.pattern_rules().into_iter().map(later::native_warning).collect()
+    }
 }
 
 /// Resolves the plan's rules, changes the container's mounts to match, and builds its Landlock
@@ -82,16 +89,20 @@ pub fn confine(
             ..Grants::resolve(tree, policy, workload, most)?
         };
         reach::check(tree, &enforced)?;
-        // A program that it does not let run is to be recorded, not refused.
-        let _ = implicit::add(tree, plan, program, &mut grants);
+        // A program that it does not let run is to be recorded, so that is not checked here.
+        implicit::add(tree, plan, program, &mut grants)?;
+        let patterns = later::denies(tree, policy.stated(), workload, &mut grants)?;
+        grants.access.deny_matching(patterns);
         trial = Some(std::mem::replace(&mut grants, enforced).access);
     }
     let preopens = grants.preopens(tree);
     let from_rules = grants.list.len();
     implicit::add(tree, plan, program, &mut grants)?;
+    program.map(|program| program.check_allowed(&grants.access)).transpose()?;
+    let patterns = later::denies(tree, policy, workload, &mut grants)?;
     let taint = watched::taint(tree, plan, &mut grants)?;
 
-    let watched = watched::of(tree, policy.stated(), &taint, trial, program)?;
+    let watched = watched::of(tree, policy.stated(), &taint, trial, program, &mut grants)?;
 
     let mount_limits = view::apply(tree, plan, &grants, &taint)?;
     let access = &grants.access;
@@ -99,7 +110,8 @@ pub fn confine(
     for Bound { ceiling, granted, .. } in bounds.iter().filter(|_| plan.has_landlock()) {
         // Our mounts have covered some of its paths.
         let granted = granted.iter().map(|(path, rights)| (&**path, *rights));
-        let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && path.exists());
+        let is_gone = |path: &Path| path.symlink_metadata().is_err_and(|error| is_missing(&error));
+        let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && !is_gone(path));
         let implicit = grants.list[from_rules..].iter().map(|own| net_of_exceptions(own, access));
         rulesets.push(landlock::ruleset(
             plan,
@@ -116,7 +128,9 @@ pub fn confine(
     // Where some file is append-only, the BPF LSM judges every truncation.
     let is_judged = plan.landlock_truncates() || policy.has_append_only();
     let guard_truncation = !is_judged && grants.list.iter().any(exposed);
-    let Grants { access, warnings, .. } = grants;
+    let Grants { mut access, warnings, .. } = grants;
+    // This comes last, because the mounts and the rulesets are for the files that exist.
+    access.deny_matching(patterns);
     let has_taint_ruleset = plan.landlock_taints();
     Ok((
         Confinement {
@@ -157,6 +171,7 @@ pub fn confine_in_place(
     let mut grants = resolve(policy)?;
     let trial = policy.trial.as_deref().map(resolve).transpose()?.map(|own| own.access);
     let taint = watched::taint(tree, plan, &mut grants)?;
+    let watched = watched::of(tree, policy.stated(), &taint, trial, None, &mut grants)?;
     let rulesets = own_rulesets(plan, &grants)?;
     let Grants { access, warnings, .. } = grants;
     let guard =
@@ -166,7 +181,7 @@ pub fn confine_in_place(
         access,
         warnings,
         mount_limits: Vec::new(),
-        watched: watched::of(tree, policy.stated(), &taint, trial, None)?,
+        watched,
         has_taint_ruleset: plan.landlock_taints(),
         guard_truncation: !plan.landlock_truncates(),
     };

@@ -45,6 +45,7 @@ pub struct Volume {
 pub(super) struct Placed {
     pub destination: PathBuf,
     pub path: PathBuf,
+    pub kind: FileKind,
     pub secret: bool,
 }
 
@@ -87,8 +88,13 @@ impl Volume {
 
 impl Placed {
     /// Whether the kubelet fills this volume, by swapping its `..data` link for another.
-    pub fn is_swapped(&self) -> bool {
-        self.path.join("..data").is_symlink()
+    pub fn is_swapped(&self) -> Result<bool> {
+        match self.path.join("..data").symlink_metadata() {
+            Err(error) if is_missing(&error) => Ok(false),
+            metadata => {
+                Ok(metadata.doing_to("inspect the volume", &self.destination)?.is_symlink())
+            }
+        }
     }
 }
 
@@ -124,8 +130,8 @@ impl Tree {
             self.mounts.iter().any(|mount| mount.point == found.path)
                 && (found.links.is_empty() || source.is_none_or(|source| source == identity))
         };
-        match self.resolve(&destination).ok().filter(is_the_volume) {
-            Some(found) => Ok(Placed { destination, path: found.path, secret }),
+        match self.find(&destination)?.filter(is_the_volume) {
+            Some(found) => Ok(Placed { destination, path: found.path, kind: found.kind, secret }),
             None => Err(Error::refused(
                 format!("the volume {}", show(&destination)),
                 "the image's symbolic links put another mount over it",
@@ -142,15 +148,35 @@ impl Tree {
     pub(super) fn resolve(&self, path: &Path) -> io::Result<Found> {
         let mut links = Vec::new();
         let path = path::resolve(Path::new("/"), path, |step| {
-            if !step.symlink_metadata()?.is_symlink() {
-                return Ok(None);
-            }
-            let target = self.own_entry(step).map_or_else(|| step.read_link(), Ok)?;
-            links.push((step.to_owned(), target.clone()));
-            Ok(Some(target))
+            let target = self.symlink_target(step)?;
+            links.extend(target.clone().map(|target| (step.to_owned(), target)));
+            Ok(target)
         })?;
         let metadata = path.symlink_metadata()?;
         Ok(Found { path, kind: FileKind::from_mode(metadata.mode()), metadata, links })
+    }
+
+    /// As [`Self::resolve`], with `None` if nothing is at `path`.
+    pub(super) fn find(&self, path: &Path) -> Result<Option<Found>> {
+        match self.resolve(path) {
+            Err(error) if is_missing(&error) => Ok(None),
+            found => found.map(Some).doing_to("find", path),
+        }
+    }
+
+    /// Where the absolute `path` leads, or will lead once its missing parts have been made.
+    pub(super) fn resolve_allowing_missing(&self, path: &Path) -> io::Result<PathBuf> {
+        path::resolve(Path::new("/"), path, |step| match self.symlink_target(step) {
+            Err(error) if is_missing(&error) => Ok(None),
+            target => target,
+        })
+    }
+
+    fn symlink_target(&self, path: &Path) -> io::Result<Option<PathBuf>> {
+        if !path.symlink_metadata()?.is_symlink() {
+            return Ok(None);
+        }
+        self.own_entry(path).map_or_else(|| path.read_link(), Ok).map(Some)
     }
 
     /// The target that `/proc/self` has for init.

@@ -75,11 +75,14 @@ pub(super) fn of(
     taint: &Listed,
     trial: Option<FileAccess>,
     program: Option<&Program>,
+    grants: &mut Grants,
 ) -> Result<Watched> {
+    let audit = Listed::resolve(tree, "audit.fs", &policy.audit.fs)?;
+    audit.warnings.into_iter().for_each(|warning| grants.warn(warning));
     let moved = tree.volumes.iter().filter(|volume| volume.path != volume.destination);
     let secrets = tree.volumes.iter().filter(|volume| volume.secret);
     Ok(Watched {
-        audit: Listed::resolve(tree, "audit.fs", &policy.audit.fs)?.access,
+        audit: audit.access,
         taint: taint.access.clone(),
         trial,
         moved: moved.map(|own| (own.path.clone().into(), own.destination.clone().into())).collect(),

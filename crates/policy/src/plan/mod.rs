@@ -62,7 +62,7 @@ pub struct Assignment {
     pub rule: String,
     /// What it comes to.
     pub rights: String,
-    /// Never empty; or why no layer can hold the rule.
+    /// Or why no layer can hold the rule. It is empty only on a node that runs without Landlock.
     pub layers: Result<Vec<Layer>, String>,
 }
 
@@ -120,6 +120,10 @@ fn is_mountable(deny: &FileRule) -> bool {
 }
 
 impl Plan {
+    /// What the user is told on a node that runs tasks without Landlock.
+    pub const WITHOUT_LANDLOCK_WARNING: &str =
+        "this node runs tasks without Landlock, so the kernel does not limit what they read";
+
     /// The plan for running `policy` around `workload` on a node with `support`.
     pub fn new(policy: Policy, workload: Workload, support: &Support) -> Result<Self, Refusal> {
         let planner = Planner::new(&policy, workload, support)?;
@@ -137,6 +141,23 @@ impl Plan {
         support: &Support,
     ) -> Result<Vec<Assignment>, Refusal> {
         Ok(Planner::new(policy, workload, support)?.assignments())
+    }
+
+    /// For each deny of `policy` that can name a file which appears after the task has started,
+    /// a sentence that says what enforces it on such a file.
+    pub fn explain_later_files(policy: &Policy, workload: Workload) -> Vec<String> {
+        let layer = match workload {
+            Workload::Wasm => "only the gate enforces it",
+            Workload::Native => "no layer enforces it, and the task gets a warning",
+        };
+        let rules = policy.deny.fs.iter().filter(|rule| rule.may_match_later());
+        rules
+            .map(|rule| {
+                format!(
+                    "`fs-deny={rule}`: on a file that appears after the task has started, {layer}"
+                )
+            })
+            .collect()
     }
 
     /// The rules.
@@ -173,10 +194,7 @@ impl Plan {
             && network.ever_allows(Action::Bind, Protocol::Tcp)
             && !ports.is_everything();
         let all = [
-            (
-                !self.has_landlock(),
-                "this node runs tasks without Landlock, so the kernel does not limit what they read",
-            ),
+            (!self.has_landlock(), Self::WITHOUT_LANDLOCK_WARNING),
             (
                 self.policy.trial.is_some(),
                 "audit mode: what the file and network rules would deny is allowed, and recorded",
@@ -232,6 +250,14 @@ impl Refusal {
 impl Support {
     /// In place of an ABI, where the operator lets tasks run without Landlock.
     pub const WITHOUT_LANDLOCK: u32 = 0;
+
+    /// The same on a node where Landlock `is_optional`, which runs tasks without an unusable one.
+    pub fn with_optional_landlock(mut self, is_optional: bool) -> Self {
+        if is_optional && self.usable_landlock().is_err() {
+            self.landlock = Ok(Self::WITHOUT_LANDLOCK);
+        }
+        self
+    }
 
     /// The Landlock ABI, if tasks can run under it.
     pub fn usable_landlock(&self) -> Result<u32, String> {

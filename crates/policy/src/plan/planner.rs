@@ -143,7 +143,9 @@ impl<'a> Planner<'a> {
 
     fn gated(&self, layers: impl IntoIterator<Item = Layer>) -> Vec<Layer> {
         let gate = (self.workload == Workload::Wasm).then_some(Layer::Gate);
-        gate.into_iter().chain(layers).collect()
+        let is_present =
+            |layer: &Layer| *layer != Layer::Landlock || self.abi != Support::WITHOUT_LANDLOCK;
+        gate.into_iter().chain(layers).filter(is_present).collect()
     }
 
     fn file_allow(&self, rule: &FileRule) -> Result<Vec<Layer>, String> {

@@ -50,6 +50,11 @@ impl FileRule {
         })
     }
 
+    /// Whether the rule can name a file that does not exist when the task starts.
+    pub fn may_match_later(&self) -> bool {
+        self.optional || matches!(self.path, RulePath::Glob(_))
+    }
+
     /// Whether a `-FLAG` takes exactly `right` away for good.
     pub fn removes(&self, right: Rights) -> bool {
         !self.rights().contains(right)

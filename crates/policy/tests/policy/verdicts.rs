@@ -2,7 +2,9 @@ use std::path::Path;
 
 use wasmlsm_policy::FileKind::{Dir, Regular};
 use wasmlsm_policy::rule::{Action, Protocol};
-use wasmlsm_policy::{FileAccess, FileOp, FileVerdict, NetAccess, NetOp, NetVerdict, Rights};
+use wasmlsm_policy::{
+    DenyPattern, FileAccess, FileOp, FileVerdict, NetAccess, NetOp, NetVerdict, Rights,
+};
 
 use crate::policy;
 
@@ -71,4 +73,47 @@ fn a_file_denial_says_what_would_allow_it() {
     assert_eq!(files.judge(create), FileVerdict::Lacks(needed));
     let link = FileOp::Link { from: at("/d/a/x"), to: at("/d/b/x"), kind: Regular };
     assert_eq!(files.judge(link), FileVerdict::Apart("/d".into()));
+}
+
+/// Everything is allowed, but for what the rule `deny` matches at the time of the call.
+fn denying_later(deny: &str) -> FileAccess {
+    let root = Path::new("/");
+    let rule = &policy(&[&format!("fs-deny={deny}")]).unwrap().deny.fs[0];
+    let mut files = FileAccess::default();
+    files.allow(root, Dir, Rights::all());
+    files.deny_matching([DenyPattern::new(root, &rule.path.segments(root), rule.rights(), deny)]);
+    files
+}
+
+#[test]
+fn a_deny_pattern_covers_its_matches_and_what_is_beneath_them() {
+    for (deny, covered, free) in [
+        ("/d/*.key:R", ["/d/a.key", "/d/a.key/b"], ["/d", "/d/sub/a.key"]),
+        ("/d/**/.env:R", ["/d/.env", "/d/a/b/.env/c"], ["/.env", "/d/a/.envy"]),
+        ("/d/**:R", ["/d/a", "/d/a/b"], ["/d", "/e/a"]),
+        ("/**/**/a/b:R", ["/a/b", "/a/a/b"], ["/a", "/a/c/b"]),
+        ("?\"/d/*\":R", ["/d/*", "/d/*/a"], ["/d", "/d/a"]),
+    ] {
+        let files = denying_later(deny);
+        let denied = |path| files.denied(Path::new(path));
+        assert_eq!(
+            (covered.map(denied), free.map(denied)),
+            ([Rights::READ; 2], [Rights::empty(); 2]),
+            "{deny}"
+        );
+    }
+}
+
+#[test]
+fn a_file_that_may_not_be_read_can_be_made_and_cannot_be_given_a_readable_name() {
+    let (files, at) = (denying_later("?/d/drop:R"), Path::new);
+    let allows = |operation| files.judge(operation) == FileVerdict::Allowed;
+    let create = |rights| allows(FileOp::Create { path: at("/d/drop"), kind: Regular, rights });
+    assert!(create(Rights::WRITE) && !create(Rights::WRITE | Rights::READ));
+    let rename = |from, to, kind| {
+        allows(FileOp::Rename { from: at(from), to: at(to), kind, replaces: None })
+    };
+    assert!(rename("/d/drop/a", "/d/drop/b", Regular) && rename("/d/a", "/d/b", Dir));
+    assert!(!rename("/d/drop/a", "/d/a", Regular) && !rename("/d", "/e", Dir));
+    assert!(!allows(FileOp::Link { from: at("/d/drop"), to: at("/d/a"), kind: Regular }));
 }

@@ -54,6 +54,97 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
 }
 
 #[test]
+fn a_deny_holds_for_a_wasm_guest_on_a_file_that_appears_later() {
+    for guest in [Guest::Module, Guest::Component] {
+        let data = Tree::new("sub/open=o old.key=s real/ link->real dangling->target");
+        let denies = "?/data/.env:*; /data/*.key:*; ?/data/sub/key:*; ?/data/link/key:*; \
+                      ?/data/dangling:*; ?/data/new/conf:write; ?/data/sub/**/.git:*";
+        let task = over(&data, guest, "/data:rw; /again:rw").mount(data.path("sub"), "/again");
+        let mut probe = task.with("fs-deny", denies).start();
+        probe.expect(
+            "create /data/.env x -> EACCES
+             rename /data/sub/open /data/.env -> EACCES
+             symlink sub /data/new -> EACCES
+             symlink sub /data/other -> ok",
+        );
+        data.add(
+            ".env=s new.key=s sub/key=s real/key=s target=s new/conf/a=c sub/a/.git/b=s later=l",
+        );
+        probe.expect(
+            "read /data/later -> ok l
+             read /data/.env -> EACCES
+             write /data/.env x -> EACCES
+             unlink /data/.env -> EACCES
+             rename /data/.env /data/moved -> EACCES
+             link /data/.env /data/linked -> EACCES
+             read /data/old.key -> EACCES
+             read /data/new.key -> EACCES
+             read /again/open -> ok o
+             read /again/key -> EACCES
+             read /data/other/key -> EACCES
+             read /data/real/key -> EACCES
+             read /data/target -> EACCES
+             read /data/new/conf/a -> ok c
+             write /data/new/conf/a x -> EACCES
+             rename /data/new /data/moved -> EACCES
+             rename /data/sub/a /data/sub/b -> ok
+             read /again/b/.git/b -> EACCES
+             rename /data/sub/b /data/b -> EACCES",
+        );
+        let outcome = probe.finish();
+        assert!(!outcome.says("fs-deny=?/data/.env:*").stderr.contains("is not enforced"));
+        assert_eq!(data.read(".env"), "s");
+    }
+}
+
+#[test]
+fn a_native_program_is_warned_of_each_deny_that_misses_later_files_within_its_rules() {
+    let data = Tree::new("old.key=s here=s");
+    let denies = "?/data/.env:*; /data/*.key:*; ?/data/here:*; ?/elsewhere/key:*";
+    let task = over(&data, Guest::Native, "/data:rw").with("fs-deny", denies);
+    let outcome = task.run(&["exit 0"]);
+    outcome
+        .says("`fs-deny=?/data/.env:*` is not enforced on a native program for a file that appears")
+        .says("`fs-deny=/data/*.key:*` is not enforced")
+        .ok();
+    assert_eq!(outcome.stderr.lines().count(), 2, "{outcome:?}");
+}
+
+#[test]
+fn an_optional_audit_rule_that_matches_nothing_gives_a_warning() {
+    let task = Task::new(Guest::Module).with("policy-inline", "audit: {fs: '?/absent:R'}");
+    task.run(&["exit 0"]).says("`audit.fs=?/absent:R` matches nothing").ok();
+}
+
+#[test]
+fn a_deny_holds_on_a_key_that_an_update_adds_to_a_config_map_volume() {
+    let data = Tree::new("..1/open=1 ..data->..1 open->..data/open");
+    let mut probe = over(&data, Guest::Module, "/data:ro").with("fs-deny", "?/data/key:*").start();
+    probe.expect("read /data/open -> ok 1");
+    std::fs::remove_file(data.path("..data")).unwrap();
+    data.add("..2/open=2 ..2/key=s ..data->..2 key->..data/key");
+    probe.expect("read /data/open -> ok 2 \n read /data/key -> EACCES");
+}
+
+#[test]
+fn a_ceilings_deny_holds_on_a_file_that_appears_later_in_audit_mode_too() {
+    let _node = node::configure(&[
+        ("config.toml", "ceiling = 'tenant'"),
+        ("policies/tenant.yaml", "{allow: {fs: '/data:rw'}, deny: {fs: '/data/.env:*'}}"),
+    ]);
+    for mode in ["enforce", "audit"] {
+        let data = Tree::new("");
+        let mut probe = over(&data, Guest::Module, "/data:rw").with("mode", mode).start();
+        probe.expect("list /data -> ok");
+        data.add(".env=s later=l");
+        probe.expect("read /data/later -> ok l \n read /data/.env -> EACCES");
+    }
+    over(&Tree::new(""), Guest::Native, "/data:rw")
+        .run(&["exit 0"])
+        .says("/data/.env:*` is not enforced");
+}
+
+#[test]
 fn an_exception_in_a_config_map_volume_is_refused() {
     let data = Tree::new("..1/key=s ..data->..1 key->..data/key");
     over(&data, Guest::Module, "/data:ro").with("fs-deny", "/data/key:*").refused("`items:`");

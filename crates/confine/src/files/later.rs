@@ -1,0 +1,109 @@
+//! Denies for files that appear after the task has started, over which no mount can be made.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use wasmlsm_policy::rule::{FileRule, RulePath};
+use wasmlsm_policy::{DenyPattern, FileKind, Policy, Workload};
+
+use super::glob;
+use super::grants::{Grant, Grants};
+use super::tree::{Tree, is_missing};
+use crate::{Error, Result};
+
+/// The patterns with which the gate enforces the denies of `policy` on later files.
+///
+/// A native program passes no gate, so it gets a warning for each such deny instead. A deny that
+/// no grant reaches needs neither.
+pub(super) fn denies(
+    tree: &Tree,
+    policy: &Policy,
+    workload: Workload,
+    grants: &mut Grants,
+) -> Result<Vec<DenyPattern>> {
+    let mut all = Vec::new();
+    for rule in policy.deny.fs.iter().filter(|rule| rule.may_match_later()) {
+        let item = format!("`fs-deny={rule}`");
+        let mut patterns = patterns(tree, rule, &item, &grants.sealed)
+            .map_err(|error| Error::refused(&item, error.to_string(), "name another path"))?;
+        for volume in &tree.volumes {
+            let reaching = patterns.iter().filter(|pattern| pattern.reaches_into(&volume.path));
+            // A key that the kubelet adds is a symlink into a new directory such as `..2026_01_02`.
+            let dated: Vec<_> = reaching
+                .flat_map(|pattern| pattern.rebased_to_subdirectories(&volume.path, "..*"))
+                .collect();
+            if !dated.is_empty() && volume.is_swapped()? {
+                patterns.extend(dated);
+            }
+        }
+        patterns.retain(|pattern| grants.list.iter().any(|grant| reaches(grant, pattern)));
+        if workload == Workload::Native && !patterns.is_empty() {
+            grants.warn(native_warning(&item));
+        } else {
+            all.extend(patterns);
+        }
+    }
+    Ok(all)
+}
+
+/// What a native program is told about the rule `item`, which only the gate enforces in full.
+pub(super) fn native_warning(item: &str) -> String {
+    format!(
+        "{item} is not enforced on a native program for a file that appears after the task has \
+         started; create the file first, or deny its directory"
+    )
+}
+
+fn reaches(grant: &Grant, pattern: &DenyPattern) -> bool {
+    grant.rights.intersects(pattern.rights())
+        && pattern.reaches_into(&grant.path)
+        // An implicit grant for the devices or queues in a directory has their kind.
+        && (grant.kind == FileKind::Dir || grant.path.is_dir())
+}
+
+/// `rule` as patterns for paths with no symlink in them, at each mount of the same directories.
+fn patterns(
+    tree: &Tree,
+    rule: &FileRule,
+    item: &str,
+    sealed: &[PathBuf],
+) -> io::Result<Vec<DenyPattern>> {
+    if matches!(rule.path, RulePath::Literal(_)) {
+        match tree.resolve(&rule.path.absolute(&tree.layout.cwd)) {
+            Err(error) if is_missing(&error) => {}
+            found => return found.map(|_| Vec::new()),
+        }
+    }
+    let segments = rule.path.segments(&tree.layout.cwd);
+    let pattern =
+        |base: &Path, at: usize| DenyPattern::new(base, &segments[at..], rule.rights(), item);
+    let mut patterns = vec![pattern(Path::new("/"), 0)];
+    let sealed: Vec<_> = sealed.iter().map(|path| &**path).collect();
+    glob::walk(tree, &segments, &sealed, |written, at| {
+        let (Some(parent), Some(name)) = (written.parent(), written.file_name()) else {
+            return Ok(());
+        };
+        let path = tree.resolve_allowing_missing(written)?;
+        // If the last name is a symlink, the rest of the rule is about its target.
+        if path != written && path != tree.resolve_allowing_missing(parent)?.join(name) {
+            patterns.push(pattern(&path, at));
+        }
+        Ok(())
+    })?;
+
+    let mut aliased = Vec::new();
+    for mount in tree.mounts.iter() {
+        for alias in tree.mounts.paths_of(&mount.root).iter().filter(|path| **path != mount.point) {
+            for (from, to) in [(alias, &mount.point), (&mount.point, alias)] {
+                let reaching = patterns.iter().filter(|pattern| pattern.reaches_into(from));
+                aliased.extend(reaching.flat_map(|pattern| pattern.rebased(from, to)));
+            }
+        }
+    }
+    for pattern in aliased {
+        if !patterns.contains(&pattern) {
+            patterns.push(pattern);
+        }
+    }
+    Ok(patterns)
+}
