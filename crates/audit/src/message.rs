@@ -67,7 +67,7 @@ fn take_path<'a>(text: &'a str, end: &str) -> Option<(String, &'a str)> {
 }
 
 /// Whether the advice `KEY=RULES` has been neither cut short nor run into other output.
-fn is_whole(allow: &str) -> bool {
+pub(crate) fn is_whole(allow: &str) -> bool {
     fn parses<R: Rule>(rules: &str) -> bool {
         !rules.is_empty() && parse_list::<R>(rules).iter().all(Result::is_ok)
     }

@@ -1,7 +1,7 @@
 //! `wasmlsm policy`
 
 use std::fs;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -137,7 +137,9 @@ impl Edit {
         change: impl Fn(&mut Rules, Rules, &str) -> Result<()>,
     ) -> Result<bool> {
         let file = &*self.file;
-        let is_new = makes_file && file != "-" && file.symlink_metadata().is_err();
+        let is_new = makes_file
+            && file != "-"
+            && file.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
         let (old, old_text) = if is_new { Default::default() } else { input::read_document(file)? };
         let mut new = old.clone();
         for item in &self.rules {
@@ -184,11 +186,14 @@ impl Edit {
 
 /// In one step, and with the owner and mode that it had.
 fn replace(file: &Path, text: &str) -> Result<()> {
-    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
+    let (file, old) = match file.canonicalize() {
+        Err(error) if error.kind() == ErrorKind::NotFound => (std::path::absolute(file)?, None),
+        resolved => (resolved?, Some(file.metadata()?)),
+    };
     let mut staged = tempfile::Builder::new()
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(file.parent().unwrap_or(&file))?;
-    if let Ok(old) = file.metadata() {
+    if let Some(old) = old {
         // Only root can give a file away.
         let _ = std::os::unix::fs::fchown(&staged, Some(old.uid()), Some(old.gid()));
         staged.as_file().set_permissions(old.permissions())?;

@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
         "`{tag}` has a digest, which only the image decides; give a tag"
     );
     let binary = read(module)?;
-    let is_module = |path: &Path| path.canonicalize().ok() == module.canonicalize().ok();
+    let is_module = |path: &Path| matches!((path.canonicalize(), module.canonicalize()), (Ok(path), Ok(module)) if path == module);
     ensure!(!is_module(output), "the archive would replace {}; name another", module.display());
     let stem = module.file_stem().unwrap_or_default().to_string_lossy().replace('#', "_");
 

@@ -70,6 +70,8 @@ impl Learner {
     /// Takes one event in.
     pub fn observe(&mut self, event: &Event) -> Result<(), Error> {
         let rules = event.needs.as_ref().or(event.allow.as_ref()).map_or("", |rules| rules);
+        // A rule that does not parse is reported as not learned, and is not passed over.
+        let are_valid = crate::message::is_whole(rules);
         match event.op {
             Op::Start => self.files.guard(&event.secrets, &event.programs),
             Op::Drop => self.dropped = self.dropped.saturating_add(event.count),
@@ -83,12 +85,12 @@ impl Learner {
                 self.network.observe(event, "")?;
             }
             _ => match rules.split_once('=') {
-                Some(("fs-allow", rules)) => {
+                Some(("fs-allow", rules)) if are_valid => {
                     let function =
                         event.function.as_deref().filter(|own| self.by_function && !own.is_empty());
                     self.files.observe(event, rules, function)?;
                 }
-                Some(("net-allow", rules)) => self.network.observe(event, rules)?,
+                Some(("net-allow", rules)) if are_valid => self.network.observe(event, rules)?,
                 _ if event.verdict == Some(Verdict::Allowed) => {}
                 _ if self.unlearned.len() >= 20 || self.unlearned.contains(&event.to_string()) => {}
                 _ => self.unlearned.push(event.to_string()),

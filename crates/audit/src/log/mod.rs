@@ -12,6 +12,8 @@ mod prune;
 mod reader;
 mod writer;
 
+use std::fs::DirEntry;
+use std::io;
 use std::path::{Path, PathBuf};
 
 pub use reader::{Cursor, Entry, Run, runs};
@@ -21,6 +23,8 @@ pub use writer::Writer;
 use crate::{Identity, Layer, Op, Verdict};
 
 const LAYOUT: &str = "v1";
+/// How many digits the time in the name of a run has.
+const TIME_DIGITS: usize = 20;
 const TOTALS: &str = "totals.json";
 
 /// How often each thing has happened in one run.
@@ -38,11 +42,27 @@ fn file(folder: &Path, number: u64) -> PathBuf {
     folder.join(format!("{number}.jsonl"))
 }
 
+/// The entries of `directory`. There are none if it has not been made yet, or has been pruned.
+fn entries(directory: &Path) -> io::Result<Vec<DirEntry>> {
+    unless_missing(directory.read_dir())?.into_iter().flatten().collect()
+}
+
+/// `None` if the file does not exist. Any other failure stays an error.
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 /// The numbers of the files in `folder`, in order.
-fn numbers(folder: &Path) -> Vec<u64> {
-    let names = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let mut numbers: Vec<_> =
-        names.filter_map(|name| name.to_str()?.strip_suffix(".jsonl")?.parse().ok()).collect();
+fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
+    let number = |entry: &DirEntry| {
+        let number = entry.file_name().to_str()?.strip_suffix(".jsonl")?.parse().ok()?;
+        // A name such as `01.jsonl` is not ours, and a reader would look for `1.jsonl` for ever.
+        (file(folder, number) == entry.path()).then_some(number)
+    };
+    let mut numbers: Vec<_> = entries(folder)?.iter().filter_map(number).collect();
     numbers.sort_unstable();
-    numbers
+    Ok(numbers)
 }

@@ -1,11 +1,12 @@
 //! Keeps the logs within their room, by removing those of the oldest runs that have ended.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
+use std::io;
 use std::time::Duration;
 
 use wasmlsm_policy::node::Storage;
 
-use super::{Run, runs};
+use super::{Run, entries, runs, unless_missing};
 
 /// A run counts as at least this many bytes, which bounds how many there are.
 const LEAST: u64 = 64 << 10;
@@ -22,18 +23,36 @@ pub(super) fn now_and_then(storage: &Storage) {
 
 /// Returns whether the logs fit. They may not, since those of running tasks stay.
 pub(super) fn now(storage: &Storage) -> bool {
+    // Without the stamp, the logs are only measured more often.
     let _ = File::create(storage.dir.join(STAMP));
-    let size = |run: &Run| {
-        let files = run.folder().read_dir().into_iter().flatten().flatten();
-        files.filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>().max(LEAST)
-    };
-    let runs = runs(&storage.dir).unwrap_or_default();
+    prune(storage).unwrap_or_else(|error| {
+        ::log::warn!("cannot prune the audit logs in {}: {error}", storage.dir.display());
+        // The caller would otherwise remove records to make room that may not be lacking.
+        true
+    })
+}
+
+fn prune(storage: &Storage) -> io::Result<bool> {
+    let runs = runs(&storage.dir)?;
     let sizes: Vec<_> = runs.iter().map(size).collect();
     let mut total: u64 = sizes.iter().sum();
     for (run, size) in runs.iter().zip(sizes) {
-        if total > storage.max_size && !run.is_live() && fs::remove_dir_all(run.folder()).is_ok() {
-            total -= size;
+        if total > storage.max_size && !run.is_live() {
+            // Another task's shim may have removed it first.
+            match unless_missing(fs::remove_dir_all(run.folder())) {
+                Ok(_) => total -= size,
+                Err(error) => ::log::warn!("cannot remove {}: {error}", run.folder().display()),
+            }
         }
     }
-    total <= storage.max_size
+    Ok(total <= storage.max_size)
+}
+
+/// One run that cannot be measured must not keep the others from being pruned.
+fn size(run: &Run) -> u64 {
+    let length =
+        |file: &DirEntry| Ok(unless_missing(file.metadata())?.map_or(0, |file| file.len()));
+    let size = entries(run.folder()).and_then(|files| files.iter().map(length).sum());
+    size.inspect_err(|error| ::log::warn!("cannot measure {}: {error}", run.folder().display()))
+        .map_or(LEAST, |size: u64| size.max(LEAST))
 }

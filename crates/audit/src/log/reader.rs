@@ -5,15 +5,15 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{LAYOUT, TOTALS, Totals, file, numbers};
+use super::{LAYOUT, TIME_DIGITS, TOTALS, Totals, entries, file, numbers, unless_missing};
 use crate::Identity;
 use crate::text::LONGEST_LINE;
 
 /// The log of one run of a task.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Run {
-    /// First, for the order.
-    started: String,
+    /// In nanoseconds since 1970. It is first, for the order.
+    started: u64,
     folder: PathBuf,
     /// containerd's id.
     pub task: String,
@@ -21,20 +21,23 @@ pub struct Run {
 
 /// Every run in `dir`, the oldest first.
 pub fn runs(dir: &Path) -> io::Result<Vec<Run>> {
-    let entries = match dir.join(LAYOUT).read_dir() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
-    let mut runs: Vec<_> = entries.flatten().filter_map(|entry| Run::at(entry.path())).collect();
+    let mut runs = Vec::new();
+    for entry in entries(&dir.join(LAYOUT))? {
+        if unless_missing(entry.file_type())?.is_some_and(|kind| !kind.is_file()) {
+            runs.extend(Run::at(entry.path()));
+        }
+    }
     runs.sort();
     Ok(runs)
 }
 
 impl Run {
-    /// The one whose files are in `folder`.
+    /// The one whose files are in `folder`, unless that is not named as a log is.
     pub fn at(folder: PathBuf) -> Option<Self> {
         let (started, task) = folder.file_name()?.to_str()?.split_once('-')?;
-        Some(Self { started: started.into(), task: task.into(), folder })
+        // The writer pads the time, so a name such as `2026-backup` is not one of its.
+        let started = started.parse().ok().filter(|_| started.len() == TIME_DIGITS)?;
+        Some(Self { started, task: task.into(), folder })
     }
 
     /// Where its files are.
@@ -44,24 +47,44 @@ impl Run {
 
     /// When its task was created.
     pub fn started(&self) -> SystemTime {
-        UNIX_EPOCH + Duration::from_nanos(self.started.parse().unwrap_or_default())
+        UNIX_EPOCH + Duration::from_nanos(self.started)
     }
 
-    /// Whether it is still being written.
+    /// Whether it is still being written. If that cannot be told, it is taken to be, so that it is
+    /// not pruned.
     pub fn is_live(&self) -> bool {
-        File::open(&self.folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
+        match File::open(&self.folder) {
+            Ok(folder) => folder.try_lock_shared().is_err(),
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        }
     }
 
-    /// Whose it is, by its first record.
+    /// As [`Self::read_identity`], with `None` for a failure too.
     pub fn identity(&self) -> Option<Identity> {
-        let mut cursor = self.cursor();
-        let Ok(Entry::Line(line)) = cursor.next_entry() else { return None };
-        serde_json::from_slice(line).ok()
+        self.read_identity().ok()?
     }
 
-    /// Its counts, which are up to a minute behind while it runs.
+    /// Whose it is, by its first record, or `None` if it has no record yet.
+    pub fn read_identity(&self) -> io::Result<Option<Identity>> {
+        let mut cursor = self.cursor();
+        loop {
+            match cursor.next_entry()? {
+                Entry::Line(line) => return Ok(Some(serde_json::from_slice(line)?)),
+                Entry::Gap => {}
+                Entry::End => return Ok(None),
+            }
+        }
+    }
+
+    /// As [`Self::read_totals`], with `None` for a failure too.
     pub fn totals(&self) -> Option<Totals> {
-        serde_json::from_slice(&fs::read(self.folder.join(TOTALS)).ok()?).ok()
+        self.read_totals().ok()?
+    }
+
+    /// Its counts, which are up to a minute behind while it runs, or `None` if it has none yet.
+    pub fn read_totals(&self) -> io::Result<Option<Totals>> {
+        let bytes = unless_missing(fs::read(self.folder.join(TOTALS)))?;
+        Ok(bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
     }
 
     /// A place before its first record.
@@ -98,7 +121,8 @@ impl Cursor {
             if self.read_line()? {
                 return Ok(Entry::Line(&self.line));
             }
-            let Some(number) = numbers(&self.folder).into_iter().find(|own| *own >= self.next)
+            let Some(number) =
+                numbers(&self.folder)?.into_iter().find(|number| *number >= self.next)
             else {
                 return Ok(Entry::End);
             };

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use wasmlsm_policy::node::Storage;
 
-use super::{LAYOUT, TOTALS, Totals, file, numbers, prune};
+use super::{LAYOUT, TIME_DIGITS, TOTALS, Totals, file, numbers, prune};
 use crate::{Event, Identity, Op, Record};
 
 /// A file has this part of the node's room.
@@ -31,6 +31,7 @@ pub struct Writer {
     /// Those that could not be written, and of which the log does not know yet.
     unwritten: u64,
     has_complained: bool,
+    has_stale_totals: bool,
     totals: Totals,
 }
 
@@ -46,7 +47,7 @@ impl Writer {
     /// A log in `storage` whose first record will be `start`. Nothing is written yet.
     pub fn new(storage: Storage, identity: Identity, start: Event) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let name = format!("{now:020}-{}", identity.task.replace('/', "_"));
+        let name = format!("{now:0TIME_DIGITS$}-{}", identity.task.replace('/', "_"));
         Self {
             folder: storage.dir.join(LAYOUT).join(name),
             storage,
@@ -56,6 +57,7 @@ impl Writer {
             buffered: 0,
             unwritten: 0,
             has_complained: false,
+            has_stale_totals: false,
             totals: Totals { identity, ..Totals::default() },
         }
     }
@@ -119,11 +121,13 @@ impl Writer {
         self.unwritten = self.unwritten.saturating_add(count);
         self.totals.dropped = self.totals.dropped.saturating_add(count);
         if !std::mem::replace(&mut self.has_complained, true) {
-            let (task, dir) = (&self.totals.identity.task, self.storage.dir.display());
-            ::log::warn!(
-                "task {task}: audit records are being lost: cannot write to {dir}: {error}"
-            );
+            self.warn("audit records are being lost", &error);
         }
+    }
+
+    fn warn(&self, consequence: &str, error: &io::Error) {
+        let (task, dir) = (&self.totals.identity.task, self.storage.dir.display());
+        ::log::warn!("task {task}: {consequence}: cannot write to {dir}: {error}");
     }
 
     fn append(&mut self, lines: &str) -> io::Result<()> {
@@ -141,7 +145,7 @@ impl Writer {
 
     fn rotate(&mut self) -> io::Result<()> {
         let kept = if prune::now(&self.storage) { LATEST - 1 } else { 0 };
-        for old in numbers(&self.folder).into_iter().skip(1).rev().skip(kept) {
+        for old in numbers(&self.folder)?.into_iter().skip(1).rev().skip(kept) {
             fs::remove_file(file(&self.folder, old))?;
         }
         let folder = self.folder.clone();
@@ -156,9 +160,16 @@ impl Writer {
         self.flush();
         if self.open.is_some() {
             let (staged, text) = (self.folder.join("totals.new"), serde_json::to_vec(&self.totals));
-            // The next sweep tries again, and `flush` has told of a full disk.
-            let _ = fs::write(&staged, text.unwrap_or_default())
+            let saved = text
+                .map_err(io::Error::from)
+                .and_then(|text| fs::write(&staged, text))
                 .and_then(|()| fs::rename(&staged, self.folder.join(TOTALS)));
+            // The next sweep tries again.
+            if let Err(error) = saved
+                && !std::mem::replace(&mut self.has_stale_totals, true)
+            {
+                self.warn("its metrics are out of date", &error);
+            }
         }
     }
 

@@ -117,3 +117,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_record_whose_rule_does_not_parse_is_reported_as_not_learned() {
+    let mut learner = Learner::new(Policy::default(), false);
+    learner.observe(&event(Op::Read, "/a", "/a:Wrte")).unwrap();
+    learner.observe(&read("/b")).unwrap();
+    assert!(matches!(&learner.unlearned[..], [denial] if denial.contains("/a")));
+}

@@ -80,3 +80,25 @@ fn what_is_no_event_is_counted_as_dropped_and_the_next_still_arrives() {
     inbox.finish(|event| all.push((event.op, event.count)));
     assert_eq!(all, [(Op::Read, 1), (Op::Drop, 1), (Op::Drop, 1)]);
 }
+
+#[test]
+fn a_directory_that_is_not_named_as_a_log_is_neither_listed_nor_pruned() {
+    let dir = tempfile::tempdir().unwrap();
+    let strangers = ["0-old", "2026-backup", "saved-task", "99999999999999999999-task"];
+    let strangers = strangers.map(|name| dir.path().join("v1").join(name));
+    strangers.iter().for_each(|path| std::fs::create_dir_all(path).unwrap());
+    recorder(dir.path(), 1, "task").create().unwrap();
+    assert!(strangers.iter().all(|path| path.exists()));
+    assert_eq!(log::runs(dir.path()).unwrap().len(), 1);
+}
+
+#[test]
+fn a_log_that_cannot_be_opened_is_an_error_and_is_not_taken_to_have_ended() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("00000000000000000001-task");
+    let run = Run::at(path.clone()).unwrap();
+    assert!(!run.is_live() && run.cursor().next_entry().unwrap() == Entry::End);
+    std::os::unix::fs::symlink(&path, &path).unwrap();
+    assert!(run.is_live() && run.cursor().next_entry().is_err());
+    assert!(run.read_identity().is_err() && run.read_totals().is_err());
+}

@@ -1,6 +1,9 @@
 //! Finds and reads the logs that a command is about.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -28,7 +31,8 @@ impl Logs {
         let mut runs = everywhere(&self.places)?;
         runs.retain(|run| {
             self.scope.namespace.is_none()
-                || run.identity().is_some_and(|own| self.scope.includes(&own))
+                || or_warn(run, Run::read_identity)
+                    .is_some_and(|identity| self.scope.includes(&identity))
         });
         Ok(runs)
     }
@@ -39,7 +43,10 @@ impl Logs {
         if runs.iter().any(|run| run.task == name) {
             runs.retain(|run| run.task == name);
         }
-        let known = runs.into_iter().filter_map(|run| Some((run.identity()?, run))).collect();
+        let known = runs
+            .into_iter()
+            .filter_map(|run| Some((or_warn(&run, Run::read_identity)?, run)))
+            .collect();
         let (picked, mut seen) = (self.scope.pick(name, known)?.into_iter(), HashSet::new());
         let mut runs: Vec<_> = picked
             .rev()
@@ -60,6 +67,20 @@ impl Logs {
         );
         Ok(runs)
     }
+}
+
+/// What `read` gives for `run`. A log that cannot be read must not hide the others, so it is left out
+/// with a warning, which `--follow` does not repeat.
+pub fn or_warn<T>(run: &Run, read: fn(&Run) -> io::Result<Option<T>>) -> Option<T> {
+    static REPORTED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    read(run).unwrap_or_else(|error| {
+        if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(run.folder().into()) {
+            let warning =
+                format!("{} is left out, since it cannot be read: {error}", run.folder().display());
+            anstream::eprintln!("warning: {}", printable(&warning));
+        }
+        None
+    })
 }
 
 pub fn everywhere(places: &Places) -> Result<Vec<Run>> {

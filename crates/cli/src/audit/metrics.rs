@@ -8,6 +8,7 @@ use wasmlsm_audit::log::{Run, Totals};
 use wasmlsm_audit::{Identity, Verdict};
 use wasmlsm_policy::printable;
 
+use super::logs::{everywhere, or_warn};
 use crate::places::Places;
 use crate::table;
 
@@ -34,7 +35,7 @@ impl Metrics {
             *total = total.saturating_add(count);
         };
         for Totals { identity, counts, dropped: lost } in
-            super::logs::everywhere(&self.places)?.iter().filter_map(Run::totals)
+            everywhere(&self.places)?.iter().filter_map(|run| or_warn(run, Run::read_totals))
         {
             let Identity { namespace, pod, container, .. } = identity;
             let whose = vec![

@@ -1,7 +1,7 @@
 //! `wasmlsm trace`
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -35,22 +35,32 @@ fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
     text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }
 
+/// The tasks that this user can see, each with its directory.
+fn running_tasks() -> io::Result<Vec<(Identity, PathBuf)>> {
+    let is_out_of_sight = |error: &io::Error| {
+        matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied)
+    };
+    let entries = match Path::new(TRACEABLE).read_dir() {
+        Err(error) if is_out_of_sight(&error) => return Ok(Vec::new()),
+        entries => entries?,
+    };
+    let mut tasks = Vec::new();
+    for entry in entries {
+        let directory = entry?.path();
+        match std::fs::read(directory.join(TRACE_IDENTITY)) {
+            Err(error) if is_out_of_sight(&error) => {}
+            // A task that is just starting may have written only a part of it.
+            bytes => tasks
+                .extend(serde_json::from_slice(&bytes?).ok().map(|identity| (identity, directory))),
+        }
+    }
+    Ok(tasks)
+}
+
 impl Trace {
     fn task(&self) -> Result<PathBuf> {
-        let describe = |folder: PathBuf| {
-            Some((
-                serde_json::from_slice::<Identity>(
-                    &std::fs::read(folder.join(TRACE_IDENTITY)).ok()?,
-                )
-                .ok()?,
-                folder,
-            ))
-        };
-        let folders = Path::new(TRACEABLE).read_dir().into_iter().flatten().flatten();
-        match &self
-            .scope
-            .pick(&self.id, folders.filter_map(|own| describe(own.path())).collect())?[..]
-        {
+        let tasks = running_tasks().with_context(|| format!("cannot read {TRACEABLE}"))?;
+        match &self.scope.pick(&self.id, tasks)?[..] {
             [] => bail!(
                 "no task `{}` is running under wasmlsm{}; check its id",
                 printable(&self.id),
@@ -92,8 +102,11 @@ impl Trace {
                 let _ = line.shutdown(Shutdown::Write);
             }
             // The shim hangs up once it has written the last counts, or the task has ended.
-            let is_over =
-                !line.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+            let is_over = match line.read(&mut [0]).map_err(|error| (error.kind(), error)) {
+                Ok(_) | Err((ErrorKind::ConnectionReset, _)) => true,
+                Err((ErrorKind::WouldBlock | ErrorKind::Interrupted, _)) => false,
+                Err((_, error)) => return Err(error).context("cannot read from the task's shim"),
+            };
             tail.read(|record| {
                 if record.time >= since && record.event.op != Op::Start {
                     view.show(record)

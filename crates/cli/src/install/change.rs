@@ -23,6 +23,11 @@ pub fn read(path: &Path) -> Result<Option<String>> {
     }
 }
 
+/// Whether it is certain that nothing is at `path`. Otherwise the change is tried, and says why it fails.
+pub fn is_absent(path: &Path) -> bool {
+    path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound)
+}
+
 impl Change {
     pub fn program(path: PathBuf, bytes: Vec<u8>) -> Self {
         Self { path, content: Some(bytes), is_program: true }
@@ -39,14 +44,14 @@ impl Change {
     pub fn is_needed(&self) -> bool {
         match &self.content {
             Some(content) => fs::read(&self.path).ok().as_ref() != Some(content),
-            None => self.path.symlink_metadata().is_ok(),
+            None => !is_absent(&self.path),
         }
     }
 
     /// Says what it does, and does it unless this is a `dry_run`.
     pub fn make(self, dry_run: bool) -> Result<()> {
         let path = self.path.display();
-        let backup = (self.content.is_some() && !self.is_program && self.path.exists())
+        let backup = (self.content.is_some() && !self.is_program && !is_absent(&self.path))
             .then(|| self.backup_name());
         let verb = match (&self.content, dry_run) {
             (Some(_), true) => "Would write",
@@ -68,7 +73,7 @@ impl Change {
     fn backup_name(&self) -> PathBuf {
         let names =
             (1_u32..).map(|number| self.path.with_added_extension(format!("backup-{number}")));
-        names.into_iter().find(|name| !name.exists()).unwrap_or_default()
+        names.into_iter().find(|name| name.symlink_metadata().is_err()).unwrap_or_default()
     }
 
     /// By rename, so that a shim that is running keeps its file, and no reader sees half of one.

@@ -1,5 +1,7 @@
 //! A containerd that reads `/etc/containerd/config.toml`.
 
+use std::ffi::OsString;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -36,7 +38,7 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
     );
 
     let mut files = vec![(main, text, config.clone())];
-    for path in imported(root, &config) {
+    for path in imported(root, &config)? {
         let text = change::read(&path)?.unwrap_or_default();
         files.push((path.clone(), text.clone(), stanza::parse(&path, &stanza::strip(&text))?));
     }
@@ -78,7 +80,7 @@ pub fn add(root: &Root) -> Result<Vec<Change>> {
 pub fn remove(root: &Root) -> Result<Vec<Change>> {
     let main = root.at(CONFIG);
     let config = stanza::parse(&main, &change::read(&main)?.unwrap_or_default())?;
-    stanza::remove_from(imported(root, &config).into_iter().chain([main]))
+    stanza::remove_from(imported(root, &config)?.into_iter().chain([main]))
 }
 
 fn absolute(pattern: &str) -> PathBuf {
@@ -90,21 +92,29 @@ fn matches(pattern: &Path, name: &str) -> bool {
 }
 
 /// The files that `config` imports, in containerd's order.
-fn imported(root: &Root, config: &Table) -> Vec<PathBuf> {
-    let expand = |pattern: PathBuf| {
-        let entries = pattern.parent().and_then(|folder| root.at(folder).read_dir().ok());
-        let mut names: Vec<_> =
-            entries.into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
-        names.retain(|name| matches(&pattern, &name.to_string_lossy()));
-        names.sort();
-        names.into_iter().map(move |name| root.at(pattern.with_file_name(name)))
-    };
+fn imported(root: &Root, config: &Table) -> Result<Vec<PathBuf>> {
     // containerd 1 does not look for a relative pattern beside its configuration.
     let is_read = |pattern: &&str| {
         stanza::version_of(config) > 2 || pattern.starts_with('/') || !pattern.contains('*')
     };
-    let files =
-        stanza::imports_of(config).filter(is_read).flat_map(|pattern| expand(absolute(pattern)));
+    let mut files = Vec::new();
+    for pattern in stanza::imports_of(config).filter(is_read).map(absolute) {
+        let directory = root.at(pattern.parent().unwrap_or(&pattern));
+        let mut names = names_in(&directory).with_context(|| {
+            format!("cannot list {}, from which {CONFIG} imports", directory.display())
+        })?;
+        names.retain(|name| matches(&pattern, &name.to_string_lossy()));
+        names.sort();
+        files.extend(names.into_iter().map(|name| root.at(pattern.with_file_name(name))));
+    }
     // `containerd config dump` writes a file that imports itself.
-    files.filter(|file| *file != root.at(CONFIG)).collect()
+    files.retain(|file| *file != root.at(CONFIG));
+    Ok(files)
+}
+
+fn names_in(directory: &Path) -> io::Result<Vec<OsString>> {
+    match directory.read_dir() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.file_name())).collect(),
+    }
 }

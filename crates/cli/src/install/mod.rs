@@ -9,7 +9,7 @@ mod stanza;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use change::Change;
 use clap::ValueEnum;
 use wasmlsm_confine::landlock;
@@ -106,16 +106,23 @@ pub fn install(args: &Args) -> Result<()> {
 
 pub fn uninstall(args: &Args) -> Result<()> {
     let root = args.root()?;
-    let still_uses = |other: &&Target| {
-        **other != args.target
-            && other.remove(&root).is_ok_and(|own| own.iter().any(Change::is_needed))
+    let configuration = args.target.remove(&root)?;
+    let still_uses = |other: &Target| match other.remove(&root) {
+        Ok(changes) => changes.iter().any(Change::is_needed),
+        Err(error) => {
+            anstream::eprintln!(
+                "warning: the programs are kept, since another target may use them: {error:#}"
+            );
+            true
+        }
     };
-    let is_in_use = Target::value_variants().iter().any(|other| still_uses(&other));
+    let is_in_use =
+        Target::value_variants().iter().filter(|other| **other != args.target).any(still_uses);
     let programs = PROGRAMS
         .iter()
         .filter(|_| !is_in_use)
         .map(|name| Change::removal(root.at(PROGRAM_FOLDER).join(name)));
-    args.carry_out(programs.collect(), args.target.remove(&root)?, false)
+    args.carry_out(programs.collect(), configuration, false)
 }
 
 impl Args {
@@ -153,9 +160,11 @@ fn check_kernel(root: &Root) -> Result<()> {
     };
     let config =
         node::load(Some(&root.at(node::CONFIG)), &PolicyFolder(root.at(PolicyFolder::default().0)));
-    if config.is_ok_and(|config| config.landlock_is_optional) {
-        Ok(())
-    } else {
-        Err(anyhow!("no task could run here: {why}"))
-    }
+    let is_optional = match config {
+        Ok(config) => config.landlock_is_optional,
+        Err(_) if change::is_absent(&root.at(node::CONFIG)) => false,
+        Err(errors) => return Err(errors.into()),
+    };
+    ensure!(is_optional, "no task could run here: {why}");
+    Ok(())
 }

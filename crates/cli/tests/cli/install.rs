@@ -205,3 +205,20 @@ fn what_the_user_has_built_on_our_part_is_not_broken() {
             && left.parse::<toml::Table>().is_ok()
     );
 }
+
+#[test]
+fn uninstall_keeps_the_programs_if_they_are_another_targets_default_runtime() {
+    let docker = r#"{"default-runtime": "wasmlsm", "runtimes": {"wasmlsm": {"runtimeType": "io.containerd.wasmlsm.v1"}}}"#;
+    let root = folder(&[(SHIM, ""), ("etc/docker/daemon.json", docker)]);
+    let said = call(root.path(), "uninstall --target containerd");
+    assert!(said.status == 0 && said.stderr.contains("the programs are kept"), "{said:?}");
+    assert!(root.path().join(SHIM).exists());
+}
+
+#[test]
+fn imports_that_cannot_be_listed_are_an_error_and_missing_ones_are_not() {
+    let root = folder(&[(MAIN, "version = 3\nimports = ['conf.d/*.toml']")]);
+    call(root.path(), "uninstall --target containerd").ok();
+    std::os::unix::fs::symlink("conf.d", root.path().join("etc/containerd/conf.d")).unwrap();
+    call(root.path(), "uninstall --target containerd").fails("cannot list");
+}

@@ -74,3 +74,15 @@ fn a_full_disk_is_an_error_like_any_other() {
     command.args(["learn", "a.log"]).current_dir(&files);
     crate::run(command.stdout(std::fs::File::create("/dev/full").unwrap())).fails("No space left");
 }
+
+#[test]
+fn a_damaged_log_is_named_and_is_not_taken_for_none() {
+    let run = "logs/v1/00000000000000000001-task";
+    let files = folder(&[(&format!("{run}/0.jsonl"), "{\n"), (&format!("{run}/totals.json"), "{")]);
+    let config = format!("[logs]\ndir = '{}/logs'", files.path().display());
+    std::fs::write(files.path().join("config.toml"), config).unwrap();
+    for command in [&["learn", "task"][..], &["metrics"]] {
+        let said = wasmlsm(files.path(), &[command, &["--config", "config.toml"]].concat());
+        assert!(said.stderr.contains(&format!("{run} is left out")), "{said:?}");
+    }
+}
