@@ -168,19 +168,18 @@ async fn run_component(
     host: ComponentHost,
     name: &str,
 ) -> wasmtime::Result<i32> {
-    let mut aborting = AbortingStore(Store::new(linked.engine(), host));
-    let mut store = &mut aborting.0;
+    let mut store = AbortingStore(Store::new(linked.engine(), host));
     // Nothing advances the epoch here, but a server's code would otherwise stop at once.
-    store.set_epoch_deadline(1);
+    store.0.set_epoch_deadline(1);
     if name == DEFAULT_FUNCTION {
-        let command = CommandPre::new(linked.clone())?.instantiate_async(&mut store).await?;
-        return Ok(command.wasi_cli_run().call_run(&mut store).await?.is_err().into());
+        let command = CommandPre::new(linked.clone())?.instantiate_async(&mut store.0).await?;
+        return Ok(command.wasi_cli_run().call_run(&mut store.0).await?.is_err().into());
     }
-    let instance = linked.instantiate_async(&mut store).await?;
-    let Some(function) = instance.get_func(&mut store, name) else {
+    let instance = linked.instantiate_async(&mut store.0).await?;
+    let Some(function) = instance.get_func(&mut store.0, name) else {
         wasmtime::bail!("there is no function `{name}`");
     };
-    let mut results = vec![ComponentVal::Bool(false); function.ty(&store).results().len()];
-    function.call_async(&mut store, &[], &mut results).await?;
+    let mut results = vec![ComponentVal::Bool(false); function.ty(&store.0).results().len()];
+    function.call_async(&mut store.0, &[], &mut results).await?;
     Ok(matches!(results[..], [ComponentVal::Result(Err(_))]).into())
 }
