@@ -9,7 +9,8 @@ COPY hack/lib.sh hack/
 RUN bash -c '. hack/lib.sh && need_build_packages'
 COPY . .
 RUN cargo build --locked --release && mkdir /out \
-    && cp target/release/wasmlsm target/release/containerd-shim-wasmlsm-v1 deploy/install-node /out
+    && cp target/release/wasmlsm target/release/containerd-shim-wasmlsm-v1 deploy/install-node /out \
+    && hack/notices /out/licences && cp LICENSE docs/licences.md /out
 
 FROM ${BASE} AS installer
 COPY hack/lib.sh /tmp/

@@ -71,6 +71,41 @@ build_static() {
     static=$target/$host/static
 }
 
+# Prints the Debian packages whose archives build_static links in.
+static_packages() {
+    local library
+    for library in -lc $(pkg-config --static --libs-only-l libelf libseccomp); do
+        dpkg-query --search "$(realpath "$(cc -print-file-name="lib${library#-l}.a")")"
+    done | cut -d: -f1 | sort -u
+}
+
+# Prints SOURCE=VERSION for each of them.
+static_sources() {
+    local package
+    for package in $(static_packages); do dpkg-query -Wf '${source:Package}=${source:Version}\n' "$package"; done
+}
+
+# Downloads those source packages, and sets $library_sources to its directory.
+fetch_library_sources() {
+    local home=$target/library-sources sources
+    local options=(-o "Dir::Etc::SourceList=$home/sources.list" -o "Dir::Etc::SourceParts=$home/parts"
+        -o "Dir::State::Lists=$home/lists" -o "Dir::Cache=$home" -o "APT::Sandbox::User=$(id -un)")
+    sources=$(static_sources)
+    library_sources=$home/$(sha256sum <<<"$sources" | cut -c-16)
+    [ ! -d "$library_sources" ] || return 0
+    rm -rf "$home"
+    mkdir -p "$home"/{lists/partial,parts,new}
+    # apt gets lists of its own, for the repositories that offer those packages to this machine.
+    # shellcheck disable=SC2046
+    apt-cache madison $(static_packages) | awk -F' [|] ' '{ split($3, word, "[ ]"); suite = word[2]
+        sub("/[^/]*$", "", suite); print "deb-src", word[1], suite, "main" }' | sort -u >"$home/sources.list"
+    apt-get "${options[@]}" -qq update
+    # shellcheck disable=SC2086
+    (cd "$home/new" && apt-get "${options[@]}" -qq source --download-only $sources) ||
+        die "cannot download the source of ${sources//$'\n'/ }; run apt-get update and apt-get upgrade, and try again"
+    mv "$home/new" "$library_sources"
+}
+
 # Starts the containerd that is on the PATH, on a node that hack/isolate has made.
 start_containerd() {
     [ -n "${WASMLSM_OWN_NODE:-}" ] || die "containerd is started only within hack/isolate"
