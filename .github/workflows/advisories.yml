@@ -1,0 +1,27 @@
+name: Advisories
+
+# An advisory can appear on any day, so this does not wait for a commit.
+on:
+  schedule:
+    - cron: "17 5 * * *"
+  pull_request:
+    paths: [Cargo.lock, deny.toml]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  advisories:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          micromamba-binary-path: /usr/local/bin/micromamba
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: hack/advisories
