@@ -51,11 +51,12 @@ pub fn run(args: &Args) -> Result<()> {
     let is_own = args.user || !(rustix::process::geteuid().is_root() || args.places.is_named());
     let config = if is_own { places::user() } else { args.places.node() }?;
     let cache = Cache::open(&config.cache)?.within(config.cache_size);
+    let list = || cache.list().with_context(|| format!("cannot list {}", config.cache.display()));
     let entries = match &args.command {
-        Command::Ls => cache.entries(),
+        Command::Ls => list()?,
         Command::Prune { all, max_size } => {
             cache.clear_abandoned();
-            let mut gone = cache.entries();
+            let mut gone = list()?;
             gone.retain(|entry| *all || !entry.is_usable);
             let removed = gone
                 .iter()
@@ -82,8 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
                 warm(file).with_context(|| format!("cannot compile {}", file.display()))
             });
             let digests = digests.collect::<Result<Vec<_>>>()?;
-            cache
-                .entries()
+            list()?
                 .into_iter()
                 .filter(|entry| entry.is_usable && digests.contains(&entry.digest))
                 .collect()

@@ -3,8 +3,9 @@
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
@@ -15,6 +16,9 @@ use wasmlsm_policy::printable;
 pub const ACTION: &str = "compile";
 /// A module is held in memory while it is compiled.
 pub const LARGEST_MODULE: u64 = 512 << 20;
+/// The error of a compile that nobody wants any more.
+pub const CANCELLED: &str = "its compile was cancelled";
+const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 const LARGEST_CODE: u64 = 4 << 30;
 const TIMEOUT: Duration = Duration::from_secs(600);
 const LONGEST_ERROR: usize = 2000;
@@ -70,6 +74,17 @@ impl std::fmt::Display for Starved {
 ///
 /// `step` is called for each hundredth. `wait` gives the exit status, or 128 and the signal.
 pub fn drive(
+    child: (Child, OwnedFd),
+    module: &[u8],
+    step: impl Fn() + Send,
+    wait: impl FnOnce(&mut Child) -> i32,
+) -> Result<Vec<u8>> {
+    drive_unless(&AtomicBool::new(false), child, module, step, wait)
+}
+
+/// The same as [`drive`], but it kills the compiler and fails once `cancelled` is set.
+pub fn drive_unless(
+    cancelled: &AtomicBool,
     (mut child, handle): (Child, OwnedFd),
     module: &[u8],
     step: impl Fn() + Send,
@@ -79,13 +94,17 @@ pub fn drive(
     let ((mut stdin, stdout), stderr) = pipes.context("the compiler has no pipes")?;
     let (mut code, mut error) = (Vec::new(), Vec::new());
     let (working, done) = mpsc::channel::<()>();
-    let (status, timed_out) = std::thread::scope(|scope| {
-        let timer = scope.spawn(move || {
-            let timed_out = done.recv_timeout(TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout);
-            timed_out && rustix::process::pidfd_send_signal(&handle, Signal::KILL).is_ok()
+    let deadline = Instant::now() + TIMEOUT;
+    let (status, sent, read) = std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while done.recv_timeout(CANCEL_CHECK_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                if cancelled.load(Ordering::SeqCst) || Instant::now() >= deadline {
+                    // This fails only if the compiler has ended already.
+                    let _ = rustix::process::pidfd_send_signal(&handle, Signal::KILL);
+                }
+            }
         });
-        // Whatever goes wrong with these, the exit status tells.
-        scope.spawn(move || stdin.write_all(module));
+        let sending = scope.spawn(move || stdin.write_all(module));
         let error = &mut error;
         scope.spawn(move || {
             for byte in io::BufReader::new(stderr).bytes().map_while(Result::ok) {
@@ -96,16 +115,25 @@ pub fn drive(
             }
         });
         let read = stdout.take(LARGEST_CODE).read_to_end(&mut code);
-        let is_whole = read.is_ok_and(|length| (length as u64) < LARGEST_CODE);
         let status = wait(&mut child);
         drop(working);
-        (if status == 0 && !is_whole { 1 } else { status }, timer.join().unwrap_or(false))
+        (status, sending.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), read)
     });
 
-    ensure!(!timed_out, "compiling it took over {} seconds; make it smaller", TIMEOUT.as_secs());
+    let length = read.context("cannot read the compiler's output")?;
+    ensure!((length as u64) < LARGEST_CODE, "its code is too large; make it smaller");
+    if status != 0 {
+        ensure!(!cancelled.load(Ordering::SeqCst), CANCELLED);
+        let seconds = TIMEOUT.as_secs();
+        ensure!(
+            Instant::now() < deadline,
+            "compiling it took over {seconds} seconds; make it smaller"
+        );
+    }
     let error = printable(String::from_utf8_lossy(&error).trim());
     match status {
-        0 => Ok(code),
+        // The first part of a module can be a valid module too.
+        0 => sent.map(|()| code).context("cannot send the module to the compiler"),
         1 => bail!("{error}"),
         _ if status == 128 + libc::SIGKILL || error.contains("memory allocation") => bail!(Starved),
         _ => bail!("the compiler failed with status {status}: {error}"),

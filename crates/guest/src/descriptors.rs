@@ -7,11 +7,17 @@ use anyhow::{Context, Result};
 use rustix::fs::Stat;
 
 const FIRST: RawFd = 3;
+const FAILED: &str = "cannot close descriptors (seccomp must allow close_range)";
 /// A new process has few descriptors, and the kernel gives out the lowest that is free.
 const SEARCHED: RawFd = 1024;
 
 /// Has `execve` close all but stdio.
 pub fn close_on_exec() -> Result<()> {
+    mark_close_on_exec().context(FAILED)
+}
+
+/// The same as [`close_on_exec`]. It does not allocate, so it may run between `fork` and `execve`.
+pub fn mark_close_on_exec() -> io::Result<()> {
     close_range(FIRST, RawFd::MAX, libc::CLOSE_RANGE_CLOEXEC)
 }
 
@@ -25,11 +31,11 @@ pub(crate) unsafe fn close_all_but(mut kept: Vec<RawFd>) -> Result<()> {
     let mut first = FIRST;
     for descriptor in kept {
         if first < descriptor {
-            close_range(first, descriptor - 1, 0)?;
+            close_range(first, descriptor - 1, 0).context(FAILED)?;
         }
         first = first.max(descriptor + 1);
     }
-    close_range(first, RawFd::MAX, 0)
+    close_range(first, RawFd::MAX, 0).context(FAILED)
 }
 
 /// The descriptors that are open on `file`.
@@ -42,11 +48,10 @@ pub(crate) fn open_on(file: &Stat) -> Vec<RawFd> {
     (FIRST..SEARCHED).filter(is_on_it).take(1).collect()
 }
 
-fn close_range(first: RawFd, last: RawFd, flags: u32) -> Result<()> {
+fn close_range(first: RawFd, last: RawFd, flags: u32) -> io::Result<()> {
     // SAFETY: the call touches no memory. The callers answer for the descriptors.
     match unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) } {
         0 => Ok(()),
-        _ => Err(io::Error::last_os_error())
-            .context("cannot close descriptors (seccomp must allow close_range)"),
+        _ => Err(io::Error::last_os_error()),
     }
 }

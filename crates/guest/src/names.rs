@@ -56,7 +56,10 @@ pub fn serve(
                 under_way.pop_front().map(JoinHandle::join);
             }
             let answer = answer.clone();
-            under_way.extend(Builder::new().spawn(move || answer(name, reply)));
+            match Builder::new().spawn(move || answer(name, reply)) {
+                Ok(lookup) => under_way.push_back(lookup),
+                Err(error) => log::warn!("cannot start a thread for a lookup: {error}"),
+            }
         }
     };
     Builder::new().spawn(work).map(drop)

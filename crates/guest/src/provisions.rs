@@ -1,7 +1,7 @@
 //! What a Wasm guest's process is given, besides its rules.
 
-use std::fs;
 use std::os::fd::OwnedFd;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use wasmlsm_audit::Outlet;
@@ -29,12 +29,22 @@ impl Provisions {
     pub fn new(network: &NetAccess, own_roots: &str, on_node_network: bool) -> Self {
         let mut roots = String::new();
         if network.ever_allows(Action::Connect, Protocol::Tcp) {
-            let of_node = NODE_ROOTS.iter().find_map(|path| fs::read(path).ok());
+            let of_node = NODE_ROOTS.iter().find_map(|path| read_roots(path));
             roots =
                 format!("{own_roots}\n{}", String::from_utf8_lossy(&of_node.unwrap_or_default()));
         }
         Self { roots, on_node_network }
     }
+}
+
+/// `None` if the node keeps its roots elsewhere, or if they cannot be read, which is logged.
+fn read_roots(path: &str) -> Option<Vec<u8>> {
+    let report = |error: &io::Error| {
+        if error.kind() != io::ErrorKind::NotFound {
+            log::warn!("cannot read the node's TLS roots in {path}: {error}");
+        }
+    };
+    fs::read(path).inspect_err(report).ok()
 }
 
 /// Its descriptors.
