@@ -10,7 +10,6 @@ use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{Policy, Request};
 
 use crate::bundle::Bundle;
-use crate::daemon::Containerd;
 use crate::image::Image;
 
 /// What containerd sends a runtime that it does not know.
@@ -23,11 +22,7 @@ struct Options {
 }
 
 /// The configuration is read anew for each task.
-pub fn admit(
-    containerd: &Containerd,
-    bundle: &Bundle,
-    options: Option<&Any>,
-) -> Result<(Config, Policy)> {
+pub fn admit(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<(Config, Policy)> {
     let options = options.filter(|options| options.type_url.ends_with(OPTIONS_TYPE));
     let options = options
         .map(|options| Options::decode(&*options.value))
@@ -44,8 +39,12 @@ pub fn admit(
         "an annotation calls this task a pod's pause container, which it is not; remove that annotation"
     );
     // A container whose image is not known is not exempt.
-    let digest =
-        || Image::connect(containerd).and_then(|image| image.proven_digest(&bundle.id)).ok();
+    let digest = || {
+        let digest = image.proven_digest();
+        digest
+            .inspect_err(|error| log::info!("task {}: it is not exempt: {error:#}", bundle.id))
+            .ok()
+    };
     let digest = config.has_exemptions().then(digest).flatten();
     let policy = config.admit(request, digest.as_deref())?;
     Ok((config, policy))

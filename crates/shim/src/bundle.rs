@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim::protos::api::Mount;
 use oci_spec::runtime::{Hooks, Linux, LinuxNamespaceType, Process, Spec};
+use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
+use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wasmlsm_audit::Identity;
@@ -141,14 +144,16 @@ impl Bundle {
     }
 
     /// What the spec mounts at `destination`, if it is a regular file of the node.
-    pub fn source_of(&self, destination: &Path) -> Option<PathBuf> {
-        let mount = self
-            .spec
-            .mounts()
-            .iter()
-            .flatten()
-            .rfind(|mount| mount.destination() == destination)?;
-        Some(self.path.join(mount.source().as_ref()?)).filter(|source| source.is_file())
+    pub fn source_of(&self, destination: &Path) -> Result<Option<PathBuf>> {
+        let mut mounts = self.spec.mounts().iter().flatten();
+        let mount = mounts.rfind(|mount| mount.destination() == destination);
+        let Some(source) = mount.and_then(|mount| mount.source().as_ref()) else { return Ok(None) };
+        let source = self.path.join(source);
+        match source.metadata() {
+            Ok(metadata) => Ok(metadata.is_file().then_some(source)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot find {}", source.display())),
+        }
     }
 
     pub fn volumes(&self) -> Result<Vec<Volume>> {
@@ -167,13 +172,27 @@ impl Bundle {
         self.cgroup.check_vacant()?;
         let own = Self::own_folder(&self.path);
         fs::create_dir(&own).with_context(|| format!("cannot make {}", own.display()))?;
+        crate::bundle_lock::create(self)?;
         self.rewrite_spec(|spec| crate::adapt::spec(spec, &self.cgroup))?;
         rootfs.iter().try_for_each(|mount| crate::rootfs::mount(mount, &self.path.join(ROOTFS)))
     }
 
-    pub fn unmount_root(&self) {
-        // Until there is nothing left to unmount.
-        while rustix::mount::unmount(self.path.join(ROOTFS), UnmountFlags::DETACH).is_ok() {}
+    /// Kills every process of the task. A failure is only logged, since the teardown tries again.
+    pub fn kill_all(&self) {
+        if let Err(error) = self.cgroup.signal_all(Signal::KILL) {
+            log::warn!("task {}: cannot kill its processes: {error:#}", self.id);
+        }
+    }
+
+    pub fn unmount_root(&self) -> Result<()> {
+        loop {
+            match rustix::mount::unmount(self.path.join(ROOTFS), UnmountFlags::DETACH) {
+                Ok(()) => {}
+                // There is nothing left to unmount.
+                Err(Errno::INVAL | Errno::NOENT) => return Ok(()),
+                Err(error) => return Err(error).context("cannot unmount the root file system"),
+            }
+        }
     }
 }
 

@@ -40,10 +40,12 @@ pub struct Build(pub Bundle, pub Ends);
 
 impl Job for Build {
     type Output = ();
+    const DIES_WITH_SERVER: bool = true;
 
     fn perform(self) -> Result<()> {
         let Self(bundle, Ends { channel, stdio }) = self;
         let stdio = stdio.map(WireFd::into_inner);
+        enter_bundle(&bundle)?;
         look_no_user_up()?;
         let init =
             Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
@@ -78,7 +80,8 @@ impl Start {
     /// With no hook to wait for it takes no worker: init goes on once somebody has connected.
     pub fn dispatch(self) -> Result<()> {
         if self.0.hooks().poststart().iter().flatten().next().is_some() {
-            return self.run();
+            let bundle = self.0.clone();
+            return self.run_before_teardown(&bundle);
         }
         // The whole path may be too long for a socket.
         let connect = |state: File| {
@@ -90,11 +93,19 @@ impl Start {
 
 impl Job for Start {
     type Output = ();
+    const DIES_WITH_SERVER: bool = true;
 
     fn perform(self) -> Result<()> {
+        enter_bundle(&self.0)?;
         let start = || Container::load(self.state())?.start().map_err(|error| causes(&error));
         complaints::quoted(start).context("cannot start the container")
     }
+}
+
+/// A worker starts in the bundle of its pod's first task, which may have been removed since, and
+/// libcontainer fails without a working directory.
+fn enter_bundle(bundle: &Bundle) -> Result<()> {
+    std::env::set_current_dir(&bundle.path).context("cannot enter the bundle")
 }
 
 /// libcontainer's errors, of which some repeat their cause and some leave it out.

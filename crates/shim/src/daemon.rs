@@ -115,7 +115,7 @@ impl Daemon {
         let group = Bundle::group(&self.bundle).unwrap_or_else(|| self.id.clone());
         let address = containerd_shim::socket_address(address, namespace, &group);
         util::write_address(&address)?;
-        if let Some(listener) = socket::claim(&address)? {
+        if let Some(listener) = socket::claim(&address, &self.id)? {
             let server = self.spawn_server(&listener, debug);
             let server = server.inspect_err(|_| socket::remove(&address))?;
             // Without it the task is as safe, and at worst a dead socket stays.

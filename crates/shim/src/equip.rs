@@ -3,15 +3,17 @@
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
+use containerd_shimkit::zygote::WireFd;
 use oci_spec::runtime::Process;
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_guest::Provisions;
 use wasmlsm_policy::{NetAccess, Plan};
 
 use crate::bundle::Bundle;
-use crate::daemon::Containerd;
 use crate::helper::Workpiece;
 use crate::inside::{self, Payload, Setup};
 use crate::process::Newborn;
@@ -25,7 +27,7 @@ pub struct Restraints {
     pub rulesets: Vec<OwnedFd>,
     /// What is in its `ca-file`.
     pub own_roots: String,
-    pub store: code::Store,
+    pub source: code::Source,
     pub recording: Recording,
 }
 
@@ -36,25 +38,22 @@ pub struct Recruit<'a> {
     pub plan: Plan,
     pub workpiece: Workpiece,
     pub confinement: Confinement,
+    pub is_init: bool,
+    /// Set once nobody wants the process any more, which ends its compile.
+    pub cancelled: &'a Arc<AtomicBool>,
 }
 
 impl Restraints {
-    pub fn equip(
-        &self,
-        containerd: &Containerd,
-        bundle: &Bundle,
-        recruit: Recruit<'_>,
-    ) -> Result<()> {
-        let Recruit { newborn, process, plan, workpiece, confinement } = recruit;
-        let mut extras = Vec::new();
+    pub fn equip(&self, bundle: &Bundle, recruit: Recruit<'_>) -> Result<()> {
+        let Recruit { newborn, process, plan, workpiece, confinement, is_init, cancelled } =
+            recruit;
+        let (mut code, mut extras) = (None, Vec::new());
         let payload = match workpiece {
             Workpiece::Native(program) => Payload::Native(program),
             Workpiece::Wasm(file) => {
-                let source = code::Source { containerd, container: &bundle.id, store: &self.store };
-                extras.push(source.code(
-                    inside::invocation(process)?.file(),
-                    file.map(|file| file.into_inner()),
-                )?);
+                let (invocation, file) =
+                    (inside::invocation(process)?, file.map(WireFd::into_inner));
+                code = Some(self.source.code(&invocation, file, is_init, cancelled)?);
                 extras.extend(self.recording.outlet()?);
                 let network = NetAccess::of(plan.policy());
                 let provisions = self.provisions(newborn, &network)?;
@@ -64,7 +63,8 @@ impl Restraints {
                 Payload::Wasm(provisions)
             }
         };
-        let descriptors: Vec<_> = self.rulesets.iter().chain(&extras).map(AsFd::as_fd).collect();
+        let descriptors = self.rulesets.iter().chain(code.as_ref().map(|code| &code.mount));
+        let descriptors: Vec<_> = descriptors.chain(&extras).map(AsFd::as_fd).collect();
         newborn.channel.send(
             &Setup { plan, confinement, rulesets: self.rulesets.len(), payload },
             &descriptors,

@@ -4,7 +4,6 @@
 //! event by reflection, which keeps 300 KiB of descriptors on the heap.
 
 use std::collections::VecDeque;
-use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -14,8 +13,7 @@ use containerd_shim::event::Event;
 use containerd_shim::protos::protobuf::Message;
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use containerd_shim::protos::shim::events::{Envelope, ForwardRequest};
-use containerd_shim::protos::ttrpc::proto::MESSAGE_HEADER_LENGTH;
-use containerd_shim::protos::ttrpc::{Code, MessageHeader, Request, Response};
+use containerd_shim::protos::ttrpc::{Code, Request};
 use containerd_shim::util;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -102,7 +100,6 @@ impl Shared {
         }
     }
 
-    /// One ttrpc call, on a connection of its own.
     fn forward(&self, envelope: Envelope) -> Result<()> {
         let forward = ForwardRequest { envelope: Some(envelope).into(), ..Default::default() };
         let request = Request {
@@ -111,17 +108,8 @@ impl Shared {
             payload: forward.write_to_bytes()?,
             ..Request::default()
         };
-        let request = request.write_to_bytes()?;
-        let header = MessageHeader::new_request(1, request.len().try_into()?);
-
-        let mut containerd = UnixStream::connect(&self.address)?;
-        containerd.set_write_timeout(Some(CALL_TIMEOUT))?;
-        containerd.set_read_timeout(Some(CALL_TIMEOUT))?;
-        containerd.write_all(&[header.into(), request].concat())?;
-        let mut header = [0; MESSAGE_HEADER_LENGTH];
-        containerd.read_exact(&mut header)?;
-        let mut body = containerd.take(MessageHeader::from(header).length.into());
-        let status = Response::parse_from_reader(&mut body)?.status;
+        let containerd = UnixStream::connect(&self.address)?;
+        let status = crate::ttrpc_call::call(containerd, &request, CALL_TIMEOUT)?.status;
         ensure!(status.code() == Code::OK, "containerd says: {}", status.message);
         Ok(())
     }

@@ -1,9 +1,7 @@
 //! The privileged work in a container's mount namespace, and registration with the BPF LSM.
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use containerd_shimkit::zygote::WireFd;
@@ -14,7 +12,6 @@ use wasmlsm_confine::bpf::{self, Keep, Registration};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::files::{self, Confinement, Entrypoint, Layout, MountLimits, Program, Tree};
 use wasmlsm_confine::landlock;
-use wasmlsm_confine::mount_table::Location;
 use wasmlsm_engine::Roots;
 use wasmlsm_guest::Invocation;
 use wasmlsm_policy::node::Config;
@@ -34,14 +31,9 @@ const INITS: [&str; 2] = ["/sbin/docker-init", "/sbin/tini"];
 
 /// The spec's volumes, and those folders of the node that no rule may lay open.
 pub fn layout(bundle: &Bundle, config: &Config) -> Result<Layout> {
-    let own = [&config.cache, &config.logs.dir, &config.reviews.dir];
-    // So that no task can be the one to make it. On a read-only disk, none can.
-    let exists =
-        own.map(|folder| DirBuilder::new().recursive(true).mode(0o700).create(folder).is_ok());
-    let mut found = Location::of_each(own.map(PathBuf::as_path))?.into_iter().zip(exists);
-    let mut next = || found.next().filter(|(_, exists)| *exists).map(|(own, _)| own).transpose();
+    let [cache, logs, reviews] = crate::node_directories::prepare(bundle, config)?;
     let (volumes, cwd) = (bundle.volumes()?, bundle.process()?.cwd().clone());
-    Ok(Layout { volumes, cwd, init_pid: 0, cache: next()?, logs: next()?, reviews: next()? })
+    Ok(Layout { volumes, cwd, init_pid: 0, cache, logs, reviews })
 }
 
 /// What a process is to run.

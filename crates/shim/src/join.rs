@@ -1,6 +1,7 @@
 //! Makes a further process in a running container, with all that the spec gave its init.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
@@ -61,20 +62,14 @@ impl Job for Join {
                 .with_context(|| format!("cannot set {}", limit.typ()))?;
         }
 
-        let identity = |owner: &str, name| {
-            fs::metadata(format!("/proc/{owner}/ns/{name}")).map(|ns| ns.ino()).ok()
-        };
-        let apart = NAMESPACES
-            .iter()
-            .filter(|(name, _)| identity("self", name) != identity(&pid.to_string(), name));
-        let apart = apart.map(|(_, kind)| *kind).collect();
+        let apart = namespaces_apart_from(pid).context("cannot read the container's namespaces")?;
         let proc = File::open("/proc")?;
         rustix::thread::move_into_thread_name_spaces(pidfd.as_fd(), apart)
             .context("cannot enter the container")?;
 
         // SAFETY: a worker has one thread, so the child may do all that its parent could.
         match unsafe { libc::fork() } {
-            -1 => Err(std::io::Error::last_os_error()).context("cannot make a process"),
+            -1 => Err(io::Error::last_os_error()).context("cannot make a process"),
             0 => {
                 let channel = Channel::from(ends.channel.into_inner());
                 let stdio = ends.stdio.map(WireFd::into_inner);
@@ -90,6 +85,20 @@ impl Job for Join {
             _ => Ok(()),
         }
     }
+}
+
+/// The kinds of namespace that this process does not share with `pid`.
+fn namespaces_apart_from(pid: i32) -> io::Result<Kind> {
+    let mut apart = Kind::empty();
+    for (name, kind) in NAMESPACES {
+        let current = match fs::metadata(format!("/proc/self/ns/{name}")) {
+            // The kernel was built without this kind.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            current => current?,
+        };
+        apart.set(kind, current.ino() != fs::metadata(format!("/proc/{pid}/ns/{name}"))?.ino());
+    }
+    Ok(apart)
 }
 
 /// What the request leaves out is as for init.

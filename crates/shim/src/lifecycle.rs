@@ -6,6 +6,8 @@
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{LinuxNamespaceType, Process};
@@ -22,6 +24,7 @@ use crate::container::{Build, Ends};
 use crate::daemon::Containerd;
 use crate::equip::{Recruit, Restraints};
 use crate::helper::{Confine, Confined, Register, Survey, Workpiece};
+use crate::image::Image;
 use crate::inside::{self, Payload, Ready, Setup, Workload};
 use crate::join::Join;
 use crate::process::Newborn;
@@ -32,15 +35,17 @@ use crate::worker::Job;
 pub fn create(
     containerd: &Containerd,
     bundle: &Bundle,
+    image: Image,
     (config, policy): (Config, Policy),
     (channel, ends): (Channel, Ends),
+    cancelled: &Arc<AtomicBool>,
 ) -> Result<(Newborn, Restraints)> {
     let (process, store) = (bundle.process()?, code::Store::open(&config)?);
     let mut layout = crate::helper::layout(bundle, &config)?;
 
     // 1. libcontainer builds the container, and its init calls `confine_self`.
-    let build = || Build(bundle.clone(), ends).run();
-    let abort = || drop(bundle.cgroup.signal_all(rustix::process::Signal::KILL));
+    let build = || Build(bundle.clone(), ends).run_before_teardown(bundle);
+    let abort = || bundle.kill_all();
     Newborn::during(channel, (build, abort), |init| {
         if bundle.has_own(LinuxNamespaceType::Network) {
             crate::loopback::bring_up(init.pid)?;
@@ -51,32 +56,42 @@ pub fn create(
         layout.init_pid = init.inner_pid;
         let survey = Survey::new(init, layout, policy, process, config.landlock_is_optional)?;
         let Confined { plan, workpiece, confinement, rulesets, own_roots } =
-            Confine(survey).run()?;
+            Confine(survey).run_before_teardown(bundle)?;
         for warning in &confinement.warnings {
             log::warn!("task {}: {warning}", bundle.id);
         }
         let rulesets = rulesets.into_iter().map(|ruleset| ruleset.into_inner()).collect();
-        let recording = Recording::start(bundle, init.pid, &config.logs, &plan, &confinement)?;
+        let recording = {
+            let _before_teardown = crate::bundle_lock::shared(bundle)?;
+            Recording::start(bundle, init.pid, &config.logs, &plan, &confinement)?
+        };
         let restraints = Restraints {
             plan: plan.clone(),
             confinement: confinement.clone(),
             rulesets,
             own_roots,
-            store,
+            source: code::Source::new(image, store),
             recording,
         };
 
         // 3. The code is found or compiled, and goes to init with the rest.
         crate::overtaking::await_pid(bundle);
         restraints.equip(
-            containerd,
             bundle,
-            Recruit { newborn: init, process, plan, workpiece, confinement },
+            Recruit {
+                newborn: init,
+                process,
+                plan,
+                workpiece,
+                confinement,
+                is_init: true,
+                cancelled,
+            },
         )?;
 
         // 5. The cgroup is registered with the BPF LSM, now that an HTTP component has its listener.
         if restraints.plan.is_registered() {
-            Register::new(containerd, bundle, init.pid, &restraints).run()?;
+            Register::new(containerd, bundle, init.pid, &restraints).run_before_teardown(bundle)?;
         }
         Ok(restraints)
     })
@@ -130,10 +145,10 @@ pub fn run(Ready { workload, invocation, warnings }: Ready) -> Result<Infallible
 
 /// Exec, in the shim: the same for a further process, with the mounts and rulesets of Create.
 pub fn exec(
-    containerd: &Containerd,
     restraints: &Restraints,
     channel: Channel,
     join: Join,
+    cancelled: &Arc<AtomicBool>,
 ) -> Result<Newborn> {
     let (bundle, process, init) = (join.bundle.clone(), join.process.clone(), join.init.0);
     let (tenant, ()) = Newborn::during(channel, (move || join.run(), || ()), |tenant| {
@@ -155,9 +170,16 @@ pub fn exec(
         }
         let confinement = restraints.confinement.for_exec();
         restraints.equip(
-            containerd,
             &bundle,
-            Recruit { newborn: tenant, process: &process, plan, workpiece, confinement },
+            Recruit {
+                newborn: tenant,
+                process: &process,
+                plan,
+                workpiece,
+                confinement,
+                is_init: false,
+                cancelled,
+            },
         )
     })?;
     Ok(tenant)

@@ -5,6 +5,7 @@
 mod adapt;
 mod admission;
 mod bundle;
+mod bundle_lock;
 mod cgroups;
 mod channel;
 mod code;
@@ -21,6 +22,7 @@ mod join;
 mod lifecycle;
 mod loopback;
 mod names;
+mod node_directories;
 mod overtaking;
 mod process;
 mod reaper;
@@ -32,6 +34,7 @@ mod socket;
 mod stdio;
 mod task;
 mod teardown;
+mod ttrpc_call;
 mod worker;
 
 use std::io::Write;

@@ -1,6 +1,7 @@
 //! Looks names up for a Wasm guest: in its network namespace, and with its own files.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
@@ -22,13 +23,16 @@ const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 /// Starts answering for the process `pid`, and returns its end of the line.
 pub fn serve(bundle: &Bundle, pid: Pid, network: NetAccess) -> Result<OwnedFd> {
     // The image's own files could send an allowed name anywhere, so only the client's count.
-    let read = |name| match bundle.source_of(Path::new(name)) {
-        Some(source) => fs::read(source).unwrap_or_default(),
-        None if name == FILES[0] => b"127.0.0.1 localhost\n::1 localhost\n".into(),
-        None => fs::read(name).unwrap_or_default(),
+    let read = |name| match bundle.source_of(Path::new(name))? {
+        Some(source) => fs::read(source).with_context(|| format!("cannot read the task's {name}")),
+        None if name == FILES[0] => Ok(b"127.0.0.1 localhost\n::1 localhost\n".into()),
+        None => match fs::read(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            text => text.with_context(|| format!("cannot read the node's {name}")),
+        },
     };
     let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
-    let (files, (near, far)) = (FILES.map(read), names::line()?);
+    let (files, (near, far)) = ([read(FILES[0])?, read(FILES[1])?], names::line()?);
     names::serve(near, network, move |name| {
         let namespace = namespace.try_clone()?.into();
         Lookup { name: name.clone(), namespace, files: files.clone() }.run()

@@ -1,7 +1,8 @@
 //! One process of a task, init or exec'd, from its first word to its exit.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow};
@@ -96,6 +97,8 @@ pub struct Exit {
 pub struct Process {
     pub addresses: Addresses,
     pub streams: Streams,
+    /// Set to give up on a start that is still waiting for its code.
+    pub cancelled: Arc<AtomicBool>,
     /// An exec'd process has none until it is started.
     identity: OnceLock<(Pid, KillOnDrop)>,
     /// Until the process is started.
@@ -115,6 +118,7 @@ impl Process {
         Self {
             addresses,
             streams: Streams::default(),
+            cancelled: Arc::default(),
             identity: OnceLock::new(),
             channel: Mutex::default(),
             phase: Mutex::new(Phase::Created),
@@ -130,6 +134,11 @@ impl Process {
         self.identity.set((pid, pidfd)).map_err(|_| anyhow!("the process exists already"))?;
         *lock(&self.channel) = Some(channel);
         Ok(pid)
+    }
+
+    /// Ends the compile that its start may be waiting for.
+    pub fn cancel_start(&self) {
+        self.cancelled.store(true, Ordering::SeqCst);
     }
 
     pub fn take_channel(&self) -> Result<Channel> {

@@ -16,7 +16,11 @@ pub fn mount(mount: &Mount, target: &Path) -> Result<()> {
         inside.is_empty(),
         "the snapshotter wants a mount at {inside} within the root; use another one"
     );
-    std::fs::create_dir_all(target)?;
+    // Not its parents: a bundle that containerd has removed meanwhile must stay removed.
+    match std::fs::create_dir(target) {
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
+        made => made.with_context(|| format!("cannot make {}", target.display()))?,
+    }
     // The library knows flags and can shorten options, but forks the whole server to do it.
     let data = options.join(",");
     let is_plain = options.iter().all(|own| own.contains('=')) && data.len() < LONGEST_OPTIONS;

@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use containerd_shim::api::*;
 use containerd_shim::protos::shim::oci::ProcessDetails;
 use containerd_shim::protos::ttrpc::{self, Code};
@@ -13,11 +16,12 @@ use containerd_shim::protos::types::task::ProcessInfo;
 use containerd_shim::{ExitSignal, TtrpcContext, TtrpcResult, util};
 use rustix::process::Signal;
 
+use crate::bundle::Bundle;
 use crate::daemon::Containerd;
 use crate::events::Events;
 use crate::process::{Phase, lock};
 use crate::stdio::Addresses;
-use crate::task::Task;
+use crate::task::{self, Task};
 
 /// An error that clients tell from others by its code.
 #[derive(Debug)]
@@ -50,59 +54,139 @@ fn answer<T>(work: impl FnOnce() -> Result<T>) -> TtrpcResult<T> {
     })
 }
 
-/// Empty during Create; then the task, or `None` if Create failed.
-type Slot = Arc<OnceLock<Option<Arc<Task>>>>;
+/// How long the server stays for a Create that `start` has announced.
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(10);
+/// containerd's clock for a request starts before ours does.
+const DEADLINE_MARGIN: Duration = Duration::from_secs(1);
+const SHUT_DOWN: Refusal = Refusal::State("the shim is shutting down");
+
+/// A task, from the arrival of its Create on.
+struct Slot {
+    /// Empty during Create; then the task, or `None` if Create failed.
+    task: OnceLock<Option<Arc<Task>>>,
+    bundle: PathBuf,
+    cancelled: Arc<AtomicBool>,
+    /// From when on containerd may have given up on Create because its time has run out.
+    deadline: Option<Instant>,
+}
+
+impl Slot {
+    fn new(context: &TtrpcContext, bundle: &str) -> Self {
+        let timeout = u64::try_from(context.timeout_nano).ok().filter(|nanos| *nanos > 0);
+        let timeout =
+            timeout.map(|nanos| Duration::from_nanos(nanos).saturating_sub(DEADLINE_MARGIN));
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        Self { task: OnceLock::new(), bundle: bundle.into(), cancelled: Arc::default(), deadline }
+    }
+
+    /// Waits for Create, and cancels it if the client has. After a timeout the compile goes on, or
+    /// else a module that takes longer than the kubelet waits would never reach the cache.
+    fn abandon(&self, id: &str, namespace: &str) {
+        if self.deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            self.cancelled.store(true, Ordering::SeqCst);
+        } else {
+            // containerd will not wait, and without the bundle that it removes there is no teardown.
+            let bundle = Bundle::load(id, namespace, &self.bundle);
+            if let Err(error) = bundle.and_then(|bundle| task::tear_down(&bundle)) {
+                log::error!("task {id}: {error:#}");
+            }
+        }
+        self.task.wait();
+    }
+}
+
+#[derive(Default)]
+struct State {
+    tasks: HashMap<String, Arc<Slot>>,
+    /// The tasks that `start` has sent here and whose Create has not come, each with its expiry.
+    reservations: HashMap<String, Instant>,
+    /// A containerd that tires of a Create sends Delete and Shutdown, and waits for neither. So
+    /// Delete waits for that Create, and Shutdown, by this count, for that Delete.
+    deleting: usize,
+    is_shut_down: bool,
+}
 
 pub struct Service {
     containerd: Containerd,
     events: Events,
     exit: Arc<ExitSignal>,
-    /// The socket's address, until it is removed. After that it may be another server's.
-    socket: Mutex<Option<String>>,
-    tasks: Mutex<HashMap<String, Slot>>,
-    /// A containerd that tires of a Create sends Delete and Shutdown, and waits for neither. So
-    /// Delete waits for that Create, and Shutdown, by this count, for that Delete.
-    deleting: Mutex<usize>,
-    deleted: Condvar,
+    socket: Option<String>,
+    state: Mutex<State>,
+    changed: Condvar,
 }
 
 impl Service {
     pub fn new(containerd: Containerd, events: Events, exit: Arc<ExitSignal>) -> Self {
-        Self {
-            containerd,
-            events,
-            exit,
-            // The bundle, which holds it, may be gone by the end.
-            socket: Mutex::new(util::read_address().ok()),
-            tasks: Mutex::default(),
-            deleting: Mutex::default(),
-            deleted: Condvar::new(),
-        }
+        // The bundle, which holds the address, may be gone by the end.
+        let socket = util::read_address()
+            .inspect_err(|error| log::warn!("cannot read the address of the socket: {error}"))
+            .ok();
+        Self { containerd, events, exit, socket, state: Mutex::default(), changed: Condvar::new() }
     }
 
     fn task(&self, id: &str) -> Result<Arc<Task>> {
-        let task = lock(&self.tasks).get(id).and_then(|slot| slot.get().cloned().flatten());
+        let slot = lock(&self.state).tasks.get(id).cloned();
+        let task = slot.and_then(|slot| slot.task.get().cloned().flatten());
         task.context(Refusal::Missing(format!("no task {id}")))
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let outcome = change(&mut lock(&self.state));
+        self.changed.notify_all();
+        outcome
+    }
+
+    /// Ends the server, unless it has a task or gets one that has been announced.
+    fn shut_down_if_idle(&self) {
+        let mut state = lock(&self.state);
+        loop {
+            let now = Instant::now();
+            state.reservations.retain(|_, expiry| *expiry > now);
+            if state.deleting == 0 && (!state.tasks.is_empty() || state.reservations.is_empty()) {
+                break;
+            }
+            let timeout = state
+                .reservations
+                .values()
+                .min()
+                .map_or(RESERVATION_TIMEOUT, |expiry| *expiry - now);
+            state =
+                self.changed.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        // The socket is removed only once, since after that it may be another server's.
+        if state.tasks.is_empty() && !std::mem::replace(&mut state.is_shut_down, true) {
+            // Before the answer: `delete` follows it at once, and leaves a live server's socket.
+            if let Some(address) = &self.socket {
+                crate::socket::remove(address);
+            }
+            self.exit.signal();
+        }
     }
 }
 
 impl containerd_shim::Task for Service {
     fn create(
         &self,
-        _: &TtrpcContext,
+        context: &TtrpcContext,
         request: CreateTaskRequest,
     ) -> TtrpcResult<CreateTaskResponse> {
         answer(|| {
             let id = request.id.clone();
-            let slot = match lock(&self.tasks).entry(id.clone()) {
-                Entry::Occupied(_) => bail!(Refusal::Exists(format!("task {id}"))),
-                Entry::Vacant(entry) => entry.insert(Slot::default()).clone(),
-            };
-            let task = Task::create(&self.containerd, &self.events, request);
+            let slot = self.change(|state| {
+                ensure!(!state.is_shut_down, SHUT_DOWN);
+                state.reservations.remove(&id);
+                match state.tasks.entry(id.clone()) {
+                    Entry::Occupied(_) => bail!(Refusal::Exists(format!("task {id}"))),
+                    Entry::Vacant(entry) => {
+                        Ok(entry.insert(Arc::new(Slot::new(context, &request.bundle))).clone())
+                    }
+                }
+            })?;
+            let task = Task::create(&self.containerd, &self.events, request, &slot.cancelled);
             if task.is_err() {
-                lock(&self.tasks).remove(&id);
+                self.change(|state| state.tasks.remove(&id));
             }
-            slot.get_or_init(|| task.as_ref().ok().cloned());
+            slot.task.get_or_init(|| task.as_ref().ok().cloned());
             Ok(CreateTaskResponse { pid: task?.init.pid(), ..Default::default() })
         })
     }
@@ -162,7 +246,7 @@ impl containerd_shim::Task for Service {
     fn kill(&self, _: &TtrpcContext, request: KillRequest) -> TtrpcResult<Empty> {
         answer(|| {
             let number = request.signal.cast_signed();
-            anyhow::ensure!((1..=libc::SIGRTMAX()).contains(&number), "{number} is not a signal");
+            ensure!((1..=libc::SIGRTMAX()).contains(&number), "{number} is not a signal");
             // SAFETY: it is a valid number, and goes to another process, whose libc is not our concern.
             let signal = unsafe { Signal::from_raw_unchecked(number) };
             self.task(&request.id)?
@@ -172,13 +256,19 @@ impl containerd_shim::Task for Service {
     }
 
     fn delete(&self, _: &TtrpcContext, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
-        *lock(&self.deleting) += 1;
+        let slot = self.change(|state| {
+            state.deleting += 1;
+            state.tasks.get(&request.id).cloned()
+        });
+        let unfinished =
+            slot.filter(|slot| request.exec_id.is_empty() && slot.task.get().is_none());
         let response = answer(|| {
-            let slot = lock(&self.tasks).get(&request.id).cloned();
-            slot.inspect(|slot| _ = slot.wait());
+            if let Some(slot) = &unfinished {
+                slot.abandon(&request.id, &self.containerd.namespace);
+            }
             let (pid, exit) = self.task(&request.id)?.delete(&request.exec_id)?;
             if request.exec_id.is_empty() {
-                lock(&self.tasks).remove(&request.id);
+                self.change(|state| state.tasks.remove(&request.id));
             }
             Ok(DeleteResponse {
                 pid,
@@ -187,8 +277,11 @@ impl containerd_shim::Task for Service {
                 ..Default::default()
             })
         });
-        *lock(&self.deleting) -= 1;
-        self.deleted.notify_all();
+        self.change(|state| state.deleting -= 1);
+        // A containerd that has tired of this Delete too hangs up, and its Shutdown may be lost.
+        if unfinished.is_some() {
+            self.shut_down_if_idle();
+        }
         response
     }
 
@@ -266,7 +359,21 @@ impl containerd_shim::Task for Service {
         })
     }
 
-    fn connect(&self, _: &TtrpcContext, request: ConnectRequest) -> TtrpcResult<ConnectResponse> {
+    fn connect(
+        &self,
+        context: &TtrpcContext,
+        request: ConnectRequest,
+    ) -> TtrpcResult<ConnectResponse> {
+        if context.metadata.contains_key(crate::socket::RESERVE_KEY) {
+            answer(|| {
+                let mut state = lock(&self.state);
+                ensure!(!state.is_shut_down, SHUT_DOWN);
+                let now = Instant::now();
+                state.reservations.retain(|_, expiry| *expiry > now);
+                state.reservations.insert(request.id.clone(), now + RESERVATION_TIMEOUT);
+                Ok(())
+            })?;
+        }
         Ok(ConnectResponse {
             shim_pid: std::process::id(),
             task_pid: self.task(&request.id).map_or(0, |task| task.init.pid()),
@@ -276,14 +383,7 @@ impl containerd_shim::Task for Service {
     }
 
     fn shutdown(&self, _: &TtrpcContext, _: ShutdownRequest) -> TtrpcResult<Empty> {
-        drop(self.deleted.wait_while(lock(&self.deleting), |count| *count > 0));
-        if lock(&self.tasks).is_empty() {
-            // Before the answer: `delete` follows it at once, and leaves a live server's socket.
-            if let Some(address) = lock(&self.socket).take() {
-                crate::socket::remove(&address);
-            }
-            self.exit.signal();
-        }
+        self.shut_down_if_idle();
         Ok(Empty::new())
     }
 }

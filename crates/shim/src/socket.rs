@@ -1,60 +1,112 @@
 //! The server's socket file, which goes when the server does.
 
-use std::fs;
-use std::io::{ErrorKind, Read};
-use std::net::Shutdown;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use containerd_shim::api::ConnectRequest;
+use containerd_shim::protos::protobuf::Message;
+use containerd_shim::protos::ttrpc::proto::KeyValue;
+use containerd_shim::protos::ttrpc::{Code, Request};
 use nix::unistd::ForkResult;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::{Pid, PidfdFlags};
 
+/// With this key in its metadata, a Connect request asks the server to stay for that task's Create.
+pub const RESERVE_KEY: &str = "wasmlsm-reserve";
 /// Well within the five seconds that containerd gives `delete`.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn path_of(address: &str) -> &Path {
     Path::new(address.strip_prefix("unix://").unwrap_or(address))
 }
 
-/// Listens at `address`, unless a server answers there.
-pub fn claim(address: &str) -> Result<Option<UnixListener>> {
+/// Listens at `address`, unless a server there has promised to stay for the task `id`.
+pub fn claim(address: &str, id: &str) -> Result<Option<UnixListener>> {
     let path = path_of(address);
     let folder = path.parent().context("the socket has no folder")?;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let listener = match UnixListener::bind(path) {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            if UnixStream::connect(path).is_ok() {
-                return Ok(None);
-            }
-            fs::remove_file(path).and_then(|()| UnixListener::bind(path))
-        }
-        listener => listener,
-    };
-    listener.map(Some).with_context(|| format!("cannot listen on {}", path.display()))
+    let listener = unless_served(path, Some(id), || UnixListener::bind(path));
+    listener.with_context(|| format!("cannot listen on {}", path.display()))
 }
 
 pub fn remove(address: &str) {
-    let _ = fs::remove_file(path_of(address));
+    if let Err(error) = unlink(path_of(address)) {
+        log::warn!("cannot remove the socket {address}: {error}");
+    }
 }
 
 /// Removes the socket at `address` unless a server answers there.
-pub fn remove_if_dead(address: &str) {
-    // The kernel may close a dying server's listener well after containerd's connection. This waits
-    // for that, or for a live server to hang up on a client with nothing to say.
-    let _ = UnixStream::connect(path_of(address)).and_then(|mut probe| {
-        probe.set_read_timeout(Some(PATIENCE))?;
-        probe.shutdown(Shutdown::Write)?;
-        probe.read(&mut [0])
-    });
-    let connected = UnixStream::connect(path_of(address));
-    if connected.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
-        remove(address);
+pub fn remove_if_dead(address: &str) -> Result<()> {
+    let removed = unless_served(path_of(address), None, || Ok(()));
+    removed.map(drop).with_context(|| format!("cannot remove the socket {address}"))
+}
+
+fn unlink(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+/// Returns `None` if a server answers at `path`. Otherwise it removes the socket and calls `vacant`.
+///
+/// That a connection succeeds proves nothing: the kernel may close a killed server's listener well
+/// after its other descriptors. So this waits for an answer, or for the listener to be closed.
+fn unless_served<T>(
+    path: &Path,
+    reserve: Option<&str>,
+    vacant: impl FnOnce() -> io::Result<T>,
+) -> Result<Option<T>> {
+    let deadline = Instant::now() + PROBE_TIMEOUT * 2;
+    loop {
+        // Without the lock, one of two that find the socket dead could remove the other's new one.
+        let directory = File::open(path.parent().unwrap_or(path))?;
+        directory.lock()?;
+        let connection = match UnixStream::connect(path) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+            {
+                unlink(path)?;
+                return Ok(Some(vacant()?));
+            }
+            connection => connection?,
+        };
+        drop(directory);
+        if is_serving(connection, reserve)? {
+            return Ok(None);
+        }
+        ensure!(Instant::now() < deadline, "the server there neither serves nor exits");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn is_serving(connection: UnixStream, reserve: Option<&str>) -> io::Result<bool> {
+    let connect = ConnectRequest { id: reserve.unwrap_or_default().into(), ..Default::default() };
+    let key = KeyValue { key: RESERVE_KEY.into(), ..Default::default() };
+    let request = Request {
+        service: "containerd.task.v2.Task".into(),
+        method: "Connect".into(),
+        payload: connect.write_to_bytes()?,
+        metadata: Vec::from_iter(reserve.map(|_| key)),
+        ..Request::default()
+    };
+    match crate::ttrpc_call::call(connection, &request, PROBE_TIMEOUT) {
+        Ok(response) => Ok(response.status.code() == Code::OK),
+        Err(error) => match error.kind() {
+            // A server that is slow still has its tasks, which must stay within containerd's reach.
+            ErrorKind::WouldBlock => Ok(true),
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                Ok(false)
+            }
+            _ => Err(error),
+        },
     }
 }
 

@@ -19,6 +19,7 @@ use crate::container::{Ends, Start};
 use crate::daemon::Containerd;
 use crate::equip::Restraints;
 use crate::events::Events;
+use crate::image::Image;
 use crate::join::Join;
 use crate::process::{Exit, Phase, Process, lock};
 use crate::reaper::Exits;
@@ -47,15 +48,17 @@ pub struct Task {
 }
 
 impl Task {
-    /// If this fails, nothing is left of the task.
+    /// If this fails, nothing is left of the task. Setting `cancelled` ends its compile.
     pub fn create(
         containerd: &Containerd,
         events: &Events,
         request: CreateTaskRequest,
+        cancelled: &Arc<AtomicBool>,
     ) -> Result<Arc<Self>> {
         ensure!(request.checkpoint.is_empty(), "wasmlsm cannot restore a checkpoint");
         let bundle = Bundle::load(&request.id, &containerd.namespace, Path::new(&request.bundle))?;
-        let admitted = admission::admit(containerd, &bundle, request.options.as_ref())?;
+        let image = Image::of(containerd, &bundle.id);
+        let admitted = admission::admit(&image, &bundle, request.options.as_ref())?;
         let CreateTaskRequest { stdin, stdout, stderr, terminal, rootfs, .. } = request;
         let addresses = Addresses { stdin, stdout, stderr, terminal };
         let init = Arc::new(Process::new(addresses.clone()));
@@ -64,7 +67,8 @@ impl Task {
         let created = bundle.claim(&rootfs).and_then(|()| {
             let lines = connect(containerd, &bundle, &init, bundle.process()?)?;
             let (reviewed, held) = review::hold(&bundle, &admitted.0.reviews, &admitted.1)?;
-            let (newborn, restraints) = lifecycle::create(containerd, &reviewed, admitted, lines)?;
+            let (newborn, restraints) =
+                lifecycle::create(containerd, &reviewed, image, admitted, lines, cancelled)?;
             Ok((init.adopt(newborn)?, restraints, held))
         });
         let (pid, restraints, held) = created.inspect_err(|_| {
@@ -111,13 +115,14 @@ impl Task {
         };
         match (oom, self.init.handle()) {
             (Ok(oom), Some(init)) => oom.report_until_exit(init, publish),
-            (oom, _) => log::debug!("task {}: no OOM events: {:?}", self.id(), oom.err()),
+            (oom, _) => log::warn!("task {}: no OOM events: {:?}", self.id(), oom.err()),
         }
         let status = exits.wait(pid);
         // In a pid namespace of its own, the kernel has done this.
         if !self.bundle.has_own(LinuxNamespaceType::Pid) {
-            let _ = self.bundle.cgroup.signal_all(Signal::KILL);
+            self.bundle.kill_all();
         }
+        lock(&self.execs).values().for_each(|(process, _)| process.cancel_start());
         // Whoever hears of the exit may read the log and the review at once.
         self.restraints.recording.finish();
         lock(&self.held).take();
@@ -232,7 +237,7 @@ impl Task {
         let init = (self.init.pid().cast_signed(), handle.into());
         let join = Join { bundle: self.bundle.clone(), process: spec, init, ends };
         let pid =
-            process.adopt(lifecycle::exec(&self.containerd, &self.restraints, channel, join)?)?;
+            process.adopt(lifecycle::exec(&self.restraints, channel, join, &process.cancelled)?)?;
         let channel = process.take_channel()?;
         channel.send(&(), &[])?;
         channel.outcome::<()>()?;
@@ -280,6 +285,8 @@ impl Task {
     /// Deletes a process that has ended or never started. With init goes the whole task.
     pub fn delete(&self, exec_id: &str) -> Result<(u32, Exit)> {
         let process = self.process(exec_id)?;
+        // A start holds the turn while it compiles.
+        process.cancel_start();
         let turn = process.take_turn();
         match process.phase() {
             Phase::Running => {
@@ -307,7 +314,9 @@ impl Task {
             {
                 running.wait();
             }
-            let _ = self.delete(&exec_id);
+            if let Err(error) = self.delete(&exec_id) {
+                log::warn!("task {}: cannot delete the process {exec_id}: {error:#}", self.id());
+            }
         }
         process.streams.close();
         self.events.publish(event::TaskDelete {
@@ -336,7 +345,7 @@ fn connect(
     Ok((channel, Ends { channel: far.into(), stdio: stdio.map(Into::into) }))
 }
 
-fn tear_down(bundle: &Bundle) -> Result<()> {
+pub fn tear_down(bundle: &Bundle) -> Result<()> {
     // Only hooks need a worker, which can wait for them.
     let has_hooks = bundle.hooks().poststop().iter().flatten().next().is_some();
     let teardown = Teardown(bundle.clone());

@@ -1,6 +1,7 @@
 //! Removes all that a task left: after Delete, after a Create that failed, and after a dead shim.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -8,8 +9,8 @@ use libcontainer::container::ContainerStatus;
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::Bundle;
-use crate::hooks;
 use crate::worker::Job;
+use crate::{bundle_lock, hooks};
 
 /// It does nothing the second time, and can be tried again if it fails.
 #[derive(Serialize, Deserialize)]
@@ -22,15 +23,16 @@ impl Job for Teardown {
     fn perform(self) -> Result<Option<String>> {
         let bundle = &self.0;
         let own = Bundle::own_folder(&bundle.path);
-        if !own.exists() {
+        let _lock = bundle_lock::exclusive(bundle)?;
+        if !own.try_exists()? {
             return Ok(None);
         }
         bundle.cgroup.kill_and_remove()?;
         // Only now: while its cgroup lives, a task keeps its rules.
         wasmlsm_confine::bpf::collect()?;
-        crate::recording::remove_socket(bundle);
+        crate::recording::remove_socket(bundle).context("cannot remove the trace socket")?;
         crate::review::release(bundle)?;
-        let was_built = bundle.pid_file().exists();
+        let was_built = bundle.pid_file().try_exists()?;
         fs::remove_dir_all(&own).with_context(|| format!("cannot remove {}", own.display()))?;
 
         // Each runs whatever became of the one before.
@@ -41,23 +43,27 @@ impl Job for Teardown {
             Some(format!("the poststop hook {name} failed: {error:#}"))
         });
         let warning = failures.reduce(|all, next| format!("{all}; {next}"));
-        bundle.unmount_root();
+        bundle.unmount_root()?;
         Ok(warning)
     }
 }
 
 /// The `delete` action. Returns the pid that init had, or 0.
 pub fn after_dead_shim(id: &str, namespace: &str, path: &Path) -> Result<u32> {
+    // containerd logs what is on stderr. No such failure should keep the task itself in place.
+    let warn = |error: anyhow::Error| eprintln!("{error:#}");
     // A shim that served a pod was known by the pod's socket, and one that is alive still is.
-    if let Ok(address) = fs::read_to_string(path.join("address")) {
-        crate::socket::remove_if_dead(&address);
+    match fs::read_to_string(path.join("address")) {
+        Ok(address) => crate::socket::remove_if_dead(&address).unwrap_or_else(warn),
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) => eprintln!("cannot read the address of the shim's socket: {error}"),
     }
-    if !Bundle::own_folder(path).exists() {
+    if !Bundle::own_folder(path).try_exists()? {
         return Ok(0);
     }
     let bundle = Bundle::load(id, namespace, path)?;
     let pid = fs::read_to_string(bundle.pid_file()).ok().and_then(|pid| pid.parse().ok());
-    crate::code::clear_abandoned();
+    crate::code::clear_abandoned().unwrap_or_else(warn);
     if let Some(warning) = Teardown(bundle).perform()? {
         eprintln!("{warning}");
     }

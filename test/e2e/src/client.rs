@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::image::Image;
+use crate::image::{self, Image};
 use crate::{Outcome, Session, Terminal, Tree, command, eventually, node, paths, run};
 
 /// A command like `docker`.
@@ -43,12 +43,49 @@ impl Client {
     pub fn load_probes(&self) -> String {
         self.call(&format!("load -i {}", Image::of_guests(node::PROBES, "/probe.wasm").save()))
             .ok();
-        let module = paths::guests().join("probe.wasm");
-        crate::must(&format!(
-            "wasmlsm pack {} -t test.example/layer:1 -o /run/layer.tar --layer",
-            module.display()
-        ));
-        "/run/layer.tar".into()
+        image::probe_layer("test.example/layer:1")
+    }
+
+    /// Shows that containers of a Wasm layer keep their code when the image's name is moved or
+    /// removed. `load` is the command that loads an archive with such a layer.
+    pub fn move_the_name_of_a_wasm_layer(&self, load: &str) {
+        let name = "test.example/moving:1";
+        let image = format!("--platform wasip1/wasm {name}");
+        self.call(&format!("{load} -i {}", image::probe_layer(name))).ok();
+        self.call(&format!("run -d --name pinned {image} sleep+1000")).ok();
+        self.call(&format!("create --pull never {} --name unstarted {image}", self.run_flags)).ok();
+
+        self.call(&format!("{load} -i {}", image::replacement_layer(name))).ok();
+        assert_eq!(self.call(&format!("run --rm {image}")).status, 42);
+        self.call("start unstarted").fails("create the container again");
+        for change in [
+            "exec pinned /probe.wasm exit+0",
+            "restart pinned",
+            &format!("rmi -f {name}"),
+            "restart pinned",
+        ] {
+            self.call(change).ok();
+            assert_eq!(self.call("exec pinned /probe.wasm say+old").ok(), "ok old");
+        }
+        self.refuses_missing_commands("pinned");
+        self.call("rm -f pinned unstarted").ok();
+    }
+
+    /// The status is what the client gives under runc: 127 from Docker 28, 126 from Docker 26, and 1
+    /// from nerdctl.
+    fn refuses_missing_commands(&self, container: &str) {
+        let runc = "--runtime io.containerd.runc.v2 --entrypoint /probe";
+        self.call(&format!("run -d --name runc {runc} {} sleep+1000", node::PROBES)).ok();
+        let status = self.call("exec runc absent").status;
+        self.call("rm -f runc").ok();
+        assert_ne!(status, 0);
+        for (command, words) in
+            [("absent", "executable file not found"), ("/bin/absent", "no such file or directory")]
+        {
+            let outcome = self.call(&format!("exec {container} {command}"));
+            let output = format!("{}{}", outcome.stdout, outcome.stderr);
+            assert!(outcome.status == status && output.contains(words), "{outcome:?}");
+        }
     }
 
     /// Tries each command that a user of runc would expect to work.
@@ -110,6 +147,8 @@ impl Client {
                 .replace("+-1", "+8"),
             "ok 7:8+8\nok 0\nEPERM"
         );
+
+        self.refuses_missing_commands("kept");
 
         self.call("pause kept").ok();
         assert_eq!(self.inspect("kept")["State"]["Paused"], true);

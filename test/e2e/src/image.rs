@@ -1,7 +1,7 @@
 //! OCI image archives, in the forms that `wasmlsm pack` does not make.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -9,6 +9,29 @@ use sha2::{Digest, Sha256};
 use crate::{must, paths};
 
 const OCI: &str = "application/vnd.oci.image";
+
+/// Packs the probe as the Wasm layer of the image `name`, and returns the archive's path.
+pub fn probe_layer(name: &str) -> String {
+    packed_layer(name, &paths::guests().join("probe.wasm"))
+}
+
+/// The same with another module in the probe's place, which only exits with 42.
+pub fn replacement_layer(name: &str) -> String {
+    let text = r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+        (memory (export "memory") 1) (func (export "_start") (call $exit (i32.const 42))))"#;
+    fs::write("/run/probe.wat", text).unwrap();
+    packed_layer(name, Path::new("/run/probe.wat"))
+}
+
+fn packed_layer(name: &str, module: &Path) -> String {
+    let (program, archive) = (paths::programs().join("wasmlsm"), "/run/layer.tar");
+    must(&format!(
+        "{} pack {} -t {name} -o {archive} --layer",
+        program.display(),
+        module.display()
+    ));
+    archive.into()
+}
 
 /// An image that is being put together.
 pub struct Image {

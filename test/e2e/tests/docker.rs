@@ -80,6 +80,7 @@ fn docker_28_does_it_all_and_a_request_reaches_a_guest_on_the_bridge() {
     let mut docker = Docker::start(28);
     docker.exercise();
     assert_eq!(docker.run_layer().ok(), "ok hi");
+    docker.client.move_the_name_of_a_wasm_layer("load");
     let module = fs::read(paths::guests().join("probe.wasm")).unwrap();
     docker
         .client

@@ -36,3 +36,11 @@ fn a_wasm_layer_runs_by_itself_and_behind_an_index() {
         );
     }
 }
+
+#[test]
+fn a_container_keeps_its_wasm_layer_when_the_images_name_moves() {
+    let client = nerdctl();
+    client.load_probes();
+    client.move_the_name_of_a_wasm_layer("load --platform wasip1/wasm");
+    node::assert_clean();
+}

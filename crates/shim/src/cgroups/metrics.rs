@@ -5,7 +5,7 @@ use containerd_shim::protos::cgroups::metrics as v1;
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use containerd_shim::protos::protobuf::{Message as _, MessageField};
 use libcgroups::common::CgroupManager;
-use libcgroups::stats::{self, BlkioDeviceStat, MemoryData, Stats};
+use libcgroups::stats::{BlkioDeviceStat, MemoryData, Stats};
 use prost::Message;
 
 use super::{Cgroup, is_unified};
@@ -31,11 +31,18 @@ impl Cgroup {
     /// A controller that the group lacks reads as zero.
     fn version_2(&self) -> Result<Metrics> {
         let folder = self.folder();
-        let read = |name| std::fs::read_to_string(folder.join(name)).unwrap_or_default();
-        let single = |name| stats::parse_single_value(&folder.join(name)).unwrap_or(0);
+        let read = |name| match std::fs::read_to_string(folder.join(name)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(String::new()),
+            text => text.with_context(|| format!("cannot read the task's {name}")),
+        };
+        let single = |name| match read(name)?.trim() {
+            "" => Ok(0),
+            "max" => Ok(u64::MAX),
+            number => number.parse().with_context(|| format!("cannot read the task's {name}")),
+        };
         let cpu = std::fs::read_to_string(folder.join("cpu.stat"))
             .context("cannot read the task's cgroup")?;
-        let (memory, events) = (read("memory.stat"), read("memory.events"));
+        let (memory, events) = (read("memory.stat")?, read("memory.events")?);
         let device = |line: &str| {
             let (major, minor) = line.split(' ').next()?.split_once(':')?;
             let pairs = line.replace(' ', "\n").replace('=', " ");
@@ -46,17 +53,17 @@ impl Cgroup {
             })
         };
         Ok(Metrics {
-            pids: Some(Pids { current: single("pids.current"), limit: single("pids.max") }),
+            pids: Some(Pids { current: single("pids.current")?, limit: single("pids.max")? }),
             cpu: Some(Cpu::read(&cpu)),
             memory: Some(Memory {
-                usage: single("memory.current"),
-                usage_limit: single("memory.max"),
-                swap_usage: single("memory.swap.current"),
-                swap_limit: single("memory.swap.max"),
-                max_usage: single("memory.peak"),
+                usage: single("memory.current")?,
+                usage_limit: single("memory.max")?,
+                swap_usage: single("memory.swap.current")?,
+                swap_limit: single("memory.swap.max")?,
+                max_usage: single("memory.peak")?,
                 ..Memory::read(&memory)
             }),
-            io: Some(Io { usage: read("io.stat").lines().filter_map(device).collect() }),
+            io: Some(Io { usage: read("io.stat")?.lines().filter_map(device).collect() }),
             memory_events: Some(MemoryEvents::read(&events)),
         })
     }

@@ -4,6 +4,7 @@ mod metrics;
 pub mod oom;
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use libcgroups::common::{
     self, AnyCgroupManager, CgroupConfig, CgroupManager, ControllerOpt, FreezerState,
 };
 use oci_spec::runtime::LinuxResources;
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::cgroup2::Hierarchy;
@@ -80,7 +82,7 @@ impl Cgroup {
     pub fn pids(&self) -> Result<Vec<i32>> {
         let folder = self.folder();
         match common::get_all_pids(&folder) {
-            Err(_) if !folder.exists() => Ok(Vec::new()),
+            Err(_) if is_gone(&folder) => Ok(Vec::new()),
             pids => Ok(pids?.into_iter().map(|pid| pid.as_raw()).collect()),
         }
     }
@@ -103,11 +105,15 @@ impl Cgroup {
         {
             return Ok(());
         }
+        let mut outcome = Ok(());
         for pid in self.pids()?.into_iter().filter_map(Pid::from_raw) {
-            // It may have ended meanwhile.
-            let _ = rustix::process::kill_process(pid, signal);
+            match rustix::process::kill_process(pid, signal) {
+                // It may have ended meanwhile.
+                Ok(()) | Err(Errno::SRCH) => {}
+                Err(error) => outcome = Err(error).context(format!("cannot signal process {pid}")),
+            }
         }
-        Ok(())
+        outcome
     }
 
     pub fn freeze(&self, frozen: bool) -> Result<()> {
@@ -152,12 +158,15 @@ impl Cgroup {
         let mut folders = vec![self.folder()];
         if !is_unified() {
             let inside: PathBuf = self.0.iter().skip(1).collect();
-            let hierarchies = Path::new(ROOT).read_dir()?.flatten();
-            folders = hierarchies.map(|root| root.path().join(&inside)).collect();
+            let hierarchies = Path::new(ROOT).read_dir()?.collect::<Result<Vec<_>, _>>()?;
+            folders = hierarchies.iter().map(|root| root.path().join(&inside)).collect();
         }
         // The manager is slow, but it stops a scope, and waits for a group that is still busy.
         let is_left = match self.is_systemd() {
-            true => folders.iter().inspect(|own| remove_children(own)).any(|own| own.exists()),
+            true => folders
+                .iter()
+                .inspect(|folder| remove_children(folder))
+                .any(|folder| !is_gone(folder)),
             false => folders.iter().filter(|folder| !remove_tree(folder)).count() > 0,
         };
         if is_left {
@@ -168,9 +177,15 @@ impl Cgroup {
     }
 }
 
+/// Unlike `!path.exists()`, this does not take a lookup that fails for an absent file.
+fn is_gone(path: &Path) -> bool {
+    path.metadata()
+        .is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
+}
+
 /// Returns whether it is gone.
 fn remove_tree(folder: &Path) -> bool {
-    let remove = || fs::remove_dir(folder).is_ok() || !folder.exists();
+    let remove = || fs::remove_dir(folder).is_ok() || is_gone(folder);
     remove() || {
         remove_children(folder);
         remove()
@@ -217,7 +232,7 @@ fn groups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
             "" => Hierarchy::find()?.root().into(),
             name => Path::new(ROOT).join(name),
         };
-        root.exists().then(|| (controllers.to_owned(), root.join(path)))
+        (!is_gone(&root)).then(|| (controllers.to_owned(), root.join(path)))
     };
     Ok(list.lines().filter_map(group).collect())
 }

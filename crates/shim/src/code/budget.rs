@@ -1,10 +1,12 @@
 //! What compiling may take of the node. It is the operator's to pay, not the task's.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{
     LinuxCpuBuilder, LinuxMemoryBuilder, LinuxResources, LinuxResourcesBuilder,
 };
@@ -27,9 +29,10 @@ pub struct Slot {
 
 impl Budget {
     /// Waits until fewer compiles run on the node than may.
-    pub fn take_slot(&self) -> Result<Slot> {
+    pub fn take_slot(&self, cancelled: &AtomicBool) -> Result<Slot> {
         fs::create_dir_all(LOCKS).with_context(|| format!("cannot make {LOCKS}"))?;
         loop {
+            ensure!(!cancelled.load(Ordering::SeqCst), wasmlsm_guest::compiler::CANCELLED);
             for number in 0..self.0.concurrency {
                 if let Some(slot) = Slot::try_take(&format!("{SLOT}{number}"))? {
                     return Ok(slot);
@@ -50,18 +53,26 @@ impl Budget {
 impl Slot {
     fn try_take(name: &str) -> Result<Option<Self>> {
         let lock = File::create(Path::new(LOCKS).join(name))?;
-        if lock.try_lock().is_err() {
-            return Ok(None);
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked.with_context(|| format!("cannot lock {LOCKS}/{name}"))?,
         }
         Ok(Some(Self { cgroup: Cgroup::new(Some(Path::new(name)), "", "")?, _lock: lock }))
     }
 }
 
 /// Removes the cgroup of each slot that nobody holds.
-pub fn clear_free_slots() {
-    let names = Path::new(LOCKS).read_dir().into_iter().flatten().flatten();
-    let names = names.filter_map(|entry| entry.file_name().into_string().ok());
-    names.filter(|name| name.starts_with(SLOT)).for_each(|name| drop(Slot::try_take(&name)));
+pub fn clear_free_slots() -> Result<()> {
+    let entries = match fs::read_dir(LOCKS) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        entries => entries.with_context(|| format!("cannot list {LOCKS}"))?,
+    };
+    for entry in entries {
+        if let Some(name) = entry?.file_name().to_str().filter(|name| name.starts_with(SLOT)) {
+            Slot::try_take(name)?;
+        }
+    }
+    Ok(())
 }
 
 impl Drop for Slot {

@@ -92,7 +92,9 @@ impl Recording {
     pub fn finish(&self) {
         if let Some((stopper, thread)) = lock(&self.thread).take() {
             drop(stopper);
-            let _ = thread.join();
+            if thread.join().is_err() {
+                log::error!("a task's recorder panicked, so its audit log is incomplete");
+            }
         }
     }
 }

@@ -25,13 +25,16 @@ fn folder_of(bundle: &Bundle) -> PathBuf {
     Path::new(TRACEABLE).join(format!("{}@{}", bundle.id, bundle.namespace))
 }
 
-pub fn remove_socket(bundle: &Bundle) {
-    let _ = fs::remove_dir_all(folder_of(bundle));
+pub fn remove_socket(bundle: &Bundle) -> io::Result<()> {
+    match fs::remove_dir_all(folder_of(bundle)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
 }
 
 impl Tracers {
     pub fn listen(bundle: &Bundle) -> io::Result<Self> {
-        remove_socket(bundle);
+        remove_socket(bundle)?;
         DirBuilder::new().recursive(true).mode(0o700).create(folder_of(bundle))?;
         fs::write(folder_of(bundle).join(TRACE_IDENTITY), serde_json::to_vec(&bundle.identity())?)?;
         // The whole path may be too long for a socket.
@@ -67,8 +70,11 @@ impl Tracers {
                 Err(error) => drop(writeln!(tracer, "error {error:#}")),
             }
         }
-        if was_tracing && self.connected.is_empty() {
-            let _ = switch(false);
+        if was_tracing
+            && self.connected.is_empty()
+            && let Err(error) = switch(false)
+        {
+            log::warn!("cannot stop tracing a task: {error:#}");
         }
     }
 }

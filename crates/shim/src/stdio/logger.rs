@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -35,7 +36,7 @@ impl Logger {
         let arguments =
             url.query_pairs().flat_map(|(key, value)| [key, value]).filter(|word| !word.is_empty());
         let (_, handle) = crate::reaper::spawn(
-            Command::new(program)
+            close_inherited(&mut Command::new(program))
                 .args(arguments.map(String::from))
                 .env_clear()
                 .envs([("CONTAINER_ID", id), ("CONTAINER_NAMESPACE", namespace)])
@@ -58,6 +59,14 @@ impl Logger {
             let _ = rustix::process::pidfd_send_signal(&self.0, signal);
         }
     }
+}
+
+/// Has `command` inherit only what is mapped for it afterwards. The descriptors that the shim has
+/// received from its workers lack close-on-exec, and among them are other tasks' rulesets and the
+/// socket over which a worker takes jobs as root.
+fn close_inherited(command: &mut Command) -> &mut Command {
+    // SAFETY: it makes one system call and allocates nothing, so it is safe after `fork`.
+    unsafe { command.pre_exec(wasmlsm_guest::descriptors::mark_close_on_exec) }
 }
 
 fn is_ready(descriptor: &impl AsFd, seconds: i64) -> bool {

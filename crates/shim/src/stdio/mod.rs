@@ -9,7 +9,8 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{Mutex, mpsc};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -94,7 +95,13 @@ impl Streams {
             state.terminal = Some(terminal);
         }
         if let Some((client, process)) = stdin {
-            std::thread::Builder::new().spawn(move || copy_input(client, process))?;
+            std::thread::Builder::new().spawn(move || match copy_input(client, process) {
+                // The process need not read all of its input.
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe && !is_hangup(&error) => {
+                    log::warn!("input is being lost: {error}");
+                }
+                _ => {}
+            })?;
         }
         let (copying, copied) = mpsc::channel();
         state.copied = Some(copied);
@@ -129,13 +136,19 @@ impl Streams {
     pub fn close(&self) {
         let State { pending, copied, logger, .. } = std::mem::take(&mut *lock(&self.0));
         drop(pending);
-        if let Some(copied) = copied {
-            let _ = copied.recv_timeout(DRAIN);
+        if copied.is_some_and(|copied| copied.recv_timeout(DRAIN) == Err(RecvTimeoutError::Timeout))
+        {
+            log::warn!("the client has not taken the last of a process's output");
         }
         if let Some(logger) = logger {
             logger.stop();
         }
     }
+}
+
+/// A terminal whose other side has been closed gives this error.
+fn is_hangup(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EIO)
 }
 
 /// Copies until the client has closed its side, or the process its own.
@@ -155,6 +168,7 @@ fn copy_input(mut client: File, mut process: File) -> io::Result<()> {
                     return Ok(());
                 }
             }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
     }
@@ -167,8 +181,9 @@ fn copy_output(mut process: File, mut client: File) {
     loop {
         match process.read(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            // A terminal ends with an error.
-            Ok(0) | Err(_) => return,
+            Ok(0) => return,
+            Err(error) if is_hangup(&error) => return,
+            Err(error) => return log::warn!("output is being lost: {error}"),
             Ok(length) => {
                 if let Err(error) = client.write_all(&buffer[..length])
                     && !std::mem::replace(&mut has_failed, true)

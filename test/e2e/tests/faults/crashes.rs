@@ -3,22 +3,15 @@
 use std::fs::{self, File};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::thread::{sleep, spawn};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::json;
 use wasmlsm_e2e::{Guest, Task, Tree, command, eventually, must, node, paths, records, run};
 
-use crate::{forget, shim_of};
-
-/// Kills the server of the shim for `id`, and returns whether there was one.
-fn kill_shim(id: &str) -> bool {
-    let pattern =
-        format!("^[^ ]*containerd-shim-wasmlsm-v1 -namespace default -id {id} -address [^ ]*$");
-    let found = run(["pgrep", "--oldest", "--parent", "1", "--full", &pattern]).stdout;
-    !found.is_empty() && run(["kill", "-KILL", found.trim()]).status == 0
-}
+use crate::strace::Strace;
+use crate::{compiler, forget, kill_shim, shim_action, shim_of};
 
 #[test]
 fn a_shim_killed_at_each_hook_of_create_start_and_delete_leaves_nothing() {
@@ -60,20 +53,20 @@ fn a_shim_killed_at_each_hook_of_create_start_and_delete_leaves_nothing() {
 
 #[test]
 fn a_shim_killed_while_it_compiles_leaves_nothing() {
-    let task = || Task::of("/tool/esbuild.wasm").mount_read_only(paths::tool("esbuild"), "/tool");
-    let first = task();
-    must("wasmlsm cache prune --all");
-    let line = first.command_line(&["--version"]);
-    let client = spawn(|| run(line));
-    eventually("it compiles", || run(["pgrep", "-x", "wasmlsm-compile"]).status == 0);
-    // It must have neither a line to a worker, nor the listener, which would outlive the shim.
-    let compiler = must("pgrep -x wasmlsm-compile");
-    eventually("it holds only its streams", || {
-        must(&format!("ls /proc/{compiler}/fd")) == "0\n1\n2"
-    });
-    assert!(kill_shim(&first.id));
-    client.join().unwrap().fails("failed to create shim task");
-    node::assert_clean();
+    for _ in 0..node::scaled(2, 100) {
+        let task = Task::of("/tool/esbuild.wasm").mount_read_only(paths::tool("esbuild"), "/tool");
+        must("wasmlsm cache prune --all");
+        let line = task.command_line(&["--version"]);
+        let client = spawn(|| run(line));
+        // It must have neither a line to a worker, nor the listener, which would outlive the shim.
+        let compiler = compiler();
+        eventually("it holds only its streams", || {
+            must(&format!("ls /proc/{compiler}/fd")) == "0\n1\n2"
+        });
+        assert!(kill_shim(&task.id));
+        client.join().unwrap().fails("failed to create shim task");
+        node::assert_clean();
+    }
     assert_eq!(Task::new(Guest::Module).run(&["say hi"]).ok(), "ok hi");
 }
 
@@ -104,13 +97,8 @@ fn a_shim_killed_before_containerd_has_reached_it_leaves_no_socket() {
     node::ready();
     let start = |id: &str| {
         let bundle = Tree::new("log=");
-        let address = "/run/containerd/containerd.sock";
-        let line = format!(
-            "env -C {} TTRPC_ADDRESS={address}.ttrpc containerd-shim-wasmlsm-v1 -namespace default \
-             -id {id} -address {address} start",
-            bundle.root().display()
-        );
-        (PathBuf::from(must(&line).strip_prefix("unix://").unwrap()), bundle)
+        let started = shim_action(&bundle, id, "start");
+        (PathBuf::from(started.ok().strip_prefix("unix://").unwrap()), bundle)
     };
     let (socket, _bundle) = start("unreached");
     assert!(socket.exists() && kill_shim("unreached"));
@@ -133,18 +121,12 @@ fn a_shim_killed_after_it_has_answered_shutdown_leaves_no_socket() {
     let task = Task::new(Guest::Module);
     let id = task.id.clone();
     let session = task.start();
-    let shim = shim_of(session.pid()).to_string();
     // Only the main thread is held back.
-    let mut tracer = Command::new("strace")
-        .args(["-qq", "-o/dev/null", "-einject=/^unlink|^exit_group:delay_enter=60s", "-p", &shim])
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    eventually("strace has attached", || node::status_of(&shim, "TracerPid") != "0");
+    let flags = ["-einject=/^unlink|^exit_group:delay_enter=60s"];
+    let strace = Strace::attach(shim_of(session.pid()), &flags);
     session.finish().ok();
     assert!(kill_shim(&id));
-    tracer.kill().unwrap();
-    tracer.wait().unwrap();
+    drop(strace);
     node::assert_clean();
 }
 
@@ -154,18 +136,18 @@ fn delete_removes_the_socket_of_a_dying_server_and_leaves_that_of_a_live_one() {
     let bundle = Tree::new("log=");
     let socket = bundle.path("socket");
     fs::write(bundle.path("address"), format!("unix://{}", socket.display())).unwrap();
-    let line = format!(
-        "env -C {} TTRPC_ADDRESS=/none containerd-shim-wasmlsm-v1 -namespace default -id x delete",
-        bundle.root().display()
-    );
     let listener = UnixListener::bind(&socket).unwrap();
-    assert_eq!(run(line.split(' ')).status, 0);
+    assert_eq!(shim_action(&bundle, "x", "delete").status, 0);
     assert!(socket.exists());
+    drop(listener.accept().unwrap());
 
-    let client = spawn(move || run(line.split(' ')));
-    sleep(Duration::from_millis(300));
-    drop(listener);
-    assert_eq!(client.join().unwrap().status, 0);
+    // The listener closes only once `delete` has connected, as a dying server's may.
+    std::thread::scope(|scope| {
+        let delete = scope.spawn(|| shim_action(&bundle, "x", "delete"));
+        let connection = listener.accept().unwrap();
+        drop((listener, connection));
+        assert_eq!(delete.join().unwrap().status, 0);
+    });
     assert!(!socket.exists());
 }
 

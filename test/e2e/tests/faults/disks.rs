@@ -67,6 +67,28 @@ fn a_task_runs_though_the_cache_can_take_nothing() {
 }
 
 #[test]
+fn a_task_is_refused_if_it_could_make_a_directory_of_the_node_that_the_shim_cannot() {
+    for section in ["cache", "logs", "reviews"] {
+        let disk = Disk::of(section, "");
+        let configure = |name| {
+            let text = format!("[{section}]\ndir = '{}'", disk.point.path(name).display());
+            fs::write("/etc/wasmlsm/config.toml", text).unwrap();
+        };
+        disk.point.add("file=1");
+        configure("file/dir");
+        Task::new(Guest::Native).refused("Not a directory");
+
+        // With no inode left, the disk has room again as soon as the task removes the file.
+        must(&format!("mount -o remount,nr_inodes=2 {}", disk.point.root().display()));
+        configure("dir");
+        let task = Task::new(Guest::Native).mount(disk.point.root(), "/disk");
+        task.with("fs-allow", "/disk:rw").refused("must exist to be kept from the task");
+        assert_eq!(Task::new(Guest::Native).run(&["say hi"]).ok(), "ok hi");
+    }
+    node::assert_clean();
+}
+
+#[test]
 fn the_cache_makes_room_on_a_full_disk_and_keeps_within_its_bound() {
     for (more, kept) in [("", 3), ("max-size = '2500KiB'", 2)] {
         let _disk = Disk::of("cache", more);

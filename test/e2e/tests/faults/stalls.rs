@@ -1,12 +1,12 @@
 //! A busy node holds a process back right after it has forked init. Here strace does that.
 
 use std::fs;
-use std::process::Command;
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, Task, Tree, eventually, node, run};
 
-use crate::shim_of;
+use crate::strace::Strace;
+use crate::{in_pod, shim_of, zygote_of};
 
 /// The forks of a build: of its worker, of the process in between, and of init.
 const FORKS: usize = 3;
@@ -14,29 +14,22 @@ const FORKS: usize = 3;
 /// Runs `task` in a pod of its own, where each process stalls after its first fork until `last`
 /// forks have been seen. Returns how many were.
 fn greet_with_stalls(task: Task, last: usize) -> usize {
-    let (pod, log) = (format!("pod-of-{}", task.id), Tree::new(""));
-    let member = |task: Task| task.annotation("io.kubernetes.cri.sandbox-id", &pod);
-    let anchor = member(Task::new(Guest::Module)).start();
-    let zygote = must(&format!("pgrep --oldest --parent {}", shim_of(anchor.pid())));
-    let mut tracer = Command::new("strace")
-        .args(["-f", "-qq", "-etrace=clone3", "-einject=clone3:delay_exit=3s:when=1"])
-        .args(["-p", &zygote, "-o"])
-        .arg(log.path("forks"))
-        .spawn()
-        .unwrap();
-    eventually("strace has attached", || node::status_of(&zygote, "TracerPid") != "0");
+    let pod = format!("pod-of-{}", task.id);
+    let anchor = in_pod(Task::new(Guest::Module), &pod).start();
+    let flags = ["-f", "-etrace=clone3", "-einject=clone3:delay_exit=3s:when=1"];
+    let strace = Strace::attach(zygote_of(shim_of(anchor.pid())), &flags);
 
-    let line = member(task).command_line(&["say hello"]);
+    let line = in_pod(task, &pod).command_line(&["say hello"]);
     let client = std::thread::spawn(|| run(line));
-    let forks = || fs::read_to_string(log.path("forks")).unwrap().matches("clone3(").count();
+    let forks = || strace.calls().matches("clone3(").count();
     eventually("the stalls are over", || forks() >= last || client.is_finished());
-    must(&format!("kill {}", tracer.id()));
-    tracer.wait().unwrap();
+    let forks = forks();
+    drop(strace);
 
     assert_eq!(client.join().unwrap().ok(), "ok hello");
     anchor.finish().ok();
     node::assert_clean();
-    forks()
+    forks
 }
 
 #[test]

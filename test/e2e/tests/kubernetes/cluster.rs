@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::Once;
 
 use serde_json::{Value, json};
-use wasmlsm_e2e::image::Image;
+use wasmlsm_e2e::image::{self, Image};
 use wasmlsm_e2e::{Outcome, eventually, must, node, paths, run};
 
 const HOME: &str = "/var/lib/cluster";
@@ -116,18 +116,15 @@ fn start_containerd() {
     node::ready();
 
     let probe = [paths::guests().join("probe")];
-    let pack = format!(
-        "pack {} -t test.example/layer:1 -o /run/layer.tar --layer",
-        paths::guests().join("probe.wasm").display()
-    );
-    must(&format!("{} {pack}", paths::programs().join("wasmlsm").display()));
     let images = [
         Image::of_guests(node::PROBES, "/probe.wasm"),
         Image::of_guests("example.com/site:1", "/server.wasm"),
         Image::of_files("test.example/pause:1", &["/probe", "sleep 1000000"], &probe),
         installer_image(),
     ];
-    for archive in images.map(Image::save).into_iter().chain(["/run/layer.tar".into()]) {
+    for archive in
+        images.map(Image::save).into_iter().chain([image::probe_layer("test.example/layer:1")])
+    {
         must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
     }
 }

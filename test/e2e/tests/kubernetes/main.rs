@@ -3,8 +3,9 @@
 mod cluster;
 
 use cluster::{apply, get, kubectl};
+use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
-use wasmlsm_e2e::{eventually, must, node, paths, run};
+use wasmlsm_e2e::{eventually, image, must, node, paths, run};
 
 fn pod(name: &str, annotations: &Value, mut spec: Value) -> Value {
     cluster::ready();
@@ -133,7 +134,57 @@ fn a_container_that_ends_is_restarted_with_its_rules_and_a_layer_runs() {
     assert_eq!(status["lastState"]["terminated"]["exitCode"], 3);
     await_log("again -c app", "EACCES");
     await_log("again -c layer", "ok layer");
+
+    let archive = image::replacement_layer("test.example/layer:1");
+    must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
+    assert_eq!(kubectl("exec again -c layer -- /app.wasm").status, 0);
+    kubectl("exec again -c layer -- cat /ready").fails("executable file not found");
     delete("pod again");
+}
+
+#[test]
+fn a_container_runs_the_image_that_the_cri_chose_though_its_name_moves_before_the_start() {
+    let manifest = pod(
+        "moved",
+        &json!({}),
+        json!({ "containers": [container("app", &["/probe.wasm", "sleep 1000"])] }),
+    );
+    let name = "test.example/moving:1";
+    let import =
+        |archive| must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
+    import(image::probe_layer(name));
+    apply(&manifest).ok();
+    kubectl("wait --for condition=Ready --timeout 100s pod/moved").ok();
+
+    // As a FIFO, the node's configuration holds the next Create back until it is closed.
+    let (config, aside) = ("/etc/wasmlsm/config.toml", "/etc/wasmlsm/config.aside");
+    must("mkdir -p /etc/wasmlsm");
+    must(&format!("touch {config}"));
+    std::fs::rename(config, aside).unwrap();
+    must(&format!("mkfifo {config}"));
+    kubectl(&format!("debug moved --profile baseline --image {name} -c late -- /probe.wasm")).ok();
+    let mut held = None;
+    eventually("the shim reads the configuration", || {
+        held = rustix::fs::open(
+            config,
+            OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+        .ok();
+        held.is_some()
+    });
+    std::fs::rename(aside, config).unwrap();
+    import(image::replacement_layer(name));
+    drop(held);
+
+    let mut ended = Value::Null;
+    eventually("it has ended", || {
+        ended = get("pod moved")["status"]["ephemeralContainerStatuses"][0]["state"]["terminated"]
+            .take();
+        !ended.is_null()
+    });
+    assert_eq!(ended["exitCode"], 0, "{ended}");
+    delete("pod moved");
 }
 
 #[test]

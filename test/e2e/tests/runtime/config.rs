@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use wasmlsm_e2e::image::Image;
+use wasmlsm_e2e::image::{self, Image};
 use wasmlsm_e2e::node::{self, configure};
 use wasmlsm_e2e::{Guest, RUNTIME, Task, Tree, must, paths};
 
@@ -119,6 +119,34 @@ fn a_namespaces_ceiling_applies_as_well_and_an_exempt_image_has_its_own_policy()
     must(&format!("ctr image tag --force {} test.example/moved:1", node::PROBES));
     assert_eq!(must("ctr task start task-moved"), "EACCES");
     must("ctr container delete task-moved");
+}
+
+/// Every image that is only a Wasm layer has the same empty root file system.
+#[test]
+fn a_pinned_wasm_layer_gains_no_exemption_when_its_name_moves_to_an_exempt_image() {
+    let name = "test.example/exempt-later:1";
+    let data = Tree::new("key=s");
+    let task = Task::of("/probe.wasm").image(name).flags("--platform wasip1/wasm");
+    let import = |archive| must(&format!("ctr image import --all-platforms {archive}"));
+    import(image::probe_layer(name));
+    let task = task.mount(data.root(), "/data");
+    task.detach("--null-io", &["read /data/key"]).ok();
+    must(&format!("ctr task delete --force {}", task.id));
+
+    let exempt_current_image = || {
+        let listed = must(&format!("ctr image list name=={name}"));
+        let digest = listed.split_whitespace().find(|word| word.starts_with("sha256:")).unwrap();
+        let config = format!("[[exempt]]\nimage = '{digest}'\npolicy = 'container'");
+        configure(&[("config.toml", &config)])
+    };
+    let start = format!("ctr task start {}", task.id);
+    let node = exempt_current_image();
+    assert_eq!(must(&start), "ok s");
+    drop(node);
+    import(image::replacement_layer(name));
+    let _node = exempt_current_image();
+    assert_eq!(must(&start), "EACCES");
+    must(&format!("ctr container delete {}", task.id));
 }
 
 #[test]

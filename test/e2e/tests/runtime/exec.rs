@@ -3,7 +3,8 @@
 use std::fs;
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, Session, Task, Tree, eventually, must, node};
+use wasmlsm_e2e::image;
+use wasmlsm_e2e::{Guest, Session, Task, Tree, eventually, must, node, run};
 
 /// The pid, on the node, of the task's one exec'd process.
 fn pid_of_exec(task: &Session) -> String {
@@ -87,11 +88,81 @@ fn an_execd_process_has_the_tasks_seccomp_profile_namespaces_and_cgroups() {
 fn what_cannot_be_execd_is_refused_and_the_task_goes_on() {
     let mut task = Task::new(Guest::Module).start();
     task.exec("", "/probe").wait().fails("add `fs-allow=/probe:");
-    task.exec("", "/absent").wait().fails("the container has no such file");
+    task.exec("", "/absent")
+        .wait()
+        .fails("the container has no such file")
+        .says("no such file or directory");
+    task.exec("", "absent").wait().fails("executable file not found");
     task.exec("--cwd /absent", "/probe.wasm")
         .wait()
         .fails("cannot enter the working directory /absent");
     task.expect("say alive -> ok");
+}
+
+fn import(archive: &str) {
+    node::ready();
+    must(&format!("ctr image import --all-platforms {archive}"));
+}
+
+fn of_layer(command: &str, image: &str) -> Task {
+    Task::of(command).image(image).flags("--platform wasip1/wasm")
+}
+
+#[test]
+fn an_exec_runs_the_wasm_layer_only_by_the_name_that_init_or_the_image_gives_it() {
+    let name = "test.example/named:1";
+    import(&image::probe_layer(name));
+    let task = of_layer("app.wasm", name).start();
+    for command in ["app.wasm", "/app.wasm", "/probe.wasm", "./probe.wasm#_start"] {
+        let line = format!("ctr task exec --exec-id layer {} {command}", task.id);
+        assert_eq!(run(line.split(' ').chain(["say again"])).ok(), "ok again");
+    }
+    task.exec("", "/bin/sh").wait().fails("stat /bin/sh: no such file or directory");
+    task.exec("", "cat").wait().fails("executable file not found in $PATH");
+}
+
+#[test]
+fn a_container_keeps_its_wasm_layer_when_the_images_name_is_moved_or_removed() {
+    let name = "test.example/moving:1";
+    import(&image::probe_layer(name));
+    let task = of_layer("/probe.wasm", name);
+    task.detach("--null-io", &["sleep 1000"]).ok();
+    let exec = format!("ctr task exec --exec-id more {} /probe.wasm", task.id);
+    let exec = || assert_eq!(run(exec.split(' ').chain(["say old"])).ok(), "ok old");
+    let restart = || {
+        must(&format!("ctr task delete --force {}", task.id));
+        must(&format!("ctr task start --detach --null-io {}", task.id));
+    };
+
+    import(&image::replacement_layer(name));
+    assert_eq!(of_layer("/probe.wasm", name).run(&[]).status, 42);
+    exec();
+    restart();
+    exec();
+    // Now only the container keeps the layer from containerd's garbage collector.
+    must(&format!("ctr image remove --sync {name}"));
+    must("wasmlsm cache prune --all");
+    restart();
+    exec();
+    must(&format!("ctr task delete --force {}", task.id));
+    must(&format!("ctr container delete {}", task.id));
+}
+
+#[test]
+fn a_container_whose_images_name_moved_before_its_first_start_is_refused() {
+    let name = "test.example/unstarted:1";
+    let start_after = |archive: &dyn Fn() -> String| {
+        import(&image::probe_layer(name));
+        // `ctr container create` takes no platform. This leaves a container that has never started.
+        let task = of_layer("/probe.wasm", name);
+        task.detach("--log-uri binary:///absent", &["say old"]).fails("cannot start the logger");
+        import(&archive());
+        let outcome = run(["ctr", "task", "start", &task.id]);
+        must(&format!("ctr container delete {}", task.id));
+        outcome
+    };
+    assert_eq!(start_after(&|| image::probe_layer(name)).ok(), "ok old");
+    start_after(&|| image::replacement_layer(name)).fails("create the container again");
 }
 
 #[test]

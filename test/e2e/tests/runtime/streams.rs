@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use serde_json::json;
 use wasmlsm_e2e::{Guest, Task, Terminal, Tree, eventually, must, node};
 
 fn run_detached(flags: &str) {
@@ -40,6 +41,30 @@ fn a_binary_log_gets_its_arguments_its_variables_and_each_stream() {
         .flags("--log-uri binary:///absent")
         .refused("cannot start the logger /absent");
     node::assert_clean();
+}
+
+#[test]
+fn a_binary_log_and_a_hook_inherit_no_descriptor_of_the_shim() {
+    let (image, logs) = (Tree::with_guests(""), Tree::new("logger="));
+    let script =
+        "#!/bin/sh\nls /proc/self/fd >\"${0%/*}/logger-has\"; exec 5>&-; cat <&3 >/dev/null";
+    fs::write(logs.path("logger"), script).unwrap();
+    let hook = format!("ls /proc/self/fd >{}", logs.path("hook-has").display());
+    // The shim keeps the first task's rulesets, which it has received from a worker.
+    let member = || Task::new(Guest::Module).annotation("io.kubernetes.cri.sandbox-id", "logged");
+    let first = member().start();
+    let logged = member().flags(&format!("--log-uri binary://{}", logs.path("logger").display()));
+    logged.run(&["exit 0"]).ok();
+    let hooked = member().rootfs(image.root()).edit_spec(move |spec| {
+        spec["hooks"]["createRuntime"] = json!([{ "path": "/bin/sh", "args": ["sh", "-c", hook] }]);
+    });
+    hooked.run(&["exit 0"]).ok();
+    first.finish().ok();
+    // The last of each is the directory that `ls` reads.
+    assert_eq!(
+        ["logger-has", "hook-has"].map(|name| logs.read(name).trim().replace('\n', " ")),
+        ["0 1 2 3 4 5 6", "0 1 2 3"]
+    );
 }
 
 #[test]
