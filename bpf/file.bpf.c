@@ -75,8 +75,7 @@ static __always_inline bool is_device(__u32 type) {
     return type == S_IFCHR || type == S_IFBLK;
 }
 
-SEC("lsm/file_open")
-int BPF_PROG(on_open, struct file *file) {
+LSM_PROG(file_open, on_open, struct file *file) {
     struct file_policy *policy = own_entry(&file_policies);
     if (!policy)
         return 0;
@@ -102,8 +101,7 @@ int BPF_PROG(on_open, struct file *file) {
 // A file that is open for writing where RIGHT_WRITE is refused was opened to append. These three
 // hooks and seccomp keep it that way.
 
-SEC("lsm/file_fcntl")
-int BPF_PROG(on_fcntl, struct file *file, unsigned int command, unsigned long flags) {
+LSM_PROG(file_fcntl, on_fcntl, struct file *file, unsigned int command, unsigned long flags) {
     __u32 *tainted = command == TAINT_COMMAND ? own_entry(&taints) : NULL;
     if (tainted) {
         *tainted = 1;
@@ -114,9 +112,8 @@ int BPF_PROG(on_fcntl, struct file *file, unsigned int command, unsigned long fl
     return judge_open_file(file, RIGHT_WRITE);
 }
 
-SEC("lsm/mmap_file")
-int BPF_PROG(on_mmap, struct file *file, unsigned long asked, unsigned long protection,
-             unsigned long flags) {
+LSM_PROG(mmap_file, on_mmap, struct file *file, unsigned long asked, unsigned long protection,
+         unsigned long flags) {
     // The protection is no guide, since mprotect() can change it. There may be no file, of which
     // only a probing read is safe, and gives 0.
     if (!(flags & MAP_SHARED) || !(BPF_CORE_READ(file, f_mode) & FMODE_WRITE))
@@ -124,63 +121,54 @@ int BPF_PROG(on_mmap, struct file *file, unsigned long asked, unsigned long prot
     return judge_open_file(file, RIGHT_WRITE);
 }
 
-SEC("lsm/file_ioctl")
-int BPF_PROG(on_ioctl, struct file *file) {
+LSM_PROG(file_ioctl, on_ioctl, struct file *file) {
     if (is_device(file->f_inode->i_mode & S_IFMT))
         return judge_open_file(file, RIGHT_IOCTL);
     // File systems have ioctls that swap or free a file's blocks.
     return file->f_mode & FMODE_WRITE ? judge_open_file(file, RIGHT_WRITE) : 0;
 }
 
-SEC("lsm/path_truncate")
-int BPF_PROG(on_truncate, const struct path *path) {
+LSM_PROG(path_truncate, on_truncate, const struct path *path) {
     return judge(path, RIGHT_TRUNCATE);
 }
 
 // From Linux 6.2. Before, ftruncate() and O_TRUNC come to the hook above.
-SEC("lsm/file_truncate")
-int BPF_PROG(on_ftruncate, struct file *file) {
+LSM_PROG(file_truncate, on_ftruncate, struct file *file) {
     return judge_open_file(file, RIGHT_TRUNCATE);
 }
 
-SEC("lsm/path_mknod")
-int BPF_PROG(on_mknod, const struct path *folder, struct dentry *name, unsigned short mode) {
+LSM_PROG(path_mknod, on_mknod, const struct path *folder, struct dentry *name,
+         unsigned short mode) {
     return judge(folder, to_make(mode));
 }
 
-SEC("lsm/path_mkdir")
-int BPF_PROG(on_mkdir, const struct path *folder) {
+LSM_PROG(path_mkdir, on_mkdir, const struct path *folder) {
     return judge(folder, RIGHT_MAKE_DIR);
 }
 
-SEC("lsm/path_symlink")
-int BPF_PROG(on_symlink, const struct path *folder) {
+LSM_PROG(path_symlink, on_symlink, const struct path *folder) {
     return judge(folder, RIGHT_MAKE_SYMLINK);
 }
 
-SEC("lsm/path_unlink")
-int BPF_PROG(on_unlink, const struct path *folder) {
+LSM_PROG(path_unlink, on_unlink, const struct path *folder) {
     return judge(folder, RIGHT_REMOVE_FILE);
 }
 
-SEC("lsm/path_rmdir")
-int BPF_PROG(on_rmdir, const struct path *folder) {
+LSM_PROG(path_rmdir, on_rmdir, const struct path *folder) {
     return judge(folder, RIGHT_REMOVE_DIR);
 }
 
 // Links and renames stay within one mount, so one set of limits is both ends'.
 
-SEC("lsm/path_link")
-int BPF_PROG(on_link, struct dentry *old, const struct path *folder) {
+LSM_PROG(path_link, on_link, struct dentry *old, const struct path *folder) {
     __u32 wanted = to_make(BPF_CORE_READ(old, d_inode, i_mode));
     if (BPF_CORE_READ(old, d_parent) != BPF_CORE_READ(folder, dentry))
         wanted |= RIGHT_REFER;
     return judge(folder, wanted);
 }
 
-SEC("lsm/path_rename")
-int BPF_PROG(on_rename, const struct path *from, struct dentry *old, const struct path *to,
-             struct dentry *new, unsigned int flags) {
+LSM_PROG(path_rename, on_rename, const struct path *from, struct dentry *old, const struct path *to,
+         struct dentry *new, unsigned int flags) {
     if (!own_entry(&file_policies))
         return 0;
     __u32 moved = BPF_CORE_READ(old, d_inode, i_mode);

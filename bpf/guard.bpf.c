@@ -11,14 +11,12 @@ static __always_inline int refuse(void) {
     return own_entry(&tasks) ? -EPERM : 0;
 }
 
-SEC("lsm/bpf")
-int BPF_PROG(on_bpf, int command) {
+LSM_PROG(bpf, on_bpf, int command) {
     return command == CANARY_COMMAND ? -EXDEV : refuse();
 }
 
 #define REFUSE(hook)                                                                               \
-    SEC("lsm/" #hook)                                                                              \
-    int BPF_PROG(on_##hook) {                                                                      \
+    LSM_PROG(hook, on_##hook) {                                                                    \
         return refuse();                                                                           \
     }
 

@@ -76,8 +76,8 @@ static __always_inline bool comes_from_the_node(__u64 target) {
     return policy && BPF_CORE_READ(self, nsproxy, mnt_ns, ns.inum) == policy->node;
 }
 
-SEC("lsm/task_kill")
-int BPF_PROG(on_kill, struct task_struct *target, void *info, int signal, void *on_behalf_of) {
+LSM_PROG(task_kill, on_kill, struct task_struct *target, void *info, int signal,
+         void *on_behalf_of) {
     __u64 other = cgroup_of(target);
     // With credentials, the kernel is the sender, and the current task has nothing to do with it.
     if (address_of(on_behalf_of) || other == bpf_get_current_cgroup_id() ||
@@ -116,38 +116,32 @@ static __always_inline int own_pid(void) {
     return BPF_CORE_READ(innermost, nr);
 }
 
-SEC("lsm/file_fcntl")
-int BPF_PROG(on_set_owner, struct file *file, unsigned int command, unsigned long owner) {
+LSM_PROG(file_fcntl, on_set_owner, struct file *file, unsigned int command, unsigned long owner) {
     if (command == F_SETOWN_EX || (command == F_SETOWN && owner && owner != own_pid()))
         return judge_new_owner();
     return 0;
 }
 
-SEC("lsm/file_ioctl")
-int BPF_PROG(on_socket_owner, struct file *file, unsigned int command) {
+LSM_PROG(file_ioctl, on_socket_owner, struct file *file, unsigned int command) {
     return command == FIOSETOWN || command == SIOCSPGRP ? judge_new_owner() : 0;
 }
 
-SEC("lsm/ptrace_access_check")
-int BPF_PROG(on_ptrace, struct task_struct *target) {
+LSM_PROG(ptrace_access_check, on_ptrace, struct task_struct *target) {
     __u64 other = cgroup_of(target);
     return comes_from_the_node(other) ? 0 : judge(other, IPC_PTRACE, 0);
 }
 
-SEC("lsm/ptrace_traceme")
-int BPF_PROG(on_traceme, struct task_struct *parent) {
+LSM_PROG(ptrace_traceme, on_traceme, struct task_struct *parent) {
     return judge(cgroup_of(parent), IPC_PTRACE, 0);
 }
 
 // A unix socket belongs to the cgroup that made it, whatever its name.
 
-SEC("lsm/unix_stream_connect")
-int BPF_PROG(on_unix_connect, struct sock *own, struct sock *other) {
+LSM_PROG(unix_stream_connect, on_unix_connect, struct sock *own, struct sock *other) {
     return judge(BPF_CORE_READ(other, sk_cgrp_data.cgroup, kn, id), IPC_UNIX, 0);
 }
 
-SEC("lsm/unix_may_send")
-int BPF_PROG(on_unix_send, struct socket *own, struct socket *other) {
+LSM_PROG(unix_may_send, on_unix_send, struct socket *own, struct socket *other) {
     return judge(BPF_CORE_READ(other, sk, sk_cgrp_data.cgroup, kn, id), IPC_UNIX, 0);
 }
 
@@ -172,23 +166,19 @@ static __always_inline int judge_use(__u64 object, __u64 kind) {
     return judge(owner ? *owner : 0, kind, 0);
 }
 
-SEC("lsm/ipc_permission")
-int BPF_PROG(on_sysv_use, __u64 object) {
+LSM_PROG(ipc_permission, on_sysv_use, __u64 object) {
     return judge_use(object, IPC_SYSV);
 }
 
 // Making an object, and changing or removing it, never come to the hook above.
 #define SYSV_HOOKS(kind, control)                                                                  \
-    SEC("lsm/" #kind "_alloc_security")                                                            \
-    int BPF_PROG(on_##kind##_make, __u64 object) {                                                 \
+    LSM_PROG(kind##_alloc_security, on_##kind##_make, __u64 object) {                              \
         return judge_making(object, IPC_SYSV);                                                     \
     }                                                                                              \
-    SEC("lsm/" #kind "_" #control)                                                                 \
-    int BPF_PROG(on_##control, __u64 object) {                                                     \
+    LSM_PROG(kind##_##control, on_##control, __u64 object) {                                       \
         return address_of((void *)object) ? judge_use(object, IPC_SYSV) : 0;                       \
     }                                                                                              \
-    SEC("lsm/" #kind "_free_security")                                                             \
-    int BPF_PROG(on_##kind##_free, __u64 object) {                                                 \
+    LSM_PROG(kind##_free_security, on_##kind##_free, __u64 object) {                               \
         return forget(object);                                                                     \
     }
 
@@ -202,20 +192,17 @@ static __always_inline bool is_queue(struct inode *inode) {
     return inode->i_sb->s_magic == MQUEUE_MAGIC;
 }
 
-SEC("lsm/inode_create")
-int BPF_PROG(on_mq_make, struct inode *folder, __u64 name) {
+LSM_PROG(inode_create, on_mq_make, struct inode *folder, __u64 name) {
     return is_queue(folder) ? judge_making(name, IPC_MQ) : 0;
 }
 
-SEC("lsm/file_open")
-int BPF_PROG(on_mq_open, struct file *file) {
+LSM_PROG(file_open, on_mq_open, struct file *file) {
     struct inode *inode = file->f_inode;
     if (!is_queue(inode) || (inode->i_mode & S_IFMT) == S_IFDIR)
         return 0;
     return judge_use((__u64)BPF_CORE_READ(file, f_path.dentry), IPC_MQ);
 }
 
-SEC("lsm/inode_unlink")
-int BPF_PROG(on_mq_unlink, struct inode *folder, __u64 name) {
+LSM_PROG(inode_unlink, on_mq_unlink, struct inode *folder, __u64 name) {
     return is_queue(folder) ? judge_use(name, IPC_MQ) : 0;
 }

@@ -23,6 +23,7 @@ typedef long long __s64;
 #define EXDEV 18
 #define ENOSPC 28
 #define EROFS 30
+#define MAX_ERRNO 4095
 
 #define BPF_MAP_TYPE_HASH 1
 #define BPF_MAP_TYPE_LRU_HASH 9

@@ -39,6 +39,29 @@ static __always_inline __u64 address_of(const void *argument) {
     return address;
 }
 
+// From Linux 6.12 the verifier must be able to prove that an LSM program returns 0 or a negated
+// errno. It cannot when clang turns a choice between the two into arithmetic, such as `allowed -
+// 1`. These comparisons supply the proof, and are in assembly so that no optimizer can remove them.
+// Any other value becomes a denial.
+static __always_inline int as_lsm_result(int result) {
+    asm volatile("if %[result] s> 0 goto +1\n"
+                 "if %[result] s>= %[lowest] goto +1\n"
+                 "%[result] = %[denied]\n"
+                 : [result] "+w"(result)
+                 : [lowest] "i"(-MAX_ERRNO), [denied] "i"(-EPERM));
+    return result;
+}
+
+// Defines the program `name` for an LSM hook, with the hook's arguments. Every LSM program is
+// defined this way, so that its result passes through as_lsm_result().
+#define LSM_PROG(hook, name, ...)                                                                  \
+    static __always_inline int name##_body(__u64 *ctx);                                            \
+    SEC("lsm/" #hook)                                                                              \
+    int name(__u64 *ctx) {                                                                         \
+        return as_lsm_result(name##_body(ctx));                                                    \
+    }                                                                                              \
+    static __always_inline int BPF_PROG(name##_body, ##__VA_ARGS__)
+
 // Whether each task that has `startup` rules is tainted. Nothing sets it back.
 #define TAINTS HASH_MAP(taints, __u64, __u32, MAX_TASKS)
 

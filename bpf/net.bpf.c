@@ -137,18 +137,15 @@ static __always_inline int judge_named(enum operation operation, struct socket *
     return judge(policy, operation, sock, &peer);
 }
 
-SEC("lsm/socket_connect")
-int BPF_PROG(on_connect, struct socket *socket, void *name, int length) {
+LSM_PROG(socket_connect, on_connect, struct socket *socket, void *name, int length) {
     return judge_named(CONNECT, socket, name, length);
 }
 
-SEC("lsm/socket_bind")
-int BPF_PROG(on_bind, struct socket *socket, void *name, int length) {
+LSM_PROG(socket_bind, on_bind, struct socket *socket, void *name, int length) {
     return judge_named(BIND, socket, name, length);
 }
 
-SEC("lsm/socket_sendmsg")
-int BPF_PROG(on_sendmsg, struct socket *socket, struct msghdr *message) {
+LSM_PROG(socket_sendmsg, on_sendmsg, struct socket *socket, struct msghdr *message) {
     void *name = message->msg_name;
     struct sock *sock = socket->sk;
     if (!name || !sock)
@@ -160,8 +157,7 @@ int BPF_PROG(on_sendmsg, struct socket *socket, struct msghdr *message) {
 }
 
 // A socket that was never bound gets an address here, with no call of bind().
-SEC("lsm/socket_listen")
-int BPF_PROG(on_listen, struct socket *socket) {
+LSM_PROG(socket_listen, on_listen, struct socket *socket) {
     struct net_policy *policy = own_entry(&net_policies);
     struct sock *sock = socket->sk;
     if (!policy || !is_ip(sock))
