@@ -31,7 +31,7 @@ pub fn run(command: &Command) -> Result<()> {
         }
         Command::Status { json: false } => {}
         Command::Load => {
-            bpf::probe(Keep::Outcome)
+            bpf::try_probe(Keep::Outcome)?
                 .map_err(|why| anyhow!("the BPF LSM is not available: {why}"))?;
             bpf::load()?;
         }

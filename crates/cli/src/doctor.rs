@@ -6,12 +6,13 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use serde::Serialize;
+use wasmlsm_confine::bpf::verify::{self, Objects, Report};
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::landlock;
 use wasmlsm_confine::node::{self, PolicyFolder};
 use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{Diagnostics, Support};
+use wasmlsm_policy::{Diagnostics, Support, printable};
 
 use crate::table;
 
@@ -32,7 +33,7 @@ enum Status {
     Ok,
     /// Tasks run, but some rules or images are refused.
     Warning,
-    /// No task runs.
+    /// No task runs, or tasks fail that this node should be able to run.
     Error,
 }
 
@@ -59,12 +60,17 @@ fn explained(status: Status, why: &str) -> Finding {
 
 /// Returns whether tasks can run.
 pub fn run(args: &Args) -> Result<bool> {
-    let support = Support { landlock: landlock::abi(), bpf: bpf::probe(Keep::Nothing) };
+    let (bpf, bpf_finding) = match bpf::try_probe(Keep::Nothing) {
+        Ok(bpf) => (bpf.clone(), bpf_lsm(&bpf)),
+        Err(error) => (Err(error.to_string()), explained(Status::Error, &error.to_string())),
+    };
+    let support = Support { landlock: landlock::abi(), bpf };
     let config = node::load(None, &PolicyFolder::default());
     let findings = [
         ("kernel", kernel()),
         ("landlock", landlock(&support, config.as_ref().is_ok_and(|own| own.landlock_is_optional))),
-        ("bpf-lsm", bpf_lsm(&support)),
+        ("bpf-lsm", bpf_finding),
+        ("bpf-programs", bpf_programs(support.bpf.is_ok())),
         ("cgroups", cgroups()),
         ("containerd", containerd()),
         ("shim", shim()),
@@ -116,11 +122,36 @@ fn landlock(support: &Support, is_optional: bool) -> Finding {
     }
 }
 
-fn bpf_lsm(support: &Support) -> Finding {
-    match &support.bpf {
+fn bpf_lsm(availability: &bpf::Availability) -> Finding {
+    match availability {
         Ok(()) => ("it denied the canary".into(), None),
         Err(why) => explained(Status::Warning, &format!("rules that need it are refused: {why}")),
     }
+}
+
+fn bpf_programs(has_lsm: bool) -> Finding {
+    let Report { loaded, rejected } = match verify::load_all(Objects::BuiltIn, has_lsm) {
+        Ok(Ok(report)) => report,
+        Ok(Err(why)) => return explained(Status::Warning, &format!("none was loaded: {why}")),
+        Err(error) => return problem(Status::Error, error.to_string(), "try again"),
+    };
+    if let Some((_, first_error)) = rejected.first() {
+        let names = Vec::from_iter(rejected.iter().map(|(name, _)| *name)).join(", ");
+        return problem(
+            Status::Error,
+            format!("the kernel rejected {names} ({first_error})"),
+            "run `WASMLSM_BPF_DEBUG=1 wasmlsm doctor` for the verifier's log; unless it shows a \
+             kernel setting such as lockdown, report it as a bug",
+        );
+    }
+    if loaded.is_empty() {
+        return problem(
+            Status::Warning,
+            "this kernel offers none of their hooks, so a native program's denials are not recorded",
+            "use a kernel that lets root load fexit programs",
+        );
+    }
+    (format!("the kernel accepted {}", loaded.join(", ")), None)
 }
 
 fn configuration(config: &Result<Config, Diagnostics>) -> Finding {
@@ -132,7 +163,11 @@ fn configuration(config: &Result<Config, Diagnostics>) -> Finding {
 }
 
 fn cgroups() -> Finding {
-    match Hierarchy::find() {
+    let hierarchy = match Hierarchy::try_find() {
+        Ok(hierarchy) => hierarchy,
+        Err(error) => return problem(Status::Error, error.to_string(), "try again"),
+    };
+    match hierarchy {
         Some(Hierarchy::Unified) => ("v2".into(), None),
         Some(Hierarchy::Hybrid) => ("v1 and v2 (hybrid)".into(), None),
         None if Path::new("/sys/fs/cgroup/devices").exists() => problem(
@@ -150,7 +185,10 @@ fn containerd() -> Finding {
     let Some(program) = find("containerd", Some(K3S_FOLDER)) else {
         return problem(Status::Error, "not on the PATH", "install containerd 1.6 or later");
     };
-    let said = output(&program, "--version").unwrap_or_default();
+    let said = match output(&program, "--version") {
+        Ok(said) => said,
+        Err(why) => return problem(Status::Error, why, "install it again"),
+    };
     let Some(version @ [major, minor, patch]) = said.split_whitespace().find_map(version_in) else {
         return problem(
             Status::Warning,
@@ -178,7 +216,12 @@ fn shim() -> Finding {
             "run `wasmlsm install --target containerd`",
         );
     };
-    let said = output(&program, "-v").unwrap_or_default();
+    let said = match output(&program, "-v") {
+        Ok(said) => said,
+        Err(why) => {
+            return problem(Status::Error, why, "install libseccomp and libelf, which it needs");
+        }
+    };
     match said.split_whitespace().nth(1) {
         Some(env!("CARGO_PKG_VERSION")) => (program.display().to_string(), None),
         Some(other) => problem(
@@ -188,8 +231,8 @@ fn shim() -> Finding {
         ),
         None => problem(
             Status::Error,
-            format!("{} does not run", program.display()),
-            "install libseccomp and libelf, which it needs",
+            format!("{} tells no version", program.display()),
+            "install it again",
         ),
     }
 }
@@ -203,9 +246,19 @@ fn find(name: &str, also: Option<&str>) -> Option<PathBuf> {
     })
 }
 
-fn output(program: &Path, flag: &str) -> Option<String> {
-    let output = Command::new(program).arg(flag).stdin(Stdio::null()).output().ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+/// What `program` prints, or else why it does not run.
+fn output(program: &Path, flag: &str) -> Result<String, String> {
+    let cause = match Command::new(program).arg(flag).stdin(Stdio::null()).output() {
+        Ok(output) if output.status.success() => {
+            return Ok(String::from_utf8_lossy(&output.stdout).into());
+        }
+        Ok(output) => {
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            stderr.lines().next().map_or_else(|| output.status.to_string(), printable)
+        }
+        Err(error) => error.to_string(),
+    };
+    Err(format!("{} does not run ({cause})", program.display()))
 }
 
 /// The numbers of `v1.6.20~ds1` or `6.1.0-13-amd64`.

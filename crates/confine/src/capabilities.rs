@@ -27,9 +27,15 @@ pub fn limit(plan: &Plan) -> Result<()> {
     }
     // `execve` would leave a user other than root only the ambient ones, and a Wasm task makes none.
     if !rustix::process::geteuid().is_root() {
-        let is_ambient =
-            |own: &CapabilitySet| rustix::thread::capability_is_in_ambient_set(*own) == Ok(true);
-        kept = kept.iter_names().map(|(_, own)| own).filter(is_ambient).collect();
+        let mut ambient = CapabilitySet::empty();
+        for (_, capability) in kept.iter_names() {
+            match rustix::thread::capability_is_in_ambient_set(capability) {
+                // One that this kernel does not know.
+                Err(rustix::io::Errno::INVAL) => {}
+                result => ambient.set(capability, result.doing("read the ambient capabilities")?),
+            }
+        }
+        kept = ambient;
     }
     // So that this holds without Landlock too.
     rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;

@@ -6,6 +6,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::FsWord;
+use rustix::io::Errno;
+
 use crate::error::{Doing, checked};
 use crate::{Error, Result};
 
@@ -22,12 +25,19 @@ pub enum Hierarchy {
 }
 
 impl Hierarchy {
-    /// The hierarchy, unless the node has only cgroup v1.
+    /// Like [`Self::try_find`], but a failure reads as a node with only cgroup v1.
     pub fn find() -> Option<Self> {
-        let is_v2 = |own: &Self| {
-            rustix::fs::statfs(own.root()).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
-        };
-        [Self::Unified, Self::Hybrid].into_iter().find(is_v2)
+        Self::try_find().ok().flatten()
+    }
+
+    /// The hierarchy, unless the node has only cgroup v1.
+    pub fn try_find() -> Result<Option<Self>> {
+        for hierarchy in [Self::Unified, Self::Hybrid] {
+            if filesystem_type(hierarchy.root())? == Some(libc::CGROUP2_SUPER_MAGIC) {
+                return Ok(Some(hierarchy));
+            }
+        }
+        Ok(None)
     }
 
     /// Where it is mounted.
@@ -63,12 +73,12 @@ impl Hierarchy {
         }
         let group = self.group_of(pid)?;
         let members = fs::read_to_string(group.join("cgroup.procs")).doing_to("list", &group)?;
-        // libcontainer's go-between may still be on its way out.
-        let is_stranger = |member: &str| {
-            let name = fs::read_to_string(format!("/proc/{member}/comm"));
-            member != pid.to_string() && name.is_ok_and(|name| !name.starts_with("youki:"))
-        };
-        if group == self.root() || members.lines().any(is_stranger) {
+        let mut is_shared = group == self.root();
+        for member in members.lines().filter(|member| *member != pid.to_string()) {
+            // libcontainer's intermediate process may still be on its way out.
+            is_shared |= process_name(member)?.is_some_and(|name| !name.starts_with(b"youki:"));
+        }
+        if is_shared {
             let item = format!("the cgroup {}", group.display());
             return Err(Error::refused(item, "other processes are in it", "give the task its own"));
         }
@@ -125,5 +135,22 @@ impl Hierarchy {
                 Err(error) => error.raw_os_error() == Some(libc::ESTALE),
             }
         })
+    }
+}
+
+/// The magic number of the file system at `path`, unless there is no such path.
+pub(crate) fn filesystem_type(path: &Path) -> Result<Option<FsWord>> {
+    match rustix::fs::statfs(path) {
+        Err(Errno::NOENT) => Ok(None),
+        result => Ok(Some(result.doing_to("identify the file system at", path)?.f_type)),
+    }
+}
+
+/// The name of a process, which need not be UTF-8, unless the process is gone.
+fn process_name(pid: &str) -> Result<Option<Vec<u8>>> {
+    let path = PathBuf::from(format!("/proc/{pid}/comm"));
+    match fs::read(&path) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(None),
+        result => result.map(Some).doing_to("read", &path),
     }
 }

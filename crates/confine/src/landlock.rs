@@ -55,9 +55,14 @@ pub fn abi() -> std::result::Result<u32, String> {
                  command line and reboot"
                 .into())
         }
-        Err(error) => Err(format!(
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Err(format!(
             "this kernel offers no Landlock ({error}); use Linux 5.19 or later, built with \
              CONFIG_SECURITY_LANDLOCK"
+        )),
+        // The kernel itself gives no other error for this question.
+        Err(error) => Err(format!(
+            "a seccomp filter keeps this process from using Landlock ({error}); allow the \
+             `landlock_*` calls in the profile that it runs under"
         )),
     }
 }

@@ -42,9 +42,21 @@ fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
             limits::check_size(&name, length)?;
             document::decode(&name, &bytes).map(Some)
         }
-        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound && is_absent(path) => Ok(None),
         Err(error) => Err(unreadable(path, &error)),
     }
+}
+
+/// Whether `path`, which cannot be opened, is certainly missing, and not behind a dangling symlink.
+fn is_absent(path: &Path) -> bool {
+    for ancestor in path.ancestors() {
+        match ancestor.symlink_metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            _ => return ancestor != path && ancestor.is_dir(),
+        }
+    }
+    // The path is relative, and not even its first component exists.
+    true
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Diagnostics {
@@ -83,5 +95,21 @@ impl Library for PolicyFolder {
             documents.filter_map(|path| Some(path.file_stem()?.to_str()?.into())).collect();
         names.sort();
         names
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_behind_a_dangling_symlink_is_an_error_and_a_missing_one_is_not() {
+        let directory = std::env::temp_dir().join(format!("wasmlsm-node-{}", std::process::id()));
+        std::fs::create_dir(&directory).unwrap();
+        std::os::unix::fs::symlink("unmounted", directory.join("link")).unwrap();
+        let outcomes = ["config.toml", "missing/config.toml", "link", "link/config.toml"]
+            .map(|name| read(&directory.join(name)).ok());
+        std::fs::remove_dir_all(directory).unwrap();
+        assert_eq!(outcomes, [Some(None), Some(None), None, None]);
     }
 }

@@ -28,5 +28,11 @@ fn each_problem_comes_with_its_remedy() {
     assert!(doctor(&[]).stdout.contains("remedy: run `wasmlsm install"));
 
     symlink("/bin/false", path.path().join("containerd-shim-wasmlsm-v1")).unwrap();
-    assert!(doctor(&[]).stdout.contains("does not run"));
+    symlink("/bin/false", path.path().join("containerd")).unwrap();
+    let report: Value = serde_json::from_str(&doctor(&["--json"]).stdout).unwrap();
+    for check in ["shim", "containerd"].map(|name| check_named(&report, name)) {
+        assert_eq!(check["status"], "error");
+        let found = check["found"].as_str().unwrap();
+        assert!(found.ends_with("does not run (exit status: 1)"), "{found}");
+    }
 }

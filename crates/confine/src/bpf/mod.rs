@@ -8,6 +8,7 @@ mod pins;
 mod programs;
 mod sight;
 mod support;
+pub mod verify;
 pub mod watch;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -16,7 +17,7 @@ use std::os::unix::fs::MetadataExt;
 pub use pins::{Version, collect, status, unload};
 use programs::Family;
 pub use programs::version;
-pub use support::{Keep, probe};
+pub use support::{Availability, Keep, probe, try_probe};
 use wasmlsm_policy::{NetAccess, Plan};
 use zerocopy::IntoBytes;
 

@@ -65,13 +65,12 @@ pub(super) fn lock() -> Result<Pins> {
 
 /// Removes the entries of every cgroup that is gone, whichever version made them.
 pub fn collect() -> Result<()> {
-    if Path::new(ROOT).exists() { lock()?.collect() } else { Ok(()) }
+    if exists(Path::new(ROOT))? { lock()?.collect() } else { Ok(()) }
 }
 
 /// What is pinned, of every version.
 pub fn status() -> Result<Vec<Version>> {
-    let loaded = Path::new(ROOT).try_exists().doing_to("look into", Path::new(ROOT))?;
-    if loaded { lock()?.versions() } else { Ok(Vec::new()) }
+    if exists(Path::new(ROOT))? { lock()?.versions() } else { Ok(Vec::new()) }
 }
 
 /// Detaches the programs of every version, and fails for those that still have tasks.
@@ -103,6 +102,22 @@ fn map_path(name: &str) -> PathBuf {
 
 fn open_map(path: &Path) -> Result<MapHandle> {
     MapHandle::from_pinned_path(path).map_err(with_causes).doing_to("open the BPF map", path)
+}
+
+fn exists(path: &Path) -> Result<bool> {
+    path.try_exists().doing_to("look for", path)
+}
+
+/// Every key of a map. A short list would make a version that has tasks look idle, and its
+/// programs would be detached.
+fn keys_of(name: &str, map: &MapHandle) -> Result<Vec<Vec<u8>>> {
+    let mut iterator = map.keys();
+    let keys = iterator.by_ref().collect();
+    // The iterator ends on any error. Only the errno of its last call says that it saw every key.
+    match io::Error::last_os_error() {
+        error if error.kind() == io::ErrorKind::NotFound => Ok(keys),
+        error => Err(error).doing(&format!("list the BPF map `{name}`")),
+    }
 }
 
 fn names_in(folder: &Path) -> Result<Vec<String>> {
@@ -145,7 +160,7 @@ impl Pins {
     pub fn insert(&self, family: Family, map: &str, key: &[u8], value: &[u8]) -> Result<()> {
         self.ensure(family)?;
         let handle = own_map(map)?;
-        let is_full = |error: &libbpf_rs::Error| error.to_string().contains("(os error 7)");
+        let is_full = |error: &libbpf_rs::Error| error.kind() == libbpf_rs::ErrorKind::TooBig;
         let mut result = handle.update(key, value, MapFlags::NO_EXIST);
         if result.as_ref().is_err_and(is_full) {
             self.collect()?;
@@ -165,29 +180,21 @@ impl Pins {
     pub fn ensure(&self, family: Family) -> Result<()> {
         let own = Path::new(ROOT).join(version());
         let done = own.join(family.name());
-        if done.exists() {
+        if exists(&done)? {
             return Ok(());
         }
-        if !own.exists() {
+        if !exists(&own)? {
             // Else each upgrade would add its hooks to those of all before it.
             self.remove_idle(|other| !other.current)?;
         }
         let action = format!("load the `{}` BPF programs", family.name());
         let staged = own.join("loading");
-        if staged.exists() {
+        if exists(&staged)? {
             fs::remove_dir_all(&staged).doing(&action)?;
         }
-        let links = family.attach(
-            |_| true,
-            |map| {
-                let path = map_path(map);
-                // libbpf makes only the last folder. If this fails, so will the pinning.
-                let _ = path.parent().map(fs::create_dir_all);
-                Some(path)
-            },
-        );
+        let links = family.attach(|_| true, |map| Some(map_path(map)));
         let hint = "(`WASMLSM_BPF_DEBUG=1 wasmlsm bpf load` shows why)";
-        let links = links.map_err(with_causes).doing(&format!("{action} {hint}"))?;
+        let links = links.doing(&format!("{action} {hint}"))?;
         fs::create_dir_all(&staged).doing(&action)?;
         for (name, mut link) in links {
             link.pin(staged.join(name)).map_err(with_causes).doing(&action)?;
@@ -196,22 +203,26 @@ impl Pins {
     }
 
     pub fn collect(&self) -> Result<()> {
-        let Some(hierarchy) = Hierarchy::find() else { return Ok(()) };
+        let Some(hierarchy) = Hierarchy::try_find()? else { return Ok(()) };
         let is_gone = hierarchy.obituary()?;
         for version in version_names()? {
             let maps = maps_of(&version)?;
-            let tasks =
-                maps.iter().filter(|(name, _)| is_roll(name)).flat_map(|(_, map)| map.keys());
-            let dead: HashSet<_> =
-                tasks.filter_map(|key| cgroup_in(&key)).filter(|id| is_gone(*id)).collect();
+            let mut dead = HashSet::new();
+            for (name, map) in maps.iter().filter(|(name, _)| is_roll(name)) {
+                let cgroups = keys_of(name, map)?.into_iter().filter_map(|key| cgroup_in(&key));
+                dead.extend(cgroups.filter(|id| is_gone(*id)));
+            }
             for (name, map) in maps.iter().filter(|_| !dead.is_empty()) {
-                let is_dead = |key: &Vec<u8>| {
-                    let value =
-                        || map.lookup(key, MapFlags::ANY).ok().flatten().unwrap_or_default();
-                    let cgroup = if name == OWNERS { cgroup_in(&value()) } else { cgroup_in(key) };
-                    cgroup.is_some_and(|id| dead.contains(&id))
-                };
-                for key in map.keys().filter(is_dead).collect::<Vec<_>>() {
+                for key in keys_of(name, map)? {
+                    let cgroup = if name == OWNERS {
+                        let value = map.lookup(&key, MapFlags::ANY).map_err(with_causes);
+                        value.doing(&format!("read `{name}`"))?.and_then(|value| cgroup_in(&value))
+                    } else {
+                        cgroup_in(&key)
+                    };
+                    if !cgroup.is_some_and(|id| dead.contains(&id)) {
+                        continue;
+                    }
                     match map.delete(&key) {
                         // The programs remove owners too.
                         Err(error) if error.kind() == libbpf_rs::ErrorKind::NotFound => {}
@@ -227,8 +238,11 @@ impl Pins {
 
     fn versions(&self) -> Result<Vec<Version>> {
         let describe = |name: String| {
-            let entries = maps_of(&name)?.into_iter().map(|(name, map)| (name, map.keys().count()));
-            let entries: BTreeMap<_, _> = entries.collect();
+            let mut entries = BTreeMap::new();
+            for (map_name, map) in maps_of(&name)? {
+                let count = keys_of(&map_name, &map)?.len();
+                entries.insert(map_name, count);
+            }
             let mut families = names_in(&Path::new(ROOT).join(&name))?;
             families.retain(|family| family != MAPS && family != "loading");
             let [tasks, watched] =

@@ -1,13 +1,16 @@
 //! The compiled programs, by hook family. A family costs the node nothing until a task needs it.
 
+use std::fs;
 use std::io;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use libbpf_rs::btf::Btf;
 use libbpf_rs::btf::types::Func;
-use libbpf_rs::{Link, ObjectBuilder};
+use libbpf_rs::{Link, Object, ObjectBuilder};
 use sha2::{Digest, Sha256};
+
+use crate::Error;
 
 /// Hooks that not every kernel has, and without which their family is whole there.
 const OPTIONAL: [(&str, &str); 4] = [
@@ -58,6 +61,11 @@ impl Family {
         }
     }
 
+    /// The name of the source in `bpf/`, without `.bpf.c`, that has this family's programs.
+    pub fn source(self) -> &'static str {
+        if Self::LSM.contains(&self) { self.name() } else { "watch" }
+    }
+
     pub fn object(self) -> &'static [u8] {
         match self {
             Self::Guard => include_bytes!(concat!(env!("OUT_DIR"), "/guard.o")),
@@ -74,20 +82,36 @@ impl Family {
         self,
         wanted: impl Fn(&str) -> bool,
         pin_map: impl Fn(&str) -> Option<PathBuf>,
-    ) -> libbpf_rs::Result<Vec<(PathBuf, Link)>> {
+    ) -> io::Result<Vec<(PathBuf, Link)>> {
+        let object = self.load(self.object(), wanted, pin_map)?;
+        let loaded = object.progs_mut().filter(|program| program.autoload());
+        loaded
+            .map(|program| Ok((program.name().into(), program.attach().map_err(classify)?)))
+            .collect()
+    }
+
+    /// Passes this family's programs in `object` through the verifier, and attaches none.
+    pub fn load(
+        self,
+        object: &[u8],
+        wanted: impl Fn(&str) -> bool,
+        pin_map: impl Fn(&str) -> Option<PathBuf>,
+    ) -> io::Result<Object> {
         // libbpf would print to stderr, and the errors that it returns say enough.
         if std::env::var_os("WASMLSM_BPF_DEBUG").is_none() {
             libbpf_rs::set_print(None);
         }
-        let mut object = ObjectBuilder::default().open_memory(self.object())?;
+        let mut object = ObjectBuilder::default().open_memory(object).map_err(with_causes)?;
         for mut map in object.maps_mut() {
             let name = map.name().to_string_lossy().into_owned();
             // The compiler's own constants, such as `.rodata`, go with the programs.
             if let Some(path) = pin_map(&name).filter(|_| !name.contains('.')) {
-                map.set_pin_path(path)?;
+                // libbpf creates only the last directory of the path.
+                path.parent().map_or(Ok(()), fs::create_dir_all)?;
+                map.set_pin_path(path).map_err(with_causes)?;
             }
         }
-        let kernel = Btf::from_vmlinux()?;
+        let kernel = Btf::from_vmlinux().map_err(with_causes)?;
         let prefix = self.name().strip_prefix("watch-").unwrap_or_default();
         for mut program in object.progs_mut() {
             let optional = OPTIONAL.iter().find(|(section, _)| program.section() == *section);
@@ -97,22 +121,50 @@ impl Family {
             let is_loaded = exists && name.starts_with(prefix) && wanted(&name);
             program.set_autoload(is_loaded);
         }
-        let object = object.load()?;
-        let loaded = object.progs_mut().filter(|program| program.autoload());
-        loaded.map(|program| Ok((program.name().into(), program.attach()?))).collect()
+        object.load().map_err(classify)
     }
 }
 
 /// libbpf's error with its causes, which its `Display` leaves out.
 pub(super) fn with_causes(error: libbpf_rs::Error) -> io::Error {
-    let kind = match error.kind() {
-        libbpf_rs::ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
-        // The kernel has no such hook.
-        libbpf_rs::ErrorKind::NotFound | libbpf_rs::ErrorKind::Unsupported => {
-            io::ErrorKind::Unsupported
+    io::Error::other(format!("{error:#}"))
+}
+
+/// The error of loading or attaching a program. Its kind is `Unsupported` only if the kernel
+/// does not offer such programs, which stays true until it reboots.
+///
+/// `EACCES` and `EINVAL` are not among those errors: with them the verifier rejects one program.
+fn classify(error: libbpf_rs::Error) -> io::Error {
+    /// An internal errno that the kernel returns on processors without BPF trampolines.
+    const ENOTSUPP: i32 = 524;
+    // libbpf gives `ESRCH` for a hook that the kernel's BTF does not list.
+    const UNSUPPORTED: [i32; 5] =
+        [libc::EPERM, libc::ESRCH, libc::ENOSYS, libc::EOPNOTSUPP, ENOTSUPP];
+    // libbpf-rs shows the errno only in its message.
+    let message = format!("{error:#}");
+    let is_unsupported =
+        UNSUPPORTED.iter().any(|errno| message.ends_with(&format!("(os error {errno})")));
+    let kind = if is_unsupported { io::ErrorKind::Unsupported } else { io::ErrorKind::Other };
+    io::Error::new(kind, message)
+}
+
+/// Whether a failure to load programs means that this kernel does not offer them.
+pub(super) fn is_unsupported(error: &Error) -> bool {
+    matches!(error, Error::Os { error, .. } if error.kind() == io::ErrorKind::Unsupported)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lasting_refusal_counts_as_a_kernel_without_support() {
+        let kind = |errno| classify(libbpf_rs::Error::from_raw_os_error(errno)).kind();
+        for errno in [libc::EPERM, libc::ESRCH, libc::EOPNOTSUPP, 524] {
+            assert_eq!(kind(errno), io::ErrorKind::Unsupported, "errno {errno}");
         }
-        _ if error.to_string().contains("(os error 3)") => io::ErrorKind::Unsupported,
-        _ => io::ErrorKind::Other,
-    };
-    io::Error::new(kind, format!("{error:#}"))
+        for errno in [libc::EACCES, libc::EINVAL, libc::ENOMEM, libc::EMFILE, libc::ENOENT] {
+            assert_eq!(kind(errno), io::ErrorKind::Other, "errno {errno}");
+        }
+    }
 }

@@ -2,22 +2,26 @@
 //!
 //! A kernel may list it and refuse its programs, or attach them and never call them. So the only
 //! evidence that counts is a denial: the canary of `bpf/guard.bpf.c`.
+//!
+//! "It does not work here" and "the test failed" are different answers. After the first, a task
+//! runs under the other layers if they can enforce its rules. The second must stop the task.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use rustix::thread::CapabilitySet;
+
 use super::pins::{self, BPF_FS};
-use super::programs::{Family, version, with_causes};
-use crate::Error;
-use crate::cgroup2::Hierarchy;
-use crate::error::checked;
+use super::programs::{Family, is_unsupported, version};
+use crate::cgroup2::{Hierarchy, filesystem_type};
+use crate::error::{Doing, checked};
+use crate::{Error, Result};
 
 const CANARY_COMMAND: u32 = 0x7761_736d;
 const CANARY_PROGRAM: &str = "on_bpf";
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 /// Emptied at boot, which is when the answer can change.
-pub(super) const MEMO_FOLDER: &str = "/run/wasmlsm";
+const MEMO_FOLDER: &str = "/run/wasmlsm";
 
 /// What a probe leaves on the node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,72 +33,122 @@ pub enum Keep {
     Outcome,
 }
 
-/// Succeeds if the BPF LSM denies what it is told to. The error says what is missing and how to
-/// get it.
-pub fn probe(keep: Keep) -> Result<(), String> {
-    check_node()?;
-    if canary_is_denied() {
-        return Ok(());
-    }
-    match keep {
-        Keep::Nothing => {
-            let links = Family::Guard.attach(|name| name == CANARY_PROGRAM, |_| None);
-            let action = "load a BPF LSM program".into();
-            let _attached = links
-                .map_err(|error| unloadable(&Error::Os { action, error: with_causes(error) }))?;
-            canary_is_denied().then_some(()).ok_or_else(inactive)
-        }
-        Keep::Outcome => load_or_remember(),
-    }
+/// Something that the node offers, or else what the node lacks and how to get it.
+pub type Availability<T = ()> = std::result::Result<T, String>;
+
+/// Like [`try_probe`], but a failed test reads as a node without the BPF LSM. Do not use it to
+/// decide how a task is confined.
+pub fn probe(keep: Keep) -> Availability {
+    try_probe(keep).unwrap_or_else(|error| Err(error.to_string()))
+}
+
+/// Tests whether the BPF LSM denies what it is told to. It fails if the test itself does, for
+/// example for lack of memory.
+pub fn try_probe(keep: Keep) -> Result<Availability> {
+    let test = || match check_node()? {
+        Err(why) => Ok(Err(why)),
+        Ok(()) if canary_is_denied() => Ok(Ok(())),
+        Ok(()) if keep == Keep::Nothing => try_canary(),
+        Ok(()) => load_or_remember(),
+    };
+    test().map_err(|error| {
+        let remedy = "try again, or do without it by setting `bpf=off`";
+        Error::refused("cannot tell whether the BPF LSM works", error.to_string(), remedy)
+    })
 }
 
 /// What any of our programs need.
-pub(super) fn check_node() -> Result<(), String> {
+pub(super) fn check_node() -> Result<Availability> {
     if !rustix::process::geteuid().is_root() {
-        return Err("only root can test for it; run this as root".into());
+        return Ok(Err("only root can test for it; run this as root".into()));
     }
-    if Hierarchy::find().is_none() {
-        return Err("this node has no cgroup v2 hierarchy; boot with \
-                    `systemd.unified_cgroup_hierarchy=1`"
-            .into());
-    }
-    if !rustix::fs::statfs(BPF_FS).is_ok_and(|fs| fs.f_type == libc::BPF_FS_MAGIC) {
-        return Err(format!("{BPF_FS} is not mounted; run `mount -t bpf bpf {BPF_FS}`"));
-    }
-    if !Path::new(BTF).exists() {
-        return Err(format!("this kernel has no {BTF}; use one built with CONFIG_DEBUG_INFO_BTF"));
-    }
-    Ok(())
+    // Otherwise the refusal that this one process gets would be remembered for the whole node.
+    let effective = rustix::thread::capabilities(None).doing("read the capabilities")?.effective;
+    let may_load = effective.contains(CapabilitySet::SYS_ADMIN)
+        || effective.contains(CapabilitySet::BPF | CapabilitySet::PERFMON);
+    let why = if !may_load {
+        "this process lacks CAP_SYS_ADMIN; run it with that capability".into()
+    } else if Hierarchy::try_find()?.is_none() {
+        "this node has no cgroup v2 hierarchy; boot with `systemd.unified_cgroup_hierarchy=1`"
+            .into()
+    } else if filesystem_type(Path::new(BPF_FS))? != Some(libc::BPF_FS_MAGIC) {
+        format!("{BPF_FS} is not mounted; run `mount -t bpf bpf {BPF_FS}`")
+    } else if !fs::exists(BTF).doing_to("look for", Path::new(BTF))? {
+        format!("this kernel has no {BTF}; use one built with CONFIG_DEBUG_INFO_BTF")
+    } else {
+        return Ok(Ok(()));
+    };
+    Ok(Err(why))
 }
 
-fn load_or_remember() -> Result<(), String> {
-    let memo: PathBuf = [MEMO_FOLDER, &format!("no-bpf-{}", version())].iter().collect();
-    let pins = pins::lock().map_err(|error| error.to_string())?;
-    if let Ok(why) = fs::read_to_string(&memo) {
-        return Err(why);
+/// Attaches the canary alone, for as long as the test takes.
+fn try_canary() -> Result<Availability> {
+    let links = Family::Guard.attach(|name| name == CANARY_PROGRAM, |_| None);
+    match links.doing("load a BPF LSM program") {
+        Ok(_attached) => Ok(canary_is_denied().then_some(()).ok_or_else(inactive)),
+        Err(error) if is_unsupported(&error) => Ok(Err(unloadable(&error))),
+        Err(_) if active_modules().is_some_and(|list| !list.split(',').any(|lsm| lsm == "bpf")) => {
+            Ok(Err(inactive()))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn load_or_remember() -> Result<Availability> {
+    let memo = Memo::about("bpf");
+    // The lock is held until the canary has been asked, so that nobody unloads it in between.
+    let pins = match pins::lock() {
+        Ok(pins) => pins,
+        Err(error) => return fail_unless_lacking(error),
+    };
+    if let Some(why) = memo.read() {
+        return Ok(Err(why));
     }
     let why = match pins.ensure(Family::Guard) {
-        Ok(()) if canary_is_denied() => return Ok(()),
+        Ok(()) if canary_is_denied() => return Ok(Ok(())),
         Ok(()) => inactive(),
-        Err(error) if is_forbidden(&error) => unloadable(&error),
-        // It may work the next time.
-        Err(error) => return Err(unloadable(&error)),
+        Err(error) if is_unsupported(&error) => unloadable(&error),
+        Err(error) => return fail_unless_lacking(error),
     };
+    memo.write(&why);
     drop(pins);
-    // Neither changes the answer.
+    // Pins that are left behind enforce nothing and do not change the answer.
     let _ = pins::unload();
-    let _ = fs::create_dir_all(MEMO_FOLDER).and_then(|()| fs::write(memo, &why));
-    Err(why)
+    Ok(Err(why))
+}
+
+/// A failure to pin programs does not matter on a node where they would not work anyway.
+fn fail_unless_lacking(error: Error) -> Result<Availability> {
+    match try_canary() {
+        Ok(Err(why)) => Ok(Err(why)),
+        _ => Err(error),
+    }
+}
+
+/// A file that says why the kernel does not offer some programs. It is only a cache: if it cannot
+/// be read or written, the kernel is asked again.
+pub(super) struct Memo(PathBuf);
+
+impl Memo {
+    pub fn about(programs: &str) -> Self {
+        Self(Path::new(MEMO_FOLDER).join(format!("no-{programs}-{}", version())))
+    }
+
+    /// The final newline shows that the file was written in full.
+    pub fn read(&self) -> Option<String> {
+        Some(fs::read_to_string(&self.0).ok()?.strip_suffix('\n')?.into())
+    }
+
+    pub fn write(&self, why: &str) {
+        let _ =
+            fs::create_dir_all(MEMO_FOLDER).and_then(|()| fs::write(&self.0, format!("{why}\n")));
+    }
 }
 
 fn canary_is_denied() -> bool {
     // SAFETY: the size of the attributes is 0, so the kernel reads nothing at the null pointer.
     let result = unsafe { libc::syscall(libc::SYS_bpf, CANARY_COMMAND, std::ptr::null::<u8>(), 0) };
     checked(result).is_err_and(|error| error.raw_os_error() == Some(libc::EXDEV))
-}
-
-pub(super) fn is_forbidden(error: &Error) -> bool {
-    matches!(error, Error::Os { error, .. } if error.kind() == ErrorKind::PermissionDenied)
 }
 
 fn unloadable(error: &Error) -> String {
@@ -104,10 +158,14 @@ fn unloadable(error: &Error) -> String {
     )
 }
 
+/// The kernel's security modules, separated by commas, if securityfs can be read.
+fn active_modules() -> Option<String> {
+    Some(fs::read_to_string("/sys/kernel/security/lsm").ok()?.trim().into())
+}
+
 fn inactive() -> String {
-    let active =
-        fs::read_to_string("/sys/kernel/security/lsm").unwrap_or_else(|_| "landlock".into());
-    let active = active.trim().trim_start_matches("capability,");
+    let active = active_modules().unwrap_or_else(|| "landlock".into());
+    let active = active.trim_start_matches("capability,");
     format!(
         "it is not active in this kernel; put `lsm={active},bpf` on the kernel command line and reboot"
     )

@@ -1,8 +1,7 @@
 //! The kernel's reports on one task: the user-space side of `bpf/watch.bpf.c`.
 
-use std::fs;
+use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::path::PathBuf;
 use std::sync::mpsc;
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, RingBuffer, RingBufferBuilder};
@@ -11,9 +10,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::layout::{RepeatKey, WatchEntry};
 use super::pins::{self, Pins, WATCHES};
-use super::programs::{Family, version, with_causes};
+use super::programs::{Family, is_unsupported, with_causes};
 pub use super::sight::{FileSight, Seen, Sight};
-use super::support::{MEMO_FOLDER, check_node, is_forbidden};
+use super::support::{Availability, Memo, check_node};
 use crate::Result;
 use crate::error::Doing;
 
@@ -47,28 +46,35 @@ pub struct Ticket {
 }
 
 impl Watchers {
-    /// Attaches what `interest` takes, unless it is attached. The error says what the node lacks.
-    pub fn attach(interest: Interest) -> std::result::Result<Self, String> {
-        check_node()?;
-        let pins = pins::lock().map_err(|error| error.to_string())?;
-        match ensure_or_remember(&pins, Family::WatchFile) {
+    /// Like [`Self::try_attach`], but a failure reads as a node that lacks the programs.
+    pub fn attach(interest: Interest) -> Availability<Self> {
+        Self::try_attach(interest).unwrap_or_else(|error| Err(error.to_string()))
+    }
+
+    /// Attaches what `interest` takes, unless it is attached or the node does not offer it.
+    pub fn try_attach(interest: Interest) -> Result<Availability<Self>> {
+        if let Err(why) = check_node()? {
+            return Ok(Err(why));
+        }
+        let pins = pins::lock()?;
+        match ensure_or_remember(&pins, Family::WatchFile)? {
             Ok(()) => {}
-            Err(why) if interest.everything => return Err(why),
+            Err(why) if interest.everything => return Ok(Err(why)),
             Err(why) => {
                 let family = Family::WatchLandlock;
-                return ensure_or_remember(&pins, family)
+                return Ok(ensure_or_remember(&pins, family)?
                     .map(|()| Self { family })
-                    .map_err(|_| why);
+                    .or(Err(why)));
             }
         }
         for (family, is_wanted) in
             [(Family::WatchNet, interest.network), (Family::WatchIpc, interest.ipc)]
         {
-            if is_wanted {
-                ensure_or_remember(&pins, family)?;
+            if is_wanted && let Err(why) = ensure_or_remember(&pins, family)? {
+                return Ok(Err(why));
             }
         }
-        Ok(Self { family: Family::WatchFile })
+        Ok(Ok(Self { family: Family::WatchFile }))
     }
 
     /// Has them report on `cgroup`. Its entries go once it is gone, as do the LSM's.
@@ -96,20 +102,22 @@ impl Watchers {
 }
 
 /// Finding out that the kernel refuses a family takes a second, so the answer is kept until it reboots.
-fn ensure_or_remember(pins: &Pins, family: Family) -> std::result::Result<(), String> {
-    let memo: PathBuf =
-        [MEMO_FOLDER, &format!("no-{}-{}", family.name(), version())].iter().collect();
-    if let Ok(why) = fs::read_to_string(&memo) {
-        return Err(why);
+fn ensure_or_remember(pins: &Pins, family: Family) -> Result<Availability> {
+    let memo = Memo::about(family.name());
+    if let Some(why) = memo.read() {
+        return Ok(Err(why));
     }
-    pins.ensure(family).map_err(|error| {
-        let why = format!("this kernel refuses the programs that report ({error}); use one that lets root load fexit programs");
-        let is_lacking = matches!(&error, crate::Error::Os { error, .. } if error.kind() == std::io::ErrorKind::Unsupported);
-        if is_forbidden(&error) || is_lacking {
-            let _ = fs::create_dir_all(MEMO_FOLDER).and_then(|()| fs::write(memo, &why));
+    match pins.ensure(family) {
+        Err(error) if is_unsupported(&error) => {
+            let why = format!(
+                "this kernel refuses the programs that report ({error}); use one that lets root \
+                 load fexit programs"
+            );
+            memo.write(&why);
+            Ok(Err(why))
         }
-        why
-    })
+        result => result.map(Ok),
+    }
 }
 
 /// One task's ring.
@@ -120,6 +128,8 @@ pub struct Watch {
     watches: MapHandle,
     repeats: MapHandle,
     dropped: u64,
+    /// How many counts of repeats could not be read. Each is reported as one dropped event.
+    unread_counts: Cell<u64>,
 }
 
 impl Watch {
@@ -139,7 +149,15 @@ impl Watch {
         });
         let ring = ring.map_err(with_causes).doing("map the ring of the task's events")?;
         let (watches, repeats) = (pins::own_map(WATCHES)?, pins::own_map("repeats")?);
-        Ok(Self { cgroup: ticket.cgroup, ring, taken, watches, repeats, dropped: 0 })
+        Ok(Self {
+            cgroup: ticket.cgroup,
+            ring,
+            taken,
+            watches,
+            repeats,
+            dropped: 0,
+            unread_counts: Cell::new(0),
+        })
     }
 
     /// Passes on some of what has come, and returns whether there may be more.
@@ -152,28 +170,32 @@ impl Watch {
     /// How often `sight` has happened again. The next time, it comes through the ring anew.
     pub fn take_repeats(&self, sight: &Sight) -> u64 {
         let key = RepeatKey { cgroup: self.cgroup, sight: sight.key };
-        let count = self.repeats.lookup_and_delete(key.as_bytes()).ok().flatten();
+        let count = self.repeats.lookup_and_delete(key.as_bytes()).unwrap_or_else(|_| {
+            self.unread_counts.update(|count| count + 1);
+            None
+        });
         count.and_then(|bytes| u64::read_from_bytes(&bytes).ok()).unwrap_or(0)
     }
 
-    fn entry(&self) -> Option<WatchEntry> {
-        WatchEntry::read_from_bytes(
-            &self.watches.lookup(self.cgroup.as_bytes(), MapFlags::ANY).ok()??,
-        )
-        .ok()
+    fn entry(&self) -> Result<Option<WatchEntry>> {
+        let bytes = self.watches.lookup(self.cgroup.as_bytes(), MapFlags::ANY);
+        let bytes = bytes.map_err(with_causes).doing("read what the task is watched for")?;
+        Ok(bytes.and_then(|bytes| WatchEntry::read_from_bytes(&bytes).ok()))
     }
 
-    /// How many events have not fitted in the ring since the last call.
+    /// How many events have been lost since the last call.
     pub fn take_dropped(&mut self) -> u64 {
-        let total = self.entry().map_or(self.dropped, |entry| entry.dropped);
+        // The kernel's count only grows, so the next call makes up for a read that fails.
+        let total = self.entry().ok().flatten().map_or(self.dropped, |entry| entry.dropped);
         total.saturating_sub(std::mem::replace(&mut self.dropped, total))
+            + self.unread_counts.take()
     }
 
     /// Says whether what the kernel allows is to be reported too.
     pub fn see_everything(&self, everything: bool) -> Result<()> {
         let entry = WatchEntry {
             everything: everything.into(),
-            dropped: self.entry().map_or(0, |own| own.dropped),
+            dropped: self.entry()?.map_or(0, |entry| entry.dropped),
         };
         let updated =
             self.watches.update(self.cgroup.as_bytes(), entry.as_bytes(), MapFlags::EXIST);

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use wasmlsm_confine::bpf::{self, Registration};
-use wasmlsm_e2e::{Guest, Task, must, node, run};
+use wasmlsm_confine::cgroup2::Hierarchy;
+use wasmlsm_e2e::{Guest, Session, Task, eventually, must, node, run};
 use wasmlsm_policy::{Plan, Policy, Support, Workload};
 
 use crate::task;
@@ -57,6 +58,41 @@ fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_
 }
 
 #[test]
+fn a_failure_to_load_is_neither_taken_for_a_kernel_without_the_lsm_nor_remembered() {
+    start_afresh();
+    run("setpriv --bounding-set -sys_admin,-bpf wasmlsm bpf load".split(' '))
+        .fails("this process lacks CAP_SYS_ADMIN");
+
+    // The kernel answers EACCES when libbpf asks for the map that should be pinned here.
+    let obstacle = format!("{PINS}/{}/maps/tasks", bpf::version());
+    fs::create_dir_all(&obstacle).unwrap();
+    // Unloaded programs are detached in the background, and deny the canary until then.
+    eventually("the failure is reported as one", || {
+        let outcome = run(["wasmlsm", "bpf", "load"]);
+        outcome.fails("Permission denied").stderr.contains("cannot tell whether the BPF LSM works")
+    });
+    fs::remove_dir(obstacle).unwrap();
+
+    task(Guest::Native).with("dev-deny", "random").start().expect("open /dev/urandom -> denied");
+}
+
+#[test]
+fn a_cgroup_that_holds_another_process_is_refused_whatever_that_is_called() {
+    let group = "/sys/fs/cgroup/shared";
+    let (mut first, mut second) = (Session::on_the_node(), Session::on_the_node());
+    let pid = first.value("pid");
+    let identify = || Hierarchy::Unified.identify(pid.parse().unwrap(), "/shared".as_ref());
+    fs::create_dir(group).unwrap();
+    fs::write(format!("{group}/cgroup.procs"), &pid).unwrap();
+    identify().unwrap();
+
+    // The kernel keeps 15 bytes of a name, and so cuts this one in the middle of a character.
+    second.expect("write /proc/self/comm éééééééé -> ok");
+    fs::write(format!("{group}/cgroup.procs"), second.value("pid")).unwrap();
+    assert!(identify().unwrap_err().to_string().contains("other processes are in it"));
+}
+
+#[test]
 fn twenty_first_tasks_at_once_load_the_programs_once() {
     let newest_link_after = |tasks: usize| -> usize {
         start_afresh();
@@ -64,7 +100,7 @@ fn twenty_first_tasks_at_once_load_the_programs_once() {
         for running in lines.map(|line| std::thread::spawn(|| run(line))).collect::<Vec<_>>() {
             assert_eq!(running.join().unwrap().ok(), "EACCES");
         }
-        wasmlsm_e2e::Session::on_the_node().value("last_link").parse().unwrap()
+        Session::on_the_node().value("last_link").parse().unwrap()
     };
     let before = newest_link_after(1);
     let made = newest_link_after(20) - before;
@@ -103,7 +139,7 @@ fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
     let task = task(Guest::Native).with("dev-deny", "random");
     task.detach("", &["sleep 1000"]).ok();
     // What is in the task's cgroup has its rules, and this one can still be asked.
-    let mut probe = wasmlsm_e2e::Session::on_the_node();
+    let mut probe = Session::on_the_node();
     fs::write(format!("/sys/fs/cgroup/default/{}/cgroup.procs", task.id), probe.value("pid"))
         .unwrap();
     let init = fs::read_to_string(format!(
