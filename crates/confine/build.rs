@@ -10,10 +10,10 @@ fn main() {
     println!("cargo::rerun-if-env-changed=CLANG");
     let runs = |clang: &String| Command::new(clang).arg("--version").output().is_ok();
     let clang = env::var("CLANG").ok().or_else(|| {
-        let numbered = (14..=22).rev().map(|version| format!("clang-{version}"));
+        let numbered = (13..=22).rev().map(|version| format!("clang-{version}"));
         numbered.chain(["clang".into()]).find(runs)
     });
-    let clang = clang.expect("the BPF programs need clang 14 or later: install it, or set CLANG");
+    let clang = clang.expect("the BPF programs need clang 13 or later: install it, or set CLANG");
 
     for family in ["guard", "net", "file", "ipc", "watch"] {
         let status = Command::new(&clang)

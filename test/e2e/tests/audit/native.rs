@@ -1,4 +1,4 @@
-//! The kernel's reports, on native programs and on escaped code.
+//! The kernel's reports, on native programs.
 
 use serde_json::json;
 use wasmlsm_e2e::{Guest, Task, Tree, node, records};
@@ -22,50 +22,20 @@ fn a_native_denial_reaches_stderr_and_the_log_where_the_kernel_reports_it() {
     }
 }
 
+/// What the programs then report is tested with the BPF LSM's suite.
 #[test]
-fn what_escaped_code_is_denied_is_recorded_with_bpf_required() {
-    let data = Tree::new("b=2");
-    let task = Task::of("/escape.wasm").mount(data.root(), "/data").with("bpf", "required");
-    if !node::has_bpf() {
-        return task.refused("it needs the BPF LSM");
+fn a_task_that_needs_the_bpf_programs_starts_only_where_the_kernel_has_them() {
+    for (key, value, refusal) in [
+        ("bpf", "required", "it needs the BPF LSM"),
+        ("mode", "audit", "need the kernel's reports"),
+    ] {
+        let task = Task::new(Guest::Native).with(key, value);
+        if node::has_bpf() {
+            assert_eq!(task.run(&["say ran"]).ok(), "ok ran");
+        } else {
+            task.refused(refusal);
+        }
     }
-    let open = format!("raw new,{},{},s/data/b,0", libc::SYS_openat, libc::AT_FDCWD);
-    assert_eq!(task.run(&[&open]).says("denied reading /data/b").ok(), "ok -13");
-    records::find(&task.id, json!({ "path": "/data/b", "layer": "landlock" }));
-}
-
-#[test]
-fn each_layers_denial_is_told_apart_and_without_reports_audit_mode_is_refused() {
-    let data = Tree::new("a=1 drop/b=2 out/");
-    if !node::has_bpf() {
-        return over(&data, Guest::Native)
-            .with("mode", "audit")
-            .refused("need the kernel's reports");
-    }
-    let task = over(&data, Guest::Native)
-        .with("fs-allow", "/data:ro; /data/drop:rw")
-        .with("fs-deny", "/data/drop:R");
-    let task = task.with("net-allow", "connect tcp 127.0.0.1:1").with("ipc-deny", "sysv");
-    let work = [
-        "write /data/a x",
-        "read /data/drop/b",
-        "connect tcp 127.0.0.2:1",
-        "connect tcp 127.0.0.1:1",
-    ];
-    assert_eq!(task.run(&work).ok(), "EROFS\nEACCES\nEACCES\nECONNREFUSED");
-    records::find(
-        &task.id,
-        json!({ "op": "write", "path": "/data/a", "layer": "mounts", "allow": "fs-allow=/data/a:W" }),
-    );
-    records::find(
-        &task.id,
-        json!({ "path": "/data/drop/b", "layer": "bpf", "rule": "fs-deny=/data/drop:R" }),
-    );
-    records::find(
-        &task.id,
-        json!({ "address": "127.0.0.2:1", "layer": "bpf", "allow": "net-allow=connect tcp 127.0.0.2:1" }),
-    );
-    assert_eq!(records::count(&task.id, json!({ "address": "127.0.0.1:1" })), 0);
 }
 
 #[test]

@@ -5,6 +5,8 @@ mod guard;
 mod ipc;
 mod network;
 mod pins;
+mod reports;
+mod verifier;
 
 use wasmlsm_e2e::{Guest, Task, node};
 

@@ -1,0 +1,45 @@
+//! What the kernel reports of each layer's denials.
+
+use serde_json::json;
+use wasmlsm_e2e::{Guest, Task, Tree, records};
+
+use crate::task;
+
+#[test]
+fn what_escaped_code_is_denied_is_recorded_with_bpf_required() {
+    let data = Tree::new("b=2");
+    let task = Task::of("/escape.wasm").mount(data.root(), "/data").with("bpf", "required");
+    let open = format!("raw new,{},{},s/data/b,0", libc::SYS_openat, libc::AT_FDCWD);
+    assert_eq!(task.run(&[&open]).says("denied reading /data/b").ok(), "ok -13");
+    records::find(&task.id, json!({ "path": "/data/b", "layer": "landlock" }));
+}
+
+#[test]
+fn each_layers_denial_is_told_apart() {
+    let data = Tree::new("a=1 drop/b=2 out/");
+    let task = task(Guest::Native)
+        .mount(data.root(), "/data")
+        .with("fs-allow", "/data:ro; /data/drop:rw")
+        .with("fs-deny", "/data/drop:R");
+    let task = task.with("net-allow", "connect tcp 127.0.0.1:1").with("ipc-deny", "sysv");
+    let work = [
+        "write /data/a x",
+        "read /data/drop/b",
+        "connect tcp 127.0.0.2:1",
+        "connect tcp 127.0.0.1:1",
+    ];
+    assert_eq!(task.run(&work).ok(), "EROFS\nEACCES\nEACCES\nECONNREFUSED");
+    records::find(
+        &task.id,
+        json!({ "op": "write", "path": "/data/a", "layer": "mounts", "allow": "fs-allow=/data/a:W" }),
+    );
+    records::find(
+        &task.id,
+        json!({ "path": "/data/drop/b", "layer": "bpf", "rule": "fs-deny=/data/drop:R" }),
+    );
+    records::find(
+        &task.id,
+        json!({ "address": "127.0.0.2:1", "layer": "bpf", "allow": "net-allow=connect tcp 127.0.0.2:1" }),
+    );
+    assert_eq!(records::count(&task.id, json!({ "address": "127.0.0.1:1" })), 0);
+}
