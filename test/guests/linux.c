@@ -8,11 +8,13 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
+#include <sys/user.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -183,3 +185,49 @@ OPERATION(rulesets) {
         count--;
     return errno == E2BIG ? SHOW("%d", count) : -1;
 }
+
+#ifdef __x86_64__
+#define SYSCALL_INSTRUCTION_SIZE 2
+
+// Attaches to a thread, and stops it at a moment when it is inside a system call.
+static int stop_in_system_call(pid_t thread, struct user_regs_struct *registers) {
+    if (ptrace(PTRACE_SEIZE, thread, 0, 0))
+        return -1;
+    for (;; usleep(1000)) {
+        if (ptrace(PTRACE_INTERRUPT, thread, 0, 0) || waitpid(thread, NULL, __WALL) < 0 ||
+            ptrace(PTRACE_GETREGS, thread, 0, registers))
+            return -1;
+        if ((long)registers->orig_rax >= 0)
+            return 0;
+        if (ptrace(PTRACE_CONT, thread, 0, 0))
+            return -1;
+    }
+}
+
+// THREAD PATH. Has a thread of another process open a file, and then go on with what it was doing.
+// Landlock binds each thread by itself, and nothing in /proc shows whether it has.
+OPERATION(open_in_thread) {
+    pid_t thread = atoi(first);
+    struct user_regs_struct saved, call;
+    if (stop_in_system_call(thread, &saved))
+        return -1;
+    // The path goes into the unused part of the thread's stack, past the red zone.
+    struct iovec local = {second, strlen(second) + 1};
+    struct iovec remote = {(void *)(saved.rsp - 128 - local.iov_len), local.iov_len};
+    call = saved;
+    call.rip -= SYSCALL_INSTRUCTION_SIZE;
+    // This keeps the kernel from restarting the interrupted call in place of ours.
+    call.orig_rax = -1;
+    call.rax = SYS_openat;
+    call.rdi = AT_FDCWD;
+    call.rsi = (unsigned long)remote.iov_base;
+    call.rdx = O_RDONLY;
+    if (process_vm_writev(thread, &local, 1, &remote, 1, 0) < 0 ||
+        ptrace(PTRACE_SETREGS, thread, 0, &call) || ptrace(PTRACE_SINGLESTEP, thread, 0, 0) ||
+        waitpid(thread, NULL, __WALL) < 0 || ptrace(PTRACE_GETREGS, thread, 0, &call) ||
+        ptrace(PTRACE_SETREGS, thread, 0, &saved) || ptrace(PTRACE_DETACH, thread, 0, 0))
+        return -1;
+    errno = -call.rax;
+    return (long)call.rax < 0 ? -1 : 0;
+}
+#endif

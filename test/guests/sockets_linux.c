@@ -69,6 +69,22 @@ OPERATION(listen) {
     return finish(own, failed ? -1 : listen(own, 1));
 }
 
+// ADDRESS:PORT. Binds a TCP socket, even to an address that is foreign or in use, and keeps it.
+// Shows its descriptor and the port that it got.
+OPERATION(bind_and_keep) {
+    int on = 1, kept = socket_for("tcp", first);
+    if (kept < 0 || setsockopt(kept, IPPROTO_IP, IP_FREEBIND, &on, sizeof(on)) ||
+        setsockopt(kept, SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on)) ||
+        bind(kept, &address.any, length) || getsockname(kept, &address.any, &length))
+        return finish(kept, -1);
+    return SHOW("%d %d", kept, ntohs(address.v4.sin_port));
+}
+
+// DESCRIPTOR
+OPERATION(listen_on) {
+    return listen(atoi(first), 1);
+}
+
 // FAMILY TYPE PROTOCOL, as numbers.
 OPERATION(socket) {
     return closing(socket(atoi(first), atoi(second), atoi(third)));

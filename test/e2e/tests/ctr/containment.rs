@@ -1,6 +1,7 @@
 //! A guest that has escaped Wasm: raw system calls, made from inside its process.
 
 use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use libc::*;
 use wasmlsm_e2e::{Server, Session, Task, Tree, node};
@@ -71,14 +72,33 @@ fn try_to_get_out(call: Call<'_>) {
     }
 }
 
+/// Asserts that each thread of `pid` is under seccomp, and under a Landlock ruleset that allows
+/// `/data/a` and not `/data/b`. It passes each one's status to `check`, and returns their number.
+pub fn check_every_thread(pid: i32, check: impl Fn(&str)) -> usize {
+    let mut tracer = Session::on_the_node();
+    let mut count = 0;
+    for entry in fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(Result::unwrap) {
+        let thread = entry.file_name().into_string().unwrap();
+        let answers =
+            ["a", "b"].map(|name| tracer.ask(&format!("open_in_thread {thread} /data/{name}")));
+        // A thread of a pool ends when it has been idle for a while.
+        let status = fs::read_to_string(entry.path().join("status")).ok();
+        let Some(status) = status.filter(|_| !answers.contains(&"ESRCH".into())) else { continue };
+        assert_eq!(answers, ["ok", "EACCES"], "{status}");
+        assert!(
+            status.contains("\nSeccomp:\t2\n") && status.contains("\nNoNewPrivs:\t1\n"),
+            "{status}"
+        );
+        check(&status);
+        count += 1;
+    }
+    count
+}
+
 fn assert_every_thread_is_filtered(pid: i32) {
     // DAC_OVERRIDE, DAC_READ_SEARCH, FOWNER, FSETID and NET_BIND_SERVICE.
-    const FOR_FILES: u64 = 0x41e;
-    for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap() {
-        let thread = format!("{pid}/task/{}", thread.unwrap().file_name().display());
-        assert_eq!(node::status_of(&thread, "Seccomp"), "2");
-        assert_eq!(u64::from_str_radix(&node::status_of(&thread, "CapPrm"), 16), Ok(FOR_FILES));
-    }
+    const FOR_FILES: &str = "\nCapPrm:\t000000000000041e\n";
+    assert!(check_every_thread(pid, |status| assert!(status.contains(FOR_FILES), "{status}")) > 0);
 }
 
 #[test]
@@ -123,17 +143,29 @@ fn escaped_code_reaches_neither_the_shims_socket_nor_its_binary_nor_the_cache() 
         )
     });
     let links: Vec<_> = links.collect();
-    for (_, target) in &links {
-        let is_expected =
-            ["pipe:", "socket:", "anon_inode:[event"].iter().any(|own| target.starts_with(own));
-        assert!(
-            is_expected
-                || ["/", "/code", "/data", "/s"].contains(&&**target)
-                || target.starts_with("/dev")
-                || target.starts_with("/run")
-                || target.starts_with("/proc"),
-            "{links:#?}"
-        );
+    // Beside its stdio and its code, it may hold only its own pipes, sockets and event descriptors,
+    // and the container's side of each directory that the guest is given.
+    let preopens = (3..)
+        .map_while(|fd| Some(probe.ask(&format!("preopen {fd}")).strip_prefix("ok ")?.to_owned()));
+    let mut preopens: Vec<_> = preopens.collect();
+    assert!(
+        ["/", "/data", "/s"].iter().all(|path| preopens.contains(&(*path).into())),
+        "{preopens:?}"
+    );
+    let pid = probe.pid();
+    let inode = |path: String| fs::metadata(path).map(|file| (file.dev(), file.ino())).unwrap();
+    for (fd, target) in links.iter().filter(|(_, target)| target != "/code") {
+        let held = format!("/proc/{pid}/fd/{fd}");
+        if ["0", "1", "2"].contains(&&**fd) {
+            assert!(fs::metadata(held).unwrap().file_type().is_fifo(), "{links:#?}");
+        } else if !["pipe:", "socket:", "anon_inode:[event"]
+            .iter()
+            .any(|kind| target.starts_with(kind))
+        {
+            let index = preopens.iter().position(|path| path == target);
+            preopens.remove(index.unwrap_or_else(|| panic!("it holds {target}: {links:#?}")));
+            assert_eq!(inode(held), inode(format!("/proc/{pid}/root{target}")), "{target}");
+        }
     }
     let code = &links.iter().find(|(_, target)| target == "/code").unwrap().0;
     let call: Call<'_> = &mut |number, arguments| raw(&mut probe, "own", number, arguments);

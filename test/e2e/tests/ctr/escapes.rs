@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use wasmlsm_e2e::{Guest, Task, Tree, must, node};
 
+use crate::containment::check_every_thread;
 use crate::over;
 
 #[test]
@@ -194,19 +195,12 @@ fn a_wasm_process_holds_nothing_of_the_node_that_it_could_change() {
 }
 
 #[test]
-fn every_thread_of_a_wasm_process_is_restricted() {
+fn every_thread_of_a_wasm_process_is_under_landlock_and_seccomp() {
+    let data = Tree::new("a=1 b=2");
     // Reading stdin has started a second thread.
-    let probe = Task::new(Guest::Component).start();
-    let threads: Vec<_> =
-        std::fs::read_dir(format!("/proc/{}/task", probe.pid())).unwrap().collect();
-    assert!(threads.len() > 1);
-    for thread in threads {
-        let thread = thread.unwrap().file_name().into_string().unwrap();
-        assert_eq!(
-            [node::status_of(&thread, "Seccomp"), node::status_of(&thread, "NoNewPrivs")],
-            ["2", "1"]
-        );
-    }
+    let mut probe = over(&data, Guest::Component, "/data/a:R").start();
+    assert!(check_every_thread(probe.pid(), |_| ()) > 1);
+    probe.expect("read /data/a -> ok 1");
 }
 
 /// The gate knows paths and Landlock inodes, so only the kernel denies a file that was replaced.

@@ -1,4 +1,4 @@
-//! The evaluator and the kernel agree, on seeded random trees, rules and operations.
+//! Each kind of guest gets what the evaluator says, on seeded random trees, rules and operations.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -105,8 +105,15 @@ fn world(dice: &mut Dice) -> (World, String, String) {
     }
 }
 
-/// An operation that only a policy could make fail, and the evaluator's verdict.
-fn operation(world: &World, dice: &mut Dice, fresh: usize) -> Option<(String, FileVerdict)> {
+/// An operation that only a policy could make fail.
+struct Attempt {
+    line: String,
+    verdict: FileVerdict,
+    /// The answers that agree with the verdict.
+    answers: Vec<&'static str>,
+}
+
+fn attempt(world: &World, dice: &mut Dice, fresh: usize) -> Option<Attempt> {
     let (files, folders) = (world.all(FileKind::Regular), world.all(FileKind::Dir));
     let (file, folder) = (dice.pick(&files), dice.pick(&folders));
     let new = folder.join(format!("new{fresh}"));
@@ -152,28 +159,59 @@ fn operation(world: &World, dice: &mut Dice, fresh: usize) -> Option<(String, Fi
         }
         _ => return None,
     };
+    let verdict = world.access.judge(operation);
+    let mut answers = vec!["ok"];
+    if verdict != FileVerdict::Allowed {
+        answers = vec!["EACCES", "EROFS"];
+        // Both Landlock and a mount boundary refuse a move in this way.
+        if paths.len() == 2 {
+            answers.push("EXDEV");
+        }
+        // An empty directory is mounted over one that is denied altogether.
+        if paths
+            .iter()
+            .filter_map(|path| path.parent())
+            .any(|parent| world.access.denied(parent).is_all())
+        {
+            answers.push("ENOENT");
+        }
+    }
     let paths: Vec<_> = paths.iter().map(|path| path.to_str().unwrap()).collect();
-    Some((format!("{verb} {}", paths.join(" ")), world.access.judge(operation)))
+    Some(Attempt { line: format!("{verb} {}", paths.join(" ")), verdict, answers })
 }
 
-#[test]
-fn the_kernel_allows_just_what_the_evaluator_does() {
+fn compare_with_the_evaluator(guest: Guest) {
     let mut tally = [0, 0];
     for seed in 0..ROUNDS {
         let mut dice = Dice::new(seed);
         let (world, allow, deny) = world(&mut dice);
-        let mut probe = over(&world.data, Guest::Native, &allow).with("fs-deny", &deny).start();
+        let mut probe = over(&world.data, guest, &allow).with("fs-deny", &deny).start();
         for fresh in 0..OPERATIONS {
-            let Some((operation, verdict)) = operation(&world, &mut dice, fresh) else { continue };
-            let answer = probe.ask(&operation);
-            let allowed = verdict == FileVerdict::Allowed;
-            assert_eq!(
-                answer.starts_with("ok"),
-                allowed,
-                "seed {seed}, allow {allow}, deny {deny}: `{operation}` gave {answer}, not {verdict:?}"
+            let Some(Attempt { line, verdict, answers }) = attempt(&world, &mut dice, fresh) else {
+                continue;
+            };
+            let answer = probe.ask(&line);
+            assert!(
+                answers.contains(&answer.split(' ').next().unwrap()),
+                "seed {seed}, allow {allow}, deny {deny}: `{line}` gave {answer}, not {verdict:?}"
             );
-            tally[usize::from(allowed)] += 1;
+            tally[usize::from(verdict == FileVerdict::Allowed)] += 1;
         }
     }
     assert!(tally.iter().all(|count| *count > 200), "too few were denied or allowed: {tally:?}");
+}
+
+#[test]
+fn the_kernel_allows_just_what_the_evaluator_does() {
+    compare_with_the_evaluator(Guest::Native);
+}
+
+#[test]
+fn a_module_is_allowed_just_what_the_evaluator_allows() {
+    compare_with_the_evaluator(Guest::Module);
+}
+
+#[test]
+fn a_component_is_allowed_just_what_the_evaluator_allows() {
+    compare_with_the_evaluator(Guest::Component);
 }
