@@ -50,7 +50,11 @@ impl Job for Build {
         let init =
             Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
         let init = Callbacks(Rc::new(init));
-        overtaking::repeat_if_early(|| build(&init, &stdio)).context("cannot build the container")
+        overtaking::repeat_if_early(|| build(&init, &stdio))
+            .context("cannot build the container")?;
+        // The workload does not run until Start, so it opens no device before this.
+        let bundle = &init.0.bundle;
+        bundle.cgroup.restrict_devices_under_systemd(bundle.linux()?.resources().as_ref())
     }
 }
 

@@ -72,13 +72,21 @@ fn a_cgroup_in_systemds_form_goes_where_its_unit_would() {
 
 #[test]
 fn an_update_changes_a_limit_and_keeps_the_device_rules() {
+    // No driver has this number. Opening it gives EPERM under a device rule, and ENXIO without.
+    let make_device = "mknod /unassigned c 240:0 -> ok";
+    Task::new(Guest::Native)
+        .with("fs-allow", "/:*")
+        .flags("--privileged")
+        .start()
+        .expect(make_device)
+        .expect("open /unassigned -> No such device or address");
     for cgroup in ["/updated", "system.slice:wasm:updated"] {
         let task = Task::new(Guest::Native)
             .with("fs-allow", "/:*")
             .flags(&format!("--cgroup {cgroup} --memory-limit 67108864"));
         let mut probe = task.start();
-        let devices = "open /dev/zero -> ok \n open /memory -> denied";
-        probe.expect("mknod /memory c 1:1 -> ok").expect(devices);
+        let devices = "open /dev/zero -> ok \n open /unassigned -> EPERM";
+        probe.expect(make_device).expect(devices);
         let nerdctl = wasmlsm_e2e::paths::tool("nerdctl/nerdctl");
         must(&format!(
             "{} update --memory 256m --memory-swap 256m {}",
