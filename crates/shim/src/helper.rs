@@ -74,7 +74,7 @@ impl Survey {
 
     fn enter(self) -> Result<(Tree, Plan, Workpiece)> {
         let bpf = if self.policy.wants_bpf() {
-            bpf::probe(Keep::Outcome)
+            bpf::try_probe(Keep::Outcome)?
         } else {
             Err("it is not in use".into())
         };
@@ -192,7 +192,7 @@ impl Job for Register {
     fn perform(self) -> Result<()> {
         let Self { init, cgroup, plan, mount_limits, scope } = &self;
         let cgroup =
-            Hierarchy::find().context("cgroup v2 is gone")?.isolate(*init, cgroup.path())?;
+            Hierarchy::try_find()?.context("cgroup v2 is gone")?.isolate(*init, cgroup.path())?;
         Ok(bpf::register(Registration { cgroup, plan, mount_limits, scope })?)
     }
 }

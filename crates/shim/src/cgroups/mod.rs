@@ -185,7 +185,7 @@ impl Cgroup {
             let removed = self.manager()?.remove();
             removed.with_context(|| format!("cannot remove the cgroup {}", self.0.display()))?;
         }
-        Hierarchy::find().map_or(Ok(()), |hierarchy| Ok(hierarchy.release(&self.0)?))
+        Hierarchy::try_find()?.map_or(Ok(()), |hierarchy| Ok(hierarchy.release(&self.0)?))
     }
 }
 

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use wasmlsm_audit::{Board, Event, Judge, Witness};
+use wasmlsm_confine::bpf::Availability;
 use wasmlsm_confine::bpf::watch::{Interest, Seen, Sight, Ticket, Watch, Watchers};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::files::Confinement;
@@ -84,7 +85,11 @@ impl Kernel {
     pub fn watch_from_the_start(&mut self) -> Result<()> {
         match self.need {
             Need::Never | Need::OnlyToTrace => {}
-            Need::Denials => _ = self.open().inspect_err(|error| log::debug!("the kernel reports no denial: {error:#}")),
+            Need::Denials => match self.try_open() {
+                Ok(Ok(())) => {}
+                Ok(Err(why)) => log::debug!("the kernel reports no denial: {why}"),
+                Err(error) => log::warn!("this task's denials will not be recorded: {error:#}"),
+            },
             Need::Everything => self.open().context(
                 "for a native program, audit mode and `audit` and `taint` rules need the kernel's reports",
             )?,
@@ -93,9 +98,15 @@ impl Kernel {
     }
 
     fn open(&mut self) -> Result<()> {
-        let ticket = self.enlist.clone().run()?;
-        self.watch = Some((ticket, Watch::open(ticket)?));
-        Ok(())
+        self.try_open()?.map_err(|why| anyhow!(why))
+    }
+
+    fn try_open(&mut self) -> Result<Availability> {
+        match self.enlist.clone().run()? {
+            Ok(ticket) => self.watch = Some((ticket, Watch::open(ticket)?)),
+            Err(why) => return Ok(Err(why)),
+        }
+        Ok(Ok(()))
     }
 
     pub fn is_watching(&self) -> bool {
@@ -176,13 +187,17 @@ struct Enlist {
 }
 
 impl Job for Enlist {
-    type Output = Ticket;
+    type Output = Availability<Ticket>;
 
-    fn perform(self) -> Result<Ticket> {
+    fn perform(self) -> Result<Self::Output> {
         anyhow::ensure!(!self.is_off, "`bpf=off` turns them off; remove that annotation");
-        let watchers = Watchers::attach(self.interest).map_err(|why| anyhow!(why))?;
-        let cgroup =
-            Hierarchy::find().context("cgroup v2 is gone")?.identify(self.init, &self.cgroup)?;
-        Ok(watchers.enlist(cgroup, self.interest.everything)?)
+        let watchers = match Watchers::try_attach(self.interest)? {
+            Ok(watchers) => watchers,
+            Err(why) => return Ok(Err(why)),
+        };
+        let cgroup = Hierarchy::try_find()?
+            .context("cgroup v2 is gone")?
+            .identify(self.init, &self.cgroup)?;
+        Ok(Ok(watchers.enlist(cgroup, self.interest.everything)?))
     }
 }

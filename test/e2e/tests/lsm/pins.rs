@@ -71,6 +71,12 @@ fn a_failure_to_load_is_neither_taken_for_a_kernel_without_the_lsm_nor_remembere
         let outcome = run(["wasmlsm", "bpf", "load"]);
         outcome.fails("Permission denied").stderr.contains("cannot tell whether the BPF LSM works")
     });
+    // The gate could enforce this rule alone, but this kernel is able to back it up.
+    eventually("a task is refused for it", || {
+        let task = task(Guest::Component).with("net-allow", "connect tcp 127.0.0.1:1");
+        let outcome = task.run(&["say ran"]);
+        outcome.fails("Permission denied").stderr.contains("cannot tell whether the BPF LSM works")
+    });
     fs::remove_dir(obstacle).unwrap();
 
     task(Guest::Native).with("dev-deny", "random").start().expect("open /dev/urandom -> denied");
