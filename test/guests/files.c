@@ -112,6 +112,34 @@ OPERATION(rename) {
     return rename(first, second);
 }
 
+// PATH LEVELS LENGTH. Makes directories within each other with names of that length, and a file in the last.
+OPERATION(deep) {
+    char name[256] = {0};
+    memset(name, 'x', (unsigned char)atoi(third));
+    int directory = mkdir(first, 0777) ? -1 : open(first, O_RDONLY | O_DIRECTORY);
+    for (int left = atoi(second); directory >= 0 && left > 0; left--) {
+        int outer = directory;
+        if (mkdirat(outer, name, 0777))
+            return -1;
+        directory = openat(outer, name, O_RDONLY | O_DIRECTORY);
+        close(outer);
+    }
+    int file = directory < 0 ? -1 : openat(directory, "leaf", O_WRONLY | O_CREAT, 0666);
+    return file < 0 || write(file, "deep", 4) < 0 ? -1 : close(file) + close(directory);
+}
+
+// Writes that many MiB to a file that it has already deleted.
+OPERATION(fill_unlinked) {
+    static char block[1 << 16];
+    int file = open(first, O_WRONLY | O_CREAT, 0666);
+    if (file < 0 || unlink(first))
+        return -1;
+    for (int left = atoi(second) * 16; left > 0; left--)
+        if (write(file, block, sizeof(block)) < 0)
+            return -1;
+    return close(file);
+}
+
 #ifdef __wasi__
 #include <wasi/api.h>
 

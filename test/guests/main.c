@@ -16,7 +16,7 @@ int main(int argc, char **argv) {
     if (getenv("PWD") && strcmp(getenv("PWD"), "/"))
         chdir(getenv("PWD"));
 #endif
-    static char line[4096];
+    static char line[1 << 16];
     for (int index = 1; index < argc; index++)
         answer(argv[index]);
     while (argc == 1 && fgets(line, sizeof(line), stdin))

@@ -90,7 +90,7 @@ impl ModuleHost {
         let opened = preopen(&mut wasi, world)?;
         let mut files = FileGate::new(world.gate.clone(), arguments.is_alone);
         for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
-            files.opened(fd, Some(world.preopens[index].path().into()));
+            files.preopened(fd, world.preopens[index].path());
         }
         Ok(Self { wasi: wasi.build_p1(), files })
     }
@@ -137,7 +137,7 @@ fn builder(world: &World, arguments: &Arguments) -> WasiCtxBuilder {
     let mut wasi = WasiCtxBuilder::new();
     // Before the preopens, which take this setting with them. On a server's thread a file call would
     // hold up other requests, but on another it could outlive the gate's turn.
-    wasi.allow_blocking_current_thread(arguments.is_alone || world.gate.is_conditional());
+    wasi.allow_blocking_current_thread(arguments.is_alone || world.gate.is_exclusive());
     wasi.inherit_stdio().args(&arguments.words).initial_cwd(&world.cwd);
     for (name, value) in arguments.variables.iter().filter_map(|pair| pair.split_once('=')) {
         if name != "PWD" {
@@ -188,7 +188,7 @@ fn with_folders(
         // A plain folder can be replaced, and a rule that only the gate holds goes by the path.
         let are_lasting = opened.len() == world.preopens.len()
             && world.preopens.iter().all(|own| is_mount(own.path()))
-            && !world.gate.is_conditional();
+            && !world.gate.is_exclusive();
         are_lasting.then(|| (wasi.filesystem().clone(), opened.clone()))
     });
     Ok((wasi, opened))

@@ -13,6 +13,7 @@ mod gate;
 mod host;
 pub mod lookup;
 pub mod progress;
+pub mod review;
 mod sandbox;
 mod server;
 mod tls;

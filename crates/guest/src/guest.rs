@@ -26,6 +26,7 @@ const SERVER_THREADS: usize = 8;
 /// A guest of which nothing has run yet.
 pub struct Guest {
     sandbox: WasmSandbox,
+    gate: Arc<Gate>,
     /// What the sandbox holds open.
     descriptors: Vec<RawFd>,
     server: Option<Server>,
@@ -66,7 +67,10 @@ impl Guest {
         let judge = Judge::new(policy, confinement.access.clone(), confinement.watched.clone());
         let reporter = Reporter::new(policy, Some(File::from(outlet.pipe)));
         let reporter = reporter.sharing(Board::map(outlet.board)?);
-        let gate = Gate::of(judge, functions, resolver.map(Resolver), reporter);
+        let mut gate = Gate::of(judge, functions, resolver.map(Resolver), reporter);
+        if !plan.has_landlock() {
+            gate = gate.as_only_layer();
+        }
         let in_bpf = plan.bpf_taints();
         let gate = gate.when_tainted(move || tell_the_kernel(taint_ruleset.as_ref(), in_bpf));
 
@@ -90,12 +94,19 @@ impl Guest {
 
         let (preopens, cwd) = (confinement.preopens.clone(), invocation.cwd.clone());
         let roots = Roots::new(provisions.roots.into());
-        let world = World { gate: Arc::new(gate), preopens, cwd, roots };
+        let gate = Arc::new(gate);
+        let world = World { gate: gate.clone(), preopens, cwd, roots };
         let sandbox = WasmSandbox::new(code, world, listener).reusing(policy.http_reuse);
         let checked =
             Builder::new_current_thread().build()?.block_on(sandbox.can_handle(invocation));
         checked.with_context(cannot_run)?;
-        Ok(Self { sandbox, descriptors, server })
+        Ok(Self { sandbox, gate, descriptors, server })
+    }
+
+    /// Has the guest reserve disk space from the process that watches its review, over `socket`.
+    pub fn reserve_from(&mut self, socket: UnixStream) {
+        self.descriptors.push(socket.as_raw_fd());
+        self.gate.reserve_from(socket);
     }
 
     /// Leaves the process only the engine's descriptors and system calls, and runs the guest.

@@ -7,14 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use wasmlsm_audit::{Event, Op, Verdict};
+use wasmlsm_policy::FileKind;
 use wasmtime_wasi::filesystem::{self, Descriptor};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 use wasmtime_wasi::{FsPerms, OpenMode};
 
 use super::Gate;
 use super::files::{At, Open, Pass};
-use super::target::{self, Lost, Recent, Target};
+use super::target::{self, Recent, ResolveError, Target};
 
 /// The gate, as one instance passes it.
 #[derive(Debug)]
@@ -25,11 +27,13 @@ pub(crate) struct FileGate {
     recent: Option<RefCell<Recent>>,
 }
 
+/// An open descriptor.
 #[derive(Debug)]
-struct Held {
-    path: PathBuf,
-    /// Its device and inode, where it matters that another instance may have moved it.
-    identity: Option<(u64, u64)>,
+pub(super) struct Held {
+    pub path: PathBuf,
+    pub kind: FileKind,
+    /// A directory's device and inode, where it matters that another process may have moved it.
+    identity: Option<Result<(u64, u64), Errno>>,
 }
 
 /// How a call ended.
@@ -40,25 +44,31 @@ pub(super) enum Outcome {
     Refused,
     /// An I/O error, which is what Wasmtime makes of `EROFS` and `EXDEV` too.
     Unexplained,
-    /// `EPERM`, which is Wasmtime's answer to any change beneath a read-only preopen.
-    Forbidden,
     Failed,
 }
 
-fn identify(path: &Path) -> Option<(u64, u64)> {
-    rustix::fs::lstat(path).ok().map(|own| (own.st_dev, own.st_ino))
+fn identify(path: &Path) -> Result<(u64, u64), Errno> {
+    wasmlsm_longpath::lstat(path).map(|status| (status.st_dev, status.st_ino))
+}
+
+/// The error that the guest gets for `errno`.
+pub(super) fn error_code(errno: Errno) -> ErrorCode {
+    std::io::Error::from(errno).into()
 }
 
 impl FileGate {
     pub fn new(gate: Arc<Gate>, is_alone: bool) -> Self {
-        let recent = (is_alone && !gate.is_conditional()).then(RefCell::default);
+        let recent = (is_alone && !gate.is_only_layer).then(RefCell::default);
         Self { gate, held: HashMap::new(), recent }
     }
 
-    pub fn opened(&mut self, fd: u32, path: Option<PathBuf>) {
-        let Some(path) = path else { return drop(self.held.remove(&fd)) };
-        let identity = self.gate.is_conditional().then(|| identify(&path)).flatten();
-        self.held.insert(fd, Held { path, identity });
+    pub fn preopened(&mut self, fd: u32, path: &Path) {
+        self.opened(fd, path.into(), FileKind::Dir);
+    }
+
+    pub(super) fn opened(&mut self, fd: u32, path: PathBuf, kind: FileKind) {
+        let identity = (self.gate.is_only_layer && kind == FileKind::Dir).then(|| identify(&path));
+        self.held.insert(fd, Held { path, kind, identity });
     }
 
     pub(super) fn closed(&mut self, fd: u32) {
@@ -72,8 +82,9 @@ impl FileGate {
         }
     }
 
-    pub(super) fn path(&self, fd: u32) -> Option<&Path> {
-        self.held.get(&fd).map(|held| &*held.path)
+    /// Every descriptor is known but those of stdio, on which no file call works.
+    pub(super) fn held(&self, fd: u32) -> Result<&Held, ErrorCode> {
+        self.held.get(&fd).ok_or(ErrorCode::BadDescriptor)
     }
 
     /// A descriptor of `/`, if the guest has left one open.
@@ -81,27 +92,29 @@ impl FileGate {
         self.held.iter().find(|(_, held)| held.path.parent().is_none()).map(|(fd, _)| *fd)
     }
 
-    /// `None` if the file cannot be found. Such a call fails by itself, or the kernel judges it;
-    /// but where the kernel holds less than the gate, it fails here.
-    pub(super) fn locate(
-        &self,
-        (fd, name): At<'_>,
-        follow: bool,
-    ) -> Result<Option<Target>, ErrorCode> {
-        let is_in_place =
-            |held: &&Held| held.identity.is_none() || held.identity == identify(&held.path);
-        let found = match (self.held.get(&fd).filter(is_in_place), &self.recent) {
-            (None, _) => Err(Lost::Otherwise),
-            (Some(base), Some(recent)) => recent.borrow_mut().locate(&base.path, name, follow),
-            (Some(base), None) => target::locate(&base.path, name, follow),
+    /// Resolves a name beneath an open directory. An error is the guest's answer to its call.
+    pub(super) fn locate(&self, (fd, name): At<'_>, follow: bool) -> Result<Target, ErrorCode> {
+        let base = self.held(fd)?;
+        if base.kind != FileKind::Dir {
+            return Err(ErrorCode::NotDirectory);
+        }
+        if let Some(identity) = base.identity
+            && identity.map_err(error_code)? != identify(&base.path).map_err(error_code)?
+        {
+            return Err(ErrorCode::NoEntry);
+        }
+        let found = match &self.recent {
+            Some(recent) => recent.borrow_mut().locate(&base.path, name, follow),
+            None => target::locate(&base.path, name, follow),
         };
-        if let Err(Lost::AbsoluteLink(link)) = &found {
-            self.report_refusal(Op::Follow, link, "WASI follows no link with an absolute target");
-        }
-        match found {
-            Err(_) if self.gate.is_conditional() => Err(ErrorCode::NoEntry),
-            found => Ok(found.ok()),
-        }
+        found.map_err(|error| match error {
+            ResolveError::Os(errno) => error_code(errno),
+            ResolveError::AbsoluteSymlink(path) => {
+                let why = "WASI follows no link with an absolute target";
+                self.report_refusal(Op::Follow, &path, why);
+                ErrorCode::NotPermitted
+            }
+        })
     }
 
     fn report_refusal(&self, op: Op, path: &Path, why: &str) {
@@ -119,33 +132,24 @@ impl FileGate {
         pass: &Pass,
         open: Open,
     ) -> Option<Result<Descriptor, ErrorCode>> {
-        let path = pass
-            .path
-            .as_ref()
-            .filter(|path| (open.write || open.create) && self.gate.judge.is_append_only(path))?;
+        let path = &pass.path;
+        if !((open.write || open.create) && self.gate.judge.is_append_only(path)) {
+            return None;
+        }
         let reads = open.read || !open.write;
-        let mut flags =
-            if reads { OFlags::RDWR } else { OFlags::WRONLY } | OFlags::APPEND | OFlags::CLOEXEC;
+        let mut flags = if reads { OFlags::RDWR } else { OFlags::WRONLY } | OFlags::APPEND;
         flags.set(OFlags::CREATE, open.create);
         flags.set(OFlags::EXCL, open.exclusive);
         let mode = Mode::from_raw_mode(if open.create { 0o666 } else { 0 });
-        let opened = rustix::fs::open(path, flags | OFlags::NOFOLLOW, mode);
+        let opened = wasmlsm_longpath::open(path, flags | OFlags::NOFOLLOW, mode);
         let open_mode = if reads { OpenMode::all() } else { OpenMode::WRITE };
         let file = |fd| filesystem::File::new(File::from(fd), FsPerms::ReadWrite, open_mode, true);
-        Some(
-            opened
-                .map(|fd| Descriptor::File(file(fd)))
-                .map_err(|error| std::io::Error::from(error).into()),
-        )
+        Some(opened.map(|fd| Descriptor::File(file(fd))).map_err(error_code))
     }
 
     /// Takes note of how a call that had `pass` ended, and returns a better error if it has one.
     pub(super) fn ended(&mut self, pass: &Pass, outcome: Outcome) -> Result<(), ErrorCode> {
-        // Else `rm -f` and `mkdir -p` would fail under a policy that gives just what they needed.
-        if let (Some(doom), Outcome::Forbidden | Outcome::Unexplained) = (pass.doom, outcome) {
-            return Err(doom);
-        }
-        let Some(path) = &pass.path else { return Ok(()) };
+        let path = &pass.path;
         self.gate.check_taint();
         if let Some(recent) =
             self.recent.as_mut().filter(|_| matches!(pass.op, Op::Rename | Op::Remove))
@@ -175,12 +179,22 @@ impl FileGate {
                 return Err(ErrorCode::ReadOnly);
             }
             // An overlay moves no folder of its lower layer, and programs copy on this error alone.
-            (Outcome::Unexplained, Some(_)) if path.is_dir() && is_on_overlay(path) => {
+            (Outcome::Unexplained, Some(_)) if is_directory_on_overlay(path) => {
                 return Err(ErrorCode::CrossDevice);
             }
             _ => {}
         }
         Ok(())
+    }
+
+    /// Whether a rename that ended in `outcome` has been made possible, and is to be tried again.
+    ///
+    /// In a user namespace, an overlay renames only a directory that is wholly in its upper layer.
+    pub(super) fn is_worth_retrying(&self, pass: &Pass, outcome: Outcome) -> bool {
+        let Some(review) = self.gate.review.get() else { return false };
+        (pass.op, outcome) == (Op::Rename, Outcome::Unexplained)
+            && is_directory_on_overlay(&pass.path)
+            && review.copy_up(&pass.path)
     }
 }
 
@@ -189,6 +203,9 @@ fn is_read_only(path: &Path) -> bool {
     mount.is_some_and(|mount| mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
 }
 
-fn is_on_overlay(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|own| own.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+fn is_directory_on_overlay(path: &Path) -> bool {
+    let mount = path.ancestors().find_map(|path| rustix::fs::statfs(path).ok());
+    mount.is_some_and(|mount| mount.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+        && wasmlsm_longpath::lstat(path)
+            .is_ok_and(|status| FileKind::from_mode(status.st_mode) == FileKind::Dir)
 }

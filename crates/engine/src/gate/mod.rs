@@ -12,6 +12,9 @@ mod reporter;
 mod taint;
 mod target;
 
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
+
 pub(crate) use descriptors::FileGate;
 pub use reporter::Reporter;
 use wasmlsm_audit::Judge;
@@ -19,6 +22,7 @@ use wasmlsm_policy::{FileAccess, NetAccess, Policy, Rules, Watched};
 
 use crate::Functions;
 use crate::lookup::Resolver;
+use crate::review;
 
 /// The rules of one task, and where its events are told.
 #[derive(Debug)]
@@ -31,6 +35,9 @@ pub struct Gate {
     resolver: Option<Resolver>,
     resolved: names::Resolved,
     reporter: Reporter,
+    /// Whether the kernel would let through a file call that the gate denies.
+    is_only_layer: bool,
+    review: OnceLock<Arc<review::Channel>>,
 }
 
 impl Gate {
@@ -55,22 +62,37 @@ impl Gate {
         resolver: Option<Resolver>,
         reporter: Reporter,
     ) -> Self {
-        let (lock, turn, resolved) = Default::default();
-        Self { judge, functions, lock, turn, resolver, resolved, reporter }
+        let (lock, turn, resolved, review) = Default::default();
+        let is_only_layer = judge.files().is_conditional();
+        Self { judge, functions, lock, turn, resolver, resolved, reporter, is_only_layer, review }
+    }
+
+    /// Tells the gate that the kernel does not enforce all of its file rules.
+    ///
+    /// It then remembers no directory, and lets no call run between a decision and its own call.
+    pub fn as_only_layer(self) -> Self {
+        Self { is_only_layer: true, ..self }
+    }
+
+    /// Has the gate reserve disk space from the process that [serves](review::serve) `socket`.
+    ///
+    /// Call it before the guest runs. Only the first call has an effect.
+    pub fn reserve_from(&self, socket: UnixStream) {
+        self.review.get_or_init(|| Arc::new(review::Channel::new(socket)));
     }
 
     pub(crate) fn reporter(&self) -> &Reporter {
         &self.reporter
     }
 
-    /// Whether some file rule holds only at times.
-    pub(crate) fn is_conditional(&self) -> bool {
-        self.judge.files().is_conditional()
+    /// Whether no other file call may run between a decision and its call.
+    pub(crate) fn is_exclusive(&self) -> bool {
+        self.is_only_layer || self.review.get().is_some()
     }
 
     /// To be held from the verdict on a file call to its end.
     async fn turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        if self.is_conditional() { Some(self.turn.lock().await) } else { None }
+        if self.is_exclusive() { Some(self.turn.lock().await) } else { None }
     }
 
     /// Whether what is allowed is recorded too.

@@ -9,11 +9,12 @@ use wasmtime_wasi::filesystem::Descriptor;
 use wasmtime_wasi::p1::types::{Errno, Fdflags, Lookupflags, Oflags, Rights};
 use wasmtime_wasi::p1::wasi_snapshot_preview1::{self as wasi, WasiSnapshotPreview1};
 use wasmtime_wasi::p1::{self, WasiP1Ctx};
+use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 use wasmtime_wasi::{I32Exit, WasiView};
 use wiggle::{GuestMemory, GuestPtr};
 
 use super::descriptors::Outcome;
-use super::files::{Call, Open, Pass, Verdict};
+use super::files::{Call, Open};
 use crate::host::ModuleHost;
 
 const MODULE: &str = "wasi_snapshot_preview1";
@@ -22,16 +23,16 @@ const SUCCESS: i32 = Errno::Success as i32;
 /// Defines the import `$name` as `$body`, which has the host's state, the guest's memory and what
 /// `$verdict` has allowed.
 macro_rules! define {
-    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$call:ident, $text:ident| $verdict:expr,
-     |$host:ident, $memory:ident, $pass:ident| $body:expr) => {
+    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$call:ident, $guest:ident| $verdict:expr,
+     |$host:ident, $memory:ident, $pass:pat_param| $body:expr) => {
         $linker.func_wrap_async(MODULE, stringify!($name), |mut caller: Caller<'_, ModuleHost>, ($($arg,)*): ($($type,)*)| {
             Box::new(async move {
                 let exported = exported_memory(&mut caller)?;
-                let verdict: Verdict = {
+                let verdict = allowed_by(|| {
                     let $call = Call { files: &caller.data().files, stack: &|| WasmBacktrace::force_capture(&caller) };
-                    let $text = |start, length| text(exported.data(&caller), start, length);
+                    let $guest = Arguments(exported.data(&caller));
                     $verdict
-                };
+                });
                 let $pass = match verdict {
                     Ok(pass) => pass,
                     Err(code) => return Ok(Errno::from(code) as i32),
@@ -45,9 +46,12 @@ macro_rules! define {
 
 /// Defines the import `$name` as Wasmtime's, if `$verdict` allows it.
 macro_rules! guard {
-    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$call:ident, $text:ident| $verdict:expr) => {
-        define!($linker, $name($($arg: $type),*), |$call, $text| $verdict, |host, memory, pass| {
-            let errno = wasi::$name(&mut host.wasi, &mut memory, $($arg),*).await?;
+    ($linker:ident, $name:ident($($arg:ident: $type:ty),*), |$call:ident, $guest:ident| $verdict:expr) => {
+        define!($linker, $name($($arg: $type),*), |$call, $guest| $verdict, |host, memory, pass| {
+            let mut errno = wasi::$name(&mut host.wasi, &mut memory, $($arg),*).await?;
+            if host.files.is_worth_retrying(&pass, outcome(errno)) {
+                errno = wasi::$name(&mut host.wasi, &mut memory, $($arg),*).await?;
+            }
             Ok(host.files.ended(&pass, outcome(errno)).map_or_else(|code| Errno::from(code) as i32, |()| errno))
         })
     };
@@ -62,29 +66,29 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
     linker.allow_shadowing(true);
 
     guard!(linker, fd_readdir(fd: i32, buffer: i32, length: i32, cookie: i64, used: i32),
-        |files, _text| files.list(id(fd)));
+        |files, _guest| files.list(id(fd)));
     guard!(linker, fd_filestat_set_size(fd: i32, size: i64),
-        |files, _text| files.resize(id(fd)));
+        |files, _guest| files.resize(id(fd)));
     guard!(linker, fd_filestat_set_times(fd: i32, accessed: i64, modified: i64, which: i32),
-        |files, _text| files.set_times(id(fd), None));
+        |files, _guest| files.set_times(id(fd), None));
     guard!(linker, path_filestat_set_times(fd: i32, lookup: i32, path: i32, length: i32, accessed: i64, modified: i64, which: i32),
-        |files, text| files.set_times(id(fd), Some((text(path, length), follows(lookup)))));
+        |files, guest| files.set_times(id(fd), Some((guest.text(path, length)?, follows(lookup)))));
     guard!(linker, path_create_directory(fd: i32, path: i32, length: i32),
-        |files, text| files.make((id(fd), text(path, length)), FileKind::Dir));
+        |files, guest| files.make((id(fd), guest.text(path, length)?), FileKind::Dir));
     guard!(linker, path_symlink(target: i32, target_length: i32, fd: i32, path: i32, length: i32),
-        |files, text| files.make((id(fd), text(path, length)), FileKind::Symlink));
+        |files, guest| files.make((id(fd), guest.text(path, length)?), FileKind::Symlink));
     guard!(linker, path_unlink_file(fd: i32, path: i32, length: i32),
-        |files, text| files.remove((id(fd), text(path, length))));
+        |files, guest| files.remove((id(fd), guest.text(path, length)?)));
     guard!(linker, path_remove_directory(fd: i32, path: i32, length: i32),
-        |files, text| files.remove((id(fd), text(path, length))));
+        |files, guest| files.remove((id(fd), guest.text(path, length)?)));
     guard!(linker, path_rename(fd: i32, path: i32, length: i32, to_fd: i32, to: i32, to_length: i32),
-        |files, text| files.rename((id(fd), text(path, length)), (id(to_fd), text(to, to_length))));
+        |files, guest| files.rename((id(fd), guest.text(path, length)?), (id(to_fd), guest.text(to, to_length)?)));
     guard!(linker, path_link(fd: i32, lookup: i32, path: i32, length: i32, to_fd: i32, to: i32, to_length: i32),
-        |files, text| files.link((id(fd), text(path, length)), (id(to_fd), text(to, to_length))));
+        |files, guest| files.link((id(fd), guest.text(path, length)?), (id(to_fd), guest.text(to, to_length)?)));
 
     define!(linker, path_open(fd: i32, lookup: i32, path: i32, length: i32, how: i32, rights: i64, inherited: i64, flags: i32, out: i32),
-        |files, text| files.open((id(fd), text(path, length)), open_request(lookup, how, rights, flags)),
-        |host, memory, pass| {
+        |files, guest| files.open((id(fd), guest.text(path, length)?), open_request(lookup, how, rights, flags)),
+        |host, memory, (pass, kind)| {
         let open = open_request(lookup, how, rights, flags);
         let errno = match host.files.open_to_append(&pass, open) {
             None => wasi::path_open(&mut host.wasi, &mut memory, fd, lookup, path, length, how, rights, inherited, flags, out).await?,
@@ -98,15 +102,21 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
             return Ok(Errno::from(code) as i32);
         }
         if errno == SUCCESS {
-            host.files.opened(memory.read(GuestPtr::new(id(out)))?, pass.path);
+            host.files.opened(memory.read(GuestPtr::new(id(out)))?, pass.path, kind);
         }
         Ok(errno)
     });
-    define!(linker, fd_close(fd: i32), |_files, _text| Ok(Pass::default()), |host, memory, _pass| {
+    define!(linker, fd_write(fd: i32, buffers: i32, count: i32, out: i32),
+        |files, guest| files.reserve_write(id(fd), || guest.total_length(buffers, count)),
+        |host, memory, _reservation| wasi::fd_write(&mut host.wasi, &mut memory, fd, buffers, count, out).await);
+    define!(linker, fd_pwrite(fd: i32, buffers: i32, count: i32, offset: i64, out: i32),
+        |files, guest| files.reserve_write(id(fd), || guest.total_length(buffers, count)),
+        |host, memory, _reservation| wasi::fd_pwrite(&mut host.wasi, &mut memory, fd, buffers, count, offset, out).await);
+    define!(linker, fd_close(fd: i32), |_files, _guest| Ok(()), |host, memory, ()| {
         host.files.closed(id(fd));
         wasi::fd_close(&mut host.wasi, &mut memory, fd).await
     });
-    define!(linker, fd_renumber(from: i32, to: i32), |_files, _text| Ok(Pass::default()), |host, memory, _pass| {
+    define!(linker, fd_renumber(from: i32, to: i32), |_files, _guest| Ok(()), |host, memory, ()| {
         let errno = wasi::fd_renumber(&mut host.wasi, &mut memory, from, to).await?;
         if errno == SUCCESS {
             host.files.renumbered(id(from), id(to));
@@ -139,10 +149,27 @@ fn id(value: i32) -> u32 {
     value.cast_unsigned()
 }
 
-/// A string in the guest's memory, or an empty one if Wasmtime is going to refuse it.
-fn text(memory: &[u8], start: i32, length: i32) -> &str {
-    let bytes = memory.get(id(start) as usize..).and_then(|rest| rest.get(..id(length) as usize));
-    bytes.and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default()
+/// Lets a decision use `?`.
+fn allowed_by<T>(decide: impl FnOnce() -> Result<T, ErrorCode>) -> Result<T, ErrorCode> {
+    decide()
+}
+
+/// The guest's memory, in which the arguments of a call are. No other thread can change it.
+struct Arguments<'a>(&'a [u8]);
+
+impl Arguments<'_> {
+    fn text(&self, start: i32, length: i32) -> Result<&str, ErrorCode> {
+        let rest = self.0.get(id(start) as usize..);
+        let bytes = rest.and_then(|rest| rest.get(..id(length) as usize));
+        str::from_utf8(bytes.ok_or(ErrorCode::Invalid)?).map_err(|_| ErrorCode::IllegalByteSequence)
+    }
+
+    /// The bytes in a list of `ciovec`s. Wasmtime writes none that the list has outside the memory.
+    fn total_length(&self, list: i32, count: i32) -> u64 {
+        let (words, _) = self.0.get(id(list) as usize..).unwrap_or_default().as_chunks::<4>();
+        let lengths = words.iter().skip(1).step_by(2).take(id(count) as usize);
+        lengths.map(|length| u64::from(u32::from_le_bytes(*length))).sum()
+    }
 }
 
 fn follows(lookup: i32) -> bool {
@@ -169,7 +196,6 @@ fn outcome(errno: i32) -> Outcome {
         Ok(Errno::Success) => Outcome::Done,
         Ok(Errno::Acces) => Outcome::Refused,
         Ok(Errno::Io) => Outcome::Unexplained,
-        Ok(Errno::Perm) => Outcome::Forbidden,
         _ => Outcome::Failed,
     }
 }

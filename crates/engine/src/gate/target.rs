@@ -1,42 +1,52 @@
-//! Finds the file that a WASI path is about.
+//! Resolves a WASI path to the file that the kernel will resolve it to.
+//!
+//! The gate decides on the result. A path that cannot be resolved here never reaches Wasmtime.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
-use std::io;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use wasmlsm_policy::{FileKind, path};
+use wasmlsm_longpath::MAX_PATH;
+use wasmlsm_policy::FileKind;
 
-const PATH_MAX: usize = 4096;
+/// Linux gives up after this many symlinks too.
+const MAX_SYMLINKS: usize = 40;
 /// How long a folder is taken to be where it was found: about as long as a process may wait for a
 /// processor between a verdict and its call.
 const TRUSTED_FOR: Duration = Duration::from_millis(10);
 
-/// A place in a folder that exists.
+/// A place in a directory that exists.
 #[derive(Debug)]
 pub(super) struct Target {
-    /// With no link in it, but for its last name if links were not to be followed.
+    /// It has no symlink in it, except as its last name if that was not to be followed.
     pub path: PathBuf,
     /// `None` if nothing is there yet.
     pub kind: Option<FileKind>,
 }
 
-/// Why a path has no target. The call will fail without the gate's help.
+/// Why a path has no target.
 #[derive(Debug)]
-pub(super) enum Lost {
-    /// It goes through this link, whose target is absolute.
-    AbsoluteLink(PathBuf),
-    /// It is too long, leaves its folder, or a folder on the way is missing or closed.
-    Otherwise,
+pub(super) enum ResolveError {
+    /// It goes through this symlink, whose target is absolute.
+    AbsoluteSymlink(PathBuf),
+    /// Any other cause, as the error that the guest gets.
+    Os(Errno),
 }
 
-fn kind_of(path: &Path) -> io::Result<Option<FileKind>> {
-    match rustix::fs::lstat(path) {
+impl From<Errno> for ResolveError {
+    fn from(errno: Errno) -> Self {
+        Self::Os(errno)
+    }
+}
+
+fn kind_of(path: &Path) -> Result<Option<FileKind>, Errno> {
+    match wasmlsm_longpath::lstat(path) {
         Ok(status) => Ok(Some(FileKind::from_mode(status.st_mode))),
         Err(Errno::NOENT) => Ok(None),
-        Err(error) => Err(error.into()),
+        Err(errno) => Err(errno),
     }
 }
 
@@ -55,10 +65,13 @@ impl Recent {
     }
 
     /// As [`locate`].
-    pub fn locate(&mut self, base: &Path, name: &str, follow: bool) -> Result<Target, Lost> {
-        let is_plain =
-            name.len() < PATH_MAX && name.split('/').all(|own| !matches!(own, "" | "." | ".."));
-        if !is_plain {
+    pub fn locate(
+        &mut self,
+        base: &Path,
+        name: &str,
+        follow: bool,
+    ) -> Result<Target, ResolveError> {
+        if name.split('/').any(|step| matches!(step, "" | "." | "..")) {
             return locate(base, name, follow);
         }
         let now = Instant::now();
@@ -69,7 +82,7 @@ impl Recent {
         let path = base.join(name);
         let folder = path.parent().unwrap_or(base).as_os_str();
         if self.folders.contains(folder) {
-            let kind = kind_of(&path).map_err(|_| Lost::Otherwise)?;
+            let kind = kind_of(&path)?;
             if !follow || kind != Some(FileKind::Symlink) {
                 return Ok(Target { path, kind });
             }
@@ -82,35 +95,50 @@ impl Recent {
     }
 }
 
-/// Where `name` leads from the folder `base`. `follow` is about a link at its very end.
-pub(super) fn locate(base: &Path, name: &str, follow: bool) -> Result<Target, Lost> {
-    if name.is_empty() || name.len() >= PATH_MAX || name.starts_with('/') {
-        return Err(Lost::Otherwise);
+/// Where `name` leads from the directory `base`, by the rules of `openat2` with `RESOLVE_BENEATH`.
+///
+/// `follow` is about a symlink at the very end. One with a slash after it is always followed.
+pub(super) fn locate(base: &Path, name: &str, follow: bool) -> Result<Target, ResolveError> {
+    // Wasmtime answers `EPERM` to a path that leaves its directory.
+    let leaves_base = Errno::PERM;
+    match name {
+        "" => return Err(Errno::NOENT.into()),
+        _ if name.starts_with('/') => return Err(leaves_base.into()),
+        _ if name.len() > MAX_PATH => return Err(Errno::NAMETOOLONG.into()),
+        _ => {}
     }
-    let (folders, last) = name.trim_end_matches('/').rsplit_once('/').unwrap_or(("", name));
-    let last = last.trim_end_matches('/');
-    let keeps_last = !follow && !matches!(last, "." | "..");
-
-    let mut lost = Lost::Otherwise;
-    let mut latest = Target { path: base.into(), kind: Some(FileKind::Dir) };
-    let walked = path::resolve(base, Path::new(if keeps_last { folders } else { name }), |step| {
-        latest.kind.filter(|_| step.starts_with(base)).ok_or(io::ErrorKind::NotFound)?;
-        latest = Target { path: step.into(), kind: kind_of(step)? };
-        if latest.kind != Some(FileKind::Symlink) {
-            return Ok(None);
+    let last_first = |path: &OsStr| {
+        let steps = path.as_bytes().rsplit(|byte| *byte == b'/');
+        Vec::from_iter(steps.map(|step| OsStr::from_bytes(step).to_owned()))
+    };
+    let (mut pending, mut symlinks) = (last_first(name.as_ref()), 0);
+    let (mut path, mut kind) = (base.to_owned(), Some(FileKind::Dir));
+    while let Some(step) = pending.pop() {
+        if kind.ok_or(Errno::NOENT)? != FileKind::Dir {
+            return Err(Errno::NOTDIR.into());
         }
-        let target = step.read_link()?;
-        if target.is_absolute() {
-            lost = Lost::AbsoluteLink(step.into());
-            return Err(io::ErrorKind::PermissionDenied.into());
+        match step.as_bytes() {
+            b"" | b"." => {}
+            b".." if path == base => return Err(leaves_base.into()),
+            b".." => drop(path.pop()),
+            _ => {
+                path.push(step);
+                kind = kind_of(&path)?;
+            }
         }
-        Ok(Some(target))
-    });
-    let path = walked.ok().filter(|path| path.starts_with(base)).ok_or(lost)?;
-    if !keeps_last && path == latest.path {
-        return Ok(latest);
+        if kind == Some(FileKind::Symlink) && (follow || !pending.is_empty()) {
+            symlinks += 1;
+            if symlinks > MAX_SYMLINKS {
+                return Err(Errno::LOOP.into());
+            }
+            let target = wasmlsm_longpath::read_link(&path)?;
+            if target.is_absolute() {
+                return Err(ResolveError::AbsoluteSymlink(path));
+            }
+            pending.extend(last_first(target.as_os_str()));
+            path.pop();
+            kind = Some(FileKind::Dir);
+        }
     }
-    latest.kind.ok_or(Lost::Otherwise)?;
-    let path = if keeps_last { path.join(last) } else { path };
-    Ok(Target { kind: kind_of(&path).map_err(|_| Lost::Otherwise)?, path })
+    Ok(Target { path, kind })
 }

@@ -11,10 +11,11 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
     Descriptor, DescriptorFlags, ErrorCode, Host, HostDescriptor, NewTimestamp, OpenFlags,
     PathFlags,
 };
-use wasmtime_wasi::p2::{FsError, FsResult};
+use wasmtime_wasi::p2::{DynOutputStream, FsError, FsResult};
 
+use super::stream::ReservingStream;
 use crate::gate::descriptors::Outcome;
-use crate::gate::files::{Call, Open, Verdict};
+use crate::gate::files::{Call, Open};
 use crate::host::ComponentHost;
 
 /// The version that Wasmtime defines. Were it another, no component would link.
@@ -24,7 +25,7 @@ const PREOPENS: &str = "wasi:filesystem/preopens@0.2.12";
 type Fd = Resource<Descriptor>;
 type Store<'a> = StoreContextMut<'a, ComponentHost>;
 
-fn judge(store: &Store<'_>, verdict: impl FnOnce(Call<'_>) -> Verdict) -> Verdict {
+fn judge<T>(store: &Store<'_>, verdict: impl FnOnce(Call<'_>) -> T) -> T {
     verdict(Call { files: &store.data().files, stack: &|| WasmBacktrace::force_capture(store) })
 }
 
@@ -33,7 +34,6 @@ fn outcome<T>(result: &FsResult<T>) -> Outcome {
         Ok(_) => Outcome::Done,
         Err(Some(ErrorCode::Access)) => Outcome::Refused,
         Err(Some(ErrorCode::Io)) => Outcome::Unexplained,
-        Err(Some(ErrorCode::NotPermitted)) => Outcome::Forbidden,
         Err(_) => Outcome::Failed,
     }
 }
@@ -79,7 +79,6 @@ pub(super) fn shadow(linker: &mut Linker<ComponentHost>) -> Result<()> {
     guard! { types,
         read_directory(fd: Fd), |call| call.list(fd.rep());
         set_size(fd: Fd, size: u64), |call| call.resize(fd.rep());
-        write(fd: Fd, bytes: Vec<u8>, offset: u64), |call| call.overwrite(fd.rep());
         set_times(fd: Fd, accessed: NewTimestamp, modified: NewTimestamp),
             |call| call.set_times(fd.rep(), None);
         set_times_at(fd: Fd, lookup: PathFlags, path: String, accessed: NewTimestamp, modified: NewTimestamp),
@@ -88,14 +87,24 @@ pub(super) fn shadow(linker: &mut Linker<ComponentHost>) -> Result<()> {
         symlink_at(fd: Fd, target: String, path: String), |call| call.make((fd.rep(), &path), FileKind::Symlink);
         unlink_file_at(fd: Fd, path: String), |call| call.remove((fd.rep(), &path));
         remove_directory_at(fd: Fd, path: String), |call| call.remove((fd.rep(), &path));
-        rename_at(fd: Fd, path: String, to_fd: Fd, to: String),
-            |call| call.rename((fd.rep(), &path), (to_fd.rep(), &to));
         link_at(fd: Fd, lookup: PathFlags, path: String, to_fd: Fd, to: String),
             |call| call.link((fd.rep(), &path), (to_fd.rep(), &to));
     }
     types.func_wrap_async("[method]descriptor.open-at", |mut store: Store<'_>, arguments| {
         Box::new(async move {
             let result = open_at(&mut store, arguments).await;
+            answer(store.data_mut(), result)
+        })
+    })?;
+    types.func_wrap_async("[method]descriptor.rename-at", |mut store: Store<'_>, arguments| {
+        Box::new(async move {
+            let result = rename_at(&mut store, arguments).await;
+            answer(store.data_mut(), result)
+        })
+    })?;
+    types.func_wrap_async("[method]descriptor.write", |mut store: Store<'_>, arguments| {
+        Box::new(async move {
+            let result = write(&mut store, arguments).await;
             answer(store.data_mut(), result)
         })
     })?;
@@ -106,10 +115,17 @@ pub(super) fn shadow(linker: &mut Linker<ComponentHost>) -> Result<()> {
                 (judge(&store, |call| call.overwrite(fd.rep())), store.data_mut());
             let result = verdict
                 .map_err(FsError::from)
-                .and_then(|_| host.filesystem().write_via_stream(fd, offset));
+                .and_then(|()| host.filesystem().write_via_stream(fd, offset))
+                .and_then(|stream| reserving(host, stream));
             answer(host, result)
         },
     )?;
+    types.func_wrap("[method]descriptor.append-via-stream", |mut store: Store<'_>, (fd,)| {
+        let host = store.data_mut();
+        let result = host.filesystem().append_via_stream(fd);
+        let result = result.and_then(|stream| reserving(host, stream));
+        answer(host, result)
+    })?;
     types.resource(
         "descriptor",
         wasmtime::component::ResourceType::host::<Descriptor>(),
@@ -123,7 +139,7 @@ pub(super) fn shadow(linker: &mut Linker<ComponentHost>) -> Result<()> {
         let host = store.data_mut();
         let folders = preopens::Host::get_directories(&mut host.filesystem())?;
         for ((fd, _), index) in folders.iter().zip(&host.preopened) {
-            host.files.opened(fd.rep(), Some(host.world.preopens[*index].path().into()));
+            host.files.preopened(fd.rep(), host.world.preopens[*index].path());
         }
         Ok((folders,))
     })
@@ -146,12 +162,45 @@ async fn open_at(
     };
     let gate = store.data().world.gate.clone();
     let _turn = gate.turn().await;
-    let pass = judge(store, |call| call.open((fd.rep(), &path), open))?;
+    let (pass, kind) = judge(store, |call| call.open((fd.rep(), &path), open))?;
     let host = store.data_mut();
     let result = match host.files.open_to_append(&pass, open) {
         None => host.filesystem().open_at(fd, lookup, path, how, flags).await,
         Some(file) => file.map_err(FsError::from).and_then(|file| Ok(host.table.push(file)?)),
     };
     host.files.ended(&pass, outcome(&result))?;
-    result.inspect(|opened| host.files.opened(opened.rep(), pass.path))
+    result.inspect(|opened| host.files.opened(opened.rep(), pass.path, kind))
+}
+
+async fn rename_at(
+    store: &mut Store<'_>,
+    (fd, from, to_fd, to): (Fd, String, Fd, String),
+) -> FsResult<()> {
+    let gate = store.data().world.gate.clone();
+    let _turn = gate.turn().await;
+    let pass = judge(store, |call| call.rename((fd.rep(), &from), (to_fd.rep(), &to)))?;
+    let host = store.data_mut();
+    let [first, second] = [&fd, &to_fd].map(|fd| Fd::new_borrow(fd.rep()));
+    let mut result = host.filesystem().rename_at(first, from.clone(), second, to.clone()).await;
+    if host.files.is_worth_retrying(&pass, outcome(&result)) {
+        result = host.filesystem().rename_at(fd, from, to_fd, to).await;
+    }
+    host.files.ended(&pass, outcome(&result))?;
+    result
+}
+
+async fn write(store: &mut Store<'_>, (fd, bytes, offset): (Fd, Vec<u8>, u64)) -> FsResult<u64> {
+    judge(store, |call| call.overwrite(fd.rep()))?;
+    let _reservation = judge(store, |call| call.reserve_write(fd.rep(), || bytes.len() as u64))?;
+    store.data_mut().filesystem().write(fd, bytes, offset).await
+}
+
+/// Under review, replaces a file's stream with one that reserves room for each write.
+fn reserving(
+    host: &mut ComponentHost,
+    stream: Resource<DynOutputStream>,
+) -> FsResult<Resource<DynOutputStream>> {
+    let Some(review) = host.world.gate.review.get() else { return Ok(stream) };
+    let stream = ReservingStream::new(host.table.delete(stream)?, review.clone());
+    Ok(host.table.push::<DynOutputStream>(Box::new(stream))?)
 }

@@ -4,6 +4,7 @@ mod files;
 mod http;
 mod lookup;
 mod sockets;
+mod stream;
 
 pub(crate) use http::Sender;
 use wasmtime::component::{HasSelf, Linker};

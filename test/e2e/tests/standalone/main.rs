@@ -1,5 +1,8 @@
 //! `wasmlsm run`, by a user who is not root.
 
+mod gate;
+mod model;
+
 use std::fs;
 
 use wasmlsm_e2e::{Outcome, Terminal, Tree, must, node, paths, run};
