@@ -22,6 +22,9 @@ pub struct Stamp {
     pub modified: (i64, u64),
     /// Not of a file with several names, where committing one of them would move it.
     changed: Option<(i64, u64)>,
+    /// Of a directory only. A review that an older release made has none.
+    #[serde(default)]
+    born: Option<(i64, u32)>,
 }
 
 impl Stamp {
@@ -33,6 +36,7 @@ impl Stamp {
             size: status.st_size,
             modified: (status.st_mtime, status.st_mtime_nsec),
             changed: (status.st_nlink == 1).then_some((status.st_ctime, status.st_ctime_nsec)),
+            born: None,
         }
     }
 
@@ -40,11 +44,16 @@ impl Stamp {
         FileType::from_raw_mode(self.mode) == FileType::Directory
     }
 
+    /// Whether `now` has the inode and type of this file, whatever has been done to it.
+    pub fn is_of(&self, now: &Stat) -> bool {
+        self.inode == now.st_ino && FileType::from_raw_mode(self.mode) == kind(now)
+    }
+
     /// Whether `now` is still this file. A folder is, whatever has come and gone in it.
     pub fn holds_for(&self, now: &Stat) -> bool {
         let own = Self::of(now);
         match kind(now) {
-            FileType::Directory => self.is_folder(),
+            FileType::Directory => self.is_of(now),
             _ => {
                 *self
                     == Self {
@@ -70,6 +79,12 @@ impl Baseline {
             |path, status| stamps.push((OsString::from(path), Stamp::of(status))),
             pass_closed,
         )?;
+        for (path, stamp) in stamps.iter_mut().filter(|(_, stamp)| stamp.is_folder()) {
+            stamp.born = match tree.birth_time(path.as_ref()) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                born => born?,
+            };
+        }
         let mut file = File::create_new(file)?;
         file.write_all(&rmp_serde::to_vec(&stamps).map_err(io::Error::other)?)?;
         file.sync_all()
@@ -83,6 +98,14 @@ impl Baseline {
 
     pub fn get(&self, path: &Path) -> Option<&Stamp> {
         self.0.get(path)
+    }
+
+    /// Whether the nearest directory at or above `path` that the task saw is still the same one.
+    pub fn has_same_directory(&self, original: &Tree, path: &Path) -> io::Result<bool> {
+        let stamp_of = |path| Some((path, self.get(path).filter(|stamp| stamp.is_folder())?));
+        let Some((path, stamp)) = path.ancestors().find_map(stamp_of) else { return Ok(false) };
+        Ok(original.status(path)?.is_some_and(|now| stamp.is_of(&now))
+            && (stamp.born.is_none() || stamp.born == original.birth_time(path)?))
     }
 
     /// All that was beneath `folder`.

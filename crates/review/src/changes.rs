@@ -1,6 +1,6 @@
 //! From an overlay's upper layer to a list of changes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::baseline::Stamp;
 use crate::error::Doing;
 use crate::tree::{Tree, kind};
+use crate::written::is_whiteout;
 use crate::{Layer, Marks, Result};
 
 /// What became of a path.
@@ -70,10 +71,6 @@ pub(crate) fn permissions(mode: u32) -> u32 {
     mode & if FileType::from_raw_mode(mode) == FileType::Directory { 0o3777 } else { 0o777 }
 }
 
-fn is_whiteout(status: &Stat) -> bool {
-    kind(status) == FileType::CharacterDevice && status.st_rdev == 0
-}
-
 impl Layer {
     /// What is left to commit, in the order of the paths.
     pub fn changes(&self) -> Result<Vec<Change>> {
@@ -81,17 +78,16 @@ impl Layer {
     }
 
     fn find_changes(&self) -> io::Result<Vec<Change>> {
-        let mut written = BTreeMap::new();
-        self.upper.walk(|path, status| _ = written.insert(path.to_owned(), *status), Err)?;
+        let written = &self.written.entries;
         let mut deleted = BTreeSet::new();
-        for (path, status) in &written {
+        for (path, status) in written {
             let is_folder = kind(status) == FileType::Directory;
             if is_whiteout(status)
                 || self.baseline.get(path).is_some_and(|own| own.is_folder() != is_folder)
             {
                 deleted.insert(&**path);
             }
-            if !is_folder || self.is_opaque(path)? {
+            if !is_folder || self.written.replaced.contains(path) {
                 deleted
                     .extend(self.baseline.beneath(path).filter(|own| !written.contains_key(*own)));
             }
@@ -110,18 +106,6 @@ impl Layer {
         Ok(changes)
     }
 
-    /// Whether the folder was removed and made again, so that nothing of the original shows in it.
-    fn is_opaque(&self, path: &Path) -> io::Result<bool> {
-        let name = if self.marks == Marks::User {
-            "user.overlay.opaque"
-        } else {
-            "trusted.overlay.opaque"
-        };
-        let mut value = [0; 1];
-        Ok(rustix::fs::fgetxattr(self.upper.folder(path)?, name, &mut value) == Ok(1)
-            && value == *b"y")
-    }
-
     /// `successor` is what the task has put in its place.
     pub(crate) fn deletion(
         &self,
@@ -129,7 +113,8 @@ impl Layer {
         successor: Option<&Stat>,
     ) -> io::Result<Option<Change>> {
         let Some(now) = self.original.status(path)? else { return Ok(None) };
-        let is_as_it_was = self.baseline.get(path).is_some_and(|own| own.holds_for(&now));
+        let is_as_it_was = self.baseline.get(path).is_some_and(|own| own.holds_for(&now))
+            && self.baseline.has_same_directory(&self.original, path)?;
         if !is_as_it_was && successor.is_some_and(|own| kind(own) == kind(&now)) {
             return Ok(None);
         }
@@ -158,6 +143,11 @@ impl Layer {
             (before, now) => now.is_none() && before.is_none_or(|own| own.is_folder() != is_folder),
         };
         let before = before.filter(|own| own.is_folder() == is_folder);
+        // A directory that is in the way is deleted first, so the one around it is what counts.
+        let directory = if is_folder { path } else { path.parent().unwrap_or(path) };
+        let is_as_it_was = is_as_it_was
+            && self.baseline.has_same_directory(&self.original, directory)?
+            && self.is_source_as_it_was(path)?;
         // Without root, the top of the overlay could not be given the original's owner.
         let has_owner_of = |other: &Stamp| self.marks == Marks::User || other.owner == after.owner;
         let is_like = |other: &Stamp| {
@@ -166,7 +156,7 @@ impl Layer {
         let is_no_change = match &now {
             // The overlay copies the folders above a change, as they are.
             _ if is_folder && before.is_some_and(is_like) => {
-                now.is_some() || self.upper_is_empty(path)?
+                now.is_some() || !self.written.has_entries_beneath(path)
             }
             Some(now) if kind(now) == kind(written) && is_like(&Stamp::of(now)) => {
                 (is_folder || !is_as_it_was || Stamp::of(now).modified == after.modified)
@@ -178,7 +168,11 @@ impl Layer {
             FileType::CharacterDevice
             | FileType::BlockDevice
             | FileType::Socket
-            | FileType::Unknown => Some(Obstacle::Special),
+            | FileType::Unknown
+                if self.written.renamed_from(path).is_none() =>
+            {
+                Some(Obstacle::Special)
+            }
             _ => (!is_as_it_was).then_some(Obstacle::ChangedOutside),
         };
         let modes = before.filter(|own| FileType::from_raw_mode(own.mode) == kind(written));
@@ -189,18 +183,22 @@ impl Layer {
         Ok((!is_no_change).then(|| Change { path: path.into(), kind, is_folder, modes, obstacle }))
     }
 
-    fn upper_is_empty(&self, path: &Path) -> io::Result<bool> {
-        // Besides `.` and `..`.
-        Ok(rustix::fs::Dir::new(self.upper.folder(path)?)?.nth(2).is_none())
+    /// For a file that has moved with its directory, whether the original still has it unchanged.
+    fn is_source_as_it_was(&self, path: &Path) -> io::Result<bool> {
+        let Some(source) = self.written.sources.get(path) else { return Ok(true) };
+        let now = self.original.status(source)?;
+        Ok(self.baseline.get(source).zip(now).is_some_and(|(stamp, now)| stamp.holds_for(&now)))
     }
 
     fn has_same_content(&self, path: &Path, now: &Stat, written: &Stat) -> io::Result<bool> {
+        let (tree, source) = self.content_of(path);
         match kind(written) {
-            FileType::Symlink => Ok(self.original.target(path)? == self.upper.target(path)?),
+            _ if (now.st_dev, now.st_ino) == (written.st_dev, written.st_ino) => Ok(true),
+            FileType::Symlink => Ok(self.original.target(path)? == tree.target(source)?),
             FileType::RegularFile if now.st_size != written.st_size => Ok(false),
             FileType::RegularFile => {
                 let (mut own, mut other) =
-                    (BufReader::new(self.upper.file(path)?), self.original.file(path)?);
+                    (BufReader::new(tree.file(source)?), self.original.file(path)?);
                 let mut others = Vec::new();
                 loop {
                     let length = own.fill_buf()?.len();
@@ -218,16 +216,16 @@ impl Layer {
 
     /// What the original has at the path of `change`, and what it is to have, up to `most` bytes.
     pub fn contents(&self, change: &Change, most: u64) -> Result<[Content; 2]> {
-        let of = |tree: &Tree, exists: bool| -> io::Result<Content> {
-            let Some(status) = tree.status(&change.path)?.filter(|_| exists) else {
+        let of = |(tree, path): (&Tree, &Path), exists: bool| -> io::Result<Content> {
+            let Some(status) = tree.status(path)?.filter(|_| exists) else {
                 return Ok(Content::None);
             };
             Ok(match kind(&status) {
-                FileType::Symlink => Content::Link(tree.target(&change.path)?),
+                FileType::Symlink => Content::Link(tree.target(path)?),
                 FileType::RegularFile if status.st_size.cast_unsigned() > most => Content::Large,
                 FileType::RegularFile => {
                     let mut bytes = Vec::new();
-                    tree.file(&change.path)?.take(most).read_to_end(&mut bytes)?;
+                    tree.file(path)?.take(most).read_to_end(&mut bytes)?;
                     Content::Bytes(bytes)
                 }
                 _ => Content::None,
@@ -235,8 +233,8 @@ impl Layer {
         };
         let both = || {
             io::Result::Ok([
-                of(&self.original, change.kind != Kind::New)?,
-                of(&self.upper, change.kind != Kind::Deleted)?,
+                of((&self.original, &change.path), change.kind != Kind::New)?,
+                of(self.content_of(&change.path), change.kind != Kind::Deleted)?,
             ])
         };
         both().doing("read", &self.folder.source.join(&change.path))

@@ -1,20 +1,16 @@
 //! Applies changes to the original. Each takes effect in one step, so a kill leaves it done or not.
 
 use std::collections::HashSet;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 
-use rustix::fs::{
-    AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags,
-};
+use rustix::fs::{AtFlags, FileType, Stat};
 use rustix::io::Errno;
 
-use crate::changes::permissions;
 use crate::error::Doing;
 use crate::tree::kind;
-use crate::{Change, Kind, Layer, Marks, Obstacle, Result};
+use crate::{Change, Kind, Layer, Obstacle, Result};
 
 /// The order of a commit.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +24,7 @@ enum Step {
 impl Layer {
     /// Applies `changes`, and returns those that it could not, each with its obstacle.
     pub fn commit(&mut self, mut changes: Vec<Change>) -> Result<Vec<Change>> {
+        self.remove_staged()?;
         let written: HashSet<_> = (changes.iter())
             .filter(|own| own.kind == Kind::New)
             .map(|own| own.path.clone())
@@ -68,11 +65,12 @@ impl Layer {
         synced.doing("write out", &self.folder.source).map(|()| left)
     }
 
-    fn delete(&self, path: &Path) -> io::Result<Option<Obstacle>> {
+    fn delete(&mut self, path: &Path) -> io::Result<Option<Obstacle>> {
         let Some(change) = self.deletion(path, None)? else { return Ok(None) };
         if change.obstacle.is_some() {
             return Ok(change.obstacle);
         }
+        self.save_if_moved(path)?;
         let (folder, name) = self.original.parent(path)?;
         match rustix::fs::unlinkat(
             folder,
@@ -84,12 +82,10 @@ impl Layer {
         }
     }
 
-    fn write(&self, path: &Path) -> io::Result<Option<Obstacle>> {
-        let written = self.upper.status(path)?.ok_or(io::ErrorKind::NotFound)?;
-        let obstacle =
-            || Ok::<_, io::Error>(self.writing(path, &written)?.map(|change| change.obstacle));
-        match obstacle()? {
-            Some(None) => {}
+    fn write(&mut self, path: &Path) -> io::Result<Option<Obstacle>> {
+        let written = *self.written.entries.get(path).ok_or(io::ErrorKind::NotFound)?;
+        match self.writing(path, &written)?.map(|change| change.obstacle) {
+            Some(None) => self.save_if_moved(path)?,
             settled => return Ok(settled.flatten()),
         }
         let now = self.original.status(path)?;
@@ -105,85 +101,40 @@ impl Layer {
         }
 
         let (folder, name) = self.original.parent(path)?;
-        let unstage = || {
-            for flags in [AtFlags::empty(), AtFlags::REMOVEDIR] {
-                let _ = rustix::fs::unlinkat(&folder, &self.staged, flags);
-            }
-        };
-        unstage();
+        if let Some(source) = self.written.renamed_from(path).filter(|_| !is_folder(&written)) {
+            let (old_folder, old_name) = self.original.parent(source)?;
+            return Ok(rustix::fs::renameat(old_folder, old_name, &folder, name).map(|()| None)?);
+        }
         // Copying may take long, so the original is looked at once more.
-        let outcome =
-            self.stage(folder.as_fd(), path, &written).and_then(|()| match obstacle()?.flatten() {
+        let outcome = self.stage(folder.as_fd(), path, &written).and_then(|()| {
+            match self.writing(path, &written)?.and_then(|change| change.obstacle) {
                 None => {
                     Ok(rustix::fs::renameat(&folder, &self.staged, &folder, name).map(|()| None)?)
                 }
                 obstacle => Ok(obstacle),
-            });
-        unstage();
-        outcome
+            }
+        });
+        let unstaged = self.unstage(folder.as_fd());
+        outcome.and_then(|outcome| unstaged.map(|()| outcome))
     }
 
-    /// Makes a whole copy of `path` in `folder`, under a name that nothing uses.
-    fn stage(&self, folder: BorrowedFd<'_>, path: &Path, written: &Stat) -> io::Result<()> {
-        let (name, private) = (&self.staged, Mode::from_raw_mode(0o700));
-        let open = |flags| {
-            rustix::fs::openat(folder, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, private)
+    /// Before `source` is deleted or changed in the original: if the task has moved it with its
+    /// directory, and that has not been committed, copies it to the upper layer so that it is not lost.
+    fn save_if_moved(&mut self, source: &Path) -> io::Result<()> {
+        let destination = self.written.destinations.get(source).cloned();
+        let Some(destination) = destination.filter(|path| !self.is_done(path, Kind::New)) else {
+            return Ok(());
         };
-        match kind(written) {
-            FileType::Directory => {
-                rustix::fs::mkdirat(folder, name, private)?;
-                return self.take_on(open(OFlags::DIRECTORY)?.as_fd(), written);
-            }
-            FileType::Symlink => {
-                rustix::fs::symlinkat(self.upper.target(path)?, folder, name)?;
-                let (user, group) = self.owner(written);
-                rustix::fs::chownat(folder, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
-            }
-            FileType::Fifo => {
-                rustix::fs::mknodat(folder, name, FileType::Fifo, private, 0)?;
-                self.take_on(open(OFlags::NONBLOCK)?.as_fd(), written)?;
-            }
-            _ => {
-                let mut copy = File::from(open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
-                io::copy(&mut self.upper.file(path)?, &mut copy)?;
-                if let Ok(replaced) = self.original.file(path) {
-                    keep_attributes(&replaced, &copy)?;
-                }
-                self.take_on(copy.as_fd(), written)?;
-                copy.sync_all()?;
-            }
+        let outermost_first = Vec::from_iter(destination.ancestors()).into_iter().rev();
+        for path in outermost_first {
+            let Some(source) = self.written.sources.get(path).cloned() else { continue };
+            let (folder, name) = self.upper.parent(path)?;
+            self.stage(folder.as_fd(), path, &self.written.entries[path])?;
+            rustix::fs::renameat(&folder, &self.staged, &folder, name)?;
+            rustix::fs::fsync(&folder)?;
+            self.written.sources.remove(path);
+            self.written.destinations.remove(&source);
         }
-        let time =
-            Timespec { tv_sec: written.st_mtime, tv_nsec: written.st_mtime_nsec.cast_signed() };
-        let times = Timestamps { last_access: time, last_modification: time };
-        Ok(rustix::fs::utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+        Ok(())
     }
-
-    fn owner(&self, written: &Stat) -> (Option<Uid>, Option<Gid>) {
-        let owner = (Uid::from_raw(written.st_uid), Gid::from_raw(written.st_gid));
-        (self.marks == Marks::Trusted).then_some(owner).unzip()
-    }
-
-    fn take_on(&self, file: BorrowedFd<'_>, written: &Stat) -> io::Result<()> {
-        let (user, group) = self.owner(written);
-        rustix::fs::fchown(file, user, group)?;
-        Ok(rustix::fs::fchmod(file, Mode::from_raw_mode(permissions(written.st_mode)))?)
-    }
-}
-
-/// The original's access list and label stay. None of the task's attributes is carried over, and no
-/// capability, which was given to other content.
-fn keep_attributes(replaced: &File, copy: &File) -> io::Result<()> {
-    let (mut names, mut value) = (vec![0; 1 << 16], vec![0; 1 << 16]);
-    let length = rustix::fs::flistxattr(replaced, &mut names).unwrap_or(0);
-    let stays = |name: &&[u8]| {
-        [&b"user."[..], b"system.posix_acl", b"security.selinux"]
-            .iter()
-            .any(|own| name.starts_with(own))
-    };
-    for name in names[..length].split(|byte| *byte == 0).filter(stays) {
-        let length = rustix::fs::fgetxattr(replaced, name, &mut value)?;
-        rustix::fs::fsetxattr(copy, name, &value[..length], XattrFlags::empty())?;
-    }
-    Ok(())
 }

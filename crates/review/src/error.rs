@@ -39,6 +39,15 @@ pub(crate) trait Doing<T> {
 
 impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
     fn doing(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::Os { action, path: show(path), error: error.into() })
+        self.map_err(|error| {
+            let mut error: io::Error = error.into();
+            if error.kind() == io::ErrorKind::InvalidFilename {
+                let limit = wasmlsm_longpath::MAX_PATH;
+                let cause =
+                    format!("a path in it is longer than the {limit} bytes that a review can hold");
+                error = io::Error::new(error.kind(), cause);
+            }
+            Error::Os { action, path: show(path), error }
+        })
     }
 }

@@ -1,4 +1,7 @@
-//! Keeps a running task's changes within the room that reviews have.
+//! Stops a running task once the reviews have no more room.
+//!
+//! It is the file system or the gate that keeps a task from writing more. This tells the user why
+//! writes fail, and catches a sparse file, which takes its room only when it is committed.
 
 use std::fs::File;
 use std::sync::mpsc;
@@ -7,7 +10,7 @@ use std::time::{Duration, Instant};
 use wasmlsm_policy::node::Storage;
 
 use crate::error::Doing;
-use crate::store::{OVERFLOWED, total_size};
+use crate::room::total_size;
 use crate::{Result, Review};
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -33,12 +36,14 @@ impl Review {
                 let began = Instant::now();
                 // What cannot be measured, such as a path that is too long, could be any size.
                 let fits = review.size().is_ok_and(|size| {
+                    // If another review cannot be measured, it is that one's task that is killed.
                     std::mem::replace(&mut before, size) >= size
-                        || total_size(&storage).unwrap_or(size) <= storage.max_size
+                        || (total_size(&storage).unwrap_or(size) <= storage.max_size
+                            && !review.is_on_full_image())
                 });
                 if !fits {
-                    kill();
-                    return drop(File::create(review.path().join(OVERFLOWED)));
+                    review.mark_overflowed();
+                    return kill();
                 }
                 pause = INTERVAL.max(began.elapsed() * SHARE);
             }

@@ -8,9 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::baseline::Baseline;
-use crate::error::Doing;
+use crate::error::{Doing, show};
 use crate::tree::Tree;
-use crate::{Change, Folder, Kind, Marks, Result, Review};
+use crate::written::Written;
+use crate::{Change, Error, Folder, Kind, Marks, Result, Review};
 
 /// One folder, with what its task has changed in it.
 #[derive(Debug)]
@@ -20,6 +21,7 @@ pub struct Layer {
     pub(crate) original: Tree,
     pub(crate) upper: Tree,
     pub(crate) baseline: Baseline,
+    pub(crate) written: Written,
     pub(crate) marks: Marks,
     /// The name under which a file is written before it takes its place.
     pub(crate) staged: String,
@@ -43,16 +45,33 @@ impl Layer {
             Some((PathBuf::from(OsStr::from_bytes(path)), *sign == b'-'))
         };
         let number = review.path().file_name().unwrap_or_default().to_string_lossy();
+        let staged = format!(".wasmlsm-{number:.20}");
+        let baseline = Baseline::load(&baseline).doing("read", &baseline)?;
+        let original = open_original(review, index, &baseline)?;
+        let (place, upper) = (&upper, Tree::new(&upper).doing("open", &upper)?);
+        let mut written =
+            Written::read(&upper, &original, &baseline, review.about.marks).doing("read", place)?;
+        // An interrupted commit can leave that name in the upper layer too.
+        written.entries.retain(|path, _| !path.iter().any(|name| *name == *staged));
         Ok(Self {
-            original: Tree::new(&folder.source).doing("open the original,", &folder.source)?,
-            upper: Tree::new(&upper).doing("open", &upper)?,
-            baseline: Baseline::load(&baseline).doing("read", &baseline)?,
+            original,
+            upper,
+            baseline,
+            written,
             marks: review.about.marks,
-            staged: format!(".wasmlsm-{:.20}", number),
+            staged,
             done: entries.split(|byte| *byte == 0).filter_map(entry).collect(),
             folder,
             journal,
         })
+    }
+
+    /// Where the content is of what the task left at `path`.
+    pub(crate) fn content_of<'a>(&'a self, path: &'a Path) -> (&'a Tree, &'a Path) {
+        self.written
+            .sources
+            .get(path)
+            .map_or((&self.upper, path), |source| (&self.original, source))
     }
 
     /// Whether nothing of it has been committed.
@@ -79,4 +98,26 @@ impl Layer {
         self.done.insert((change.path.clone(), is_deletion));
         Ok(())
     }
+}
+
+/// Opens the original, unless its path now leads to another directory than the task saw.
+fn open_original(review: &Review, index: usize, baseline: &Baseline) -> Result<Tree> {
+    let source = &review.about.folders[index].source;
+    let open = || -> io::Result<_> {
+        let original = Tree::new(source)?;
+        let file_system = original.file_system()?;
+        let is_same = review.about.file_systems.get(index).is_none_or(|seen| *seen == file_system)
+            && baseline.has_same_directory(&original, "".as_ref())?;
+        Ok(is_same.then_some(original))
+    };
+    let cause = match open() {
+        Ok(Some(original)) => return Ok(original),
+        Ok(None) => "another directory is at that path".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(Error::Refused(format!(
+        "{} is not the directory that the task saw ({cause}); mount its volume again, or move it back. The changes stay held in {}",
+        show(source),
+        show(review.path())
+    )))
 }

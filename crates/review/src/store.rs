@@ -2,13 +2,10 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::fs::FileType;
-use rustix::mount::{MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 use wasmlsm_audit::Identity;
 use wasmlsm_confine::mount_table::mount_beneath;
@@ -16,17 +13,16 @@ use wasmlsm_policy::node::Storage;
 
 use crate::baseline::Baseline;
 use crate::error::{Doing, show};
-use crate::tree::{Tree, kind};
+use crate::image::{self, Image};
+use crate::remove::remove_all;
+use crate::room::{RESERVED, SIZE, total_size};
+use crate::tree::Tree;
 use crate::{Error, Layer, Result};
 
 const LAYOUT: &str = "v1";
 const ABOUT: &str = "about.json";
-/// How large a review is whose task has ended.
-const SIZE: &str = "size";
-/// The task was killed for taking too much room.
-pub(crate) const OVERFLOWED: &str = "overflowed";
-/// What even an empty file costs.
-const LEAST_SIZE: u64 = 4096;
+/// The room for reviews ran out while the task was writing.
+const OVERFLOWED: &str = "overflowed";
 
 /// One folder whose changes are held.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -72,6 +68,9 @@ pub struct About {
     /// Its folders.
     pub folders: Vec<Folder>,
     pub(crate) marks: Marks,
+    /// The type and id of each folder's file system. A review that an older release made has none.
+    #[serde(default)]
+    pub(crate) file_systems: Vec<(u64, Option<u64>)>,
 }
 
 /// What one run of a task has changed.
@@ -84,70 +83,133 @@ pub struct Review {
 
 /// Every review in `dir`, the oldest first.
 pub fn reviews(dir: &Path) -> Result<Vec<Review>> {
-    let entries = match dir.join(LAYOUT).read_dir() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.doing("list", dir)?,
-    };
-    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    // Without that file it is being made, or has been all but removed.
-    paths.retain(|path| path.join(ABOUT).exists());
-    paths.sort();
-    paths.iter().map(|path| Review::open(path)).collect()
+    let mut found = Vec::new();
+    for store in mount_points(dir)?.into_iter().chain([dir.into()]) {
+        let entries = match store.join(LAYOUT).read_dir() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            entries => entries.doing("list", &store)?,
+        };
+        for entry in entries {
+            found.extend(Review::open_if_held(&entry.doing("list", &store)?.path())?);
+        }
+    }
+    found.sort_by(|one, other| one.path.file_name().cmp(&other.path.file_name()));
+    Ok(found)
+}
+
+/// Mounts the file systems in `dir` that hold reviews, if need be, and returns where they are.
+pub fn mount_points(dir: &Path) -> Result<Vec<PathBuf>> {
+    Ok(Image::all_in(dir)?.iter().map(|image| image.mount_point().into()).collect())
+}
+
+fn make_private(dir: &Path) -> io::Result<PathBuf> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| dir.canonicalize())
 }
 
 impl Review {
     /// Makes an empty one, and notes what is in `folders` now.
+    ///
+    /// The caller must keep its guest within the limit, with [`Self::reserve`].
     pub fn create(
         storage: &Storage,
         identity: Identity,
         folders: Vec<Folder>,
         marks: Marks,
     ) -> Result<Self> {
-        let dir = storage.dir.join(LAYOUT);
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-        let dir = made.and_then(|()| dir.canonicalize()).doing("hold changes in", &storage.dir)?;
-        if let Some(folder) =
-            folders.iter().find(|own| dir.starts_with(&own.source) || own.source.starts_with(&dir))
-        {
+        Self::create_in(storage, identity, folders, marks, |_| Ok(None))
+    }
+
+    /// The same on a file system that is no larger than the limit, so that no task can exceed it.
+    ///
+    /// It needs root, and waits for the programs that make and mount that file system.
+    pub fn create_bounded(
+        storage: &Storage,
+        identity: Identity,
+        folders: Vec<Folder>,
+    ) -> Result<Self> {
+        let image = |held| Image::for_new_review(storage, held);
+        Self::create_in(storage, identity, folders, Marks::Trusted, image)
+    }
+
+    fn create_in(
+        storage: &Storage,
+        identity: Identity,
+        folders: Vec<Folder>,
+        marks: Marks,
+        image: impl FnOnce(u64) -> Result<Option<Image>>,
+    ) -> Result<Self> {
+        let dir = make_private(&storage.dir).doing("hold changes in", &storage.dir)?;
+        let overlaps =
+            |folder: &&Folder| dir.starts_with(&folder.source) || folder.source.starts_with(&dir);
+        if let Some(folder) = folders.iter().find(overlaps) {
             return Err(Error::Refused(format!(
                 "the changes to {} would be held within it, in {}; name a narrower folder",
                 show(&folder.source),
                 show(&dir)
             )));
         }
-        if total_size(storage)? >= storage.max_size {
-            return Err(Error::Refused(format!(
+        let no_room = || {
+            Error::Refused(format!(
                 "the changes held for review take all of their {} MiB; see `wasmlsm reviews`, and commit or discard some",
                 storage.max_size >> 20
-            )));
+            ))
+        };
+        let held = total_size(storage)?;
+        if held >= storage.max_size {
+            return Err(no_room());
         }
+
+        // Until the review's directory exists, its image counts as empty and could be removed.
+        let lock = image::lock(&dir)?;
+        let image = image(held)?;
+        if image.as_ref().map(Image::is_full).transpose().doing("measure", &dir)? == Some(true) {
+            return Err(no_room());
+        }
+        let store = image.as_ref().map_or(&*dir, Image::mount_point).join(LAYOUT);
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let path = dir.join(format!("{:020}-{}", now.as_nanos(), identity.task.replace('/', "_")));
-        let review =
-            Self { path, about: About { identity, created: now.as_secs(), folders, marks } };
-        let filled = review.fill().inspect_err(|_| drop(fs::remove_dir_all(&review.path)));
-        filled.doing("hold changes in", &storage.dir).map(|()| review)
+        let name = format!("{:020}-{}", now.as_nanos(), identity.task.replace('/', "_"));
+        let path = make_private(&store).doing("hold changes in", &storage.dir)?.join(name);
+        fs::create_dir(&path).doing("hold changes in", &storage.dir)?;
+        drop(lock);
+
+        let about =
+            About { identity, created: now.as_secs(), folders, marks, file_systems: Vec::new() };
+        let mut review = Self { path, about };
+        // The first error is the one to report.
+        review.fill().inspect_err(|_| drop(review.remove()))?;
+        Ok(review)
     }
 
-    fn fill(&self) -> io::Result<()> {
-        fs::create_dir(&self.path)?;
-        for (index, Folder { source, .. }) in self.about.folders.iter().enumerate() {
-            for name in ["upper", "work", "view"] {
-                fs::create_dir_all(self.part(index, name))?;
-            }
-            // The top of an overlay has the owner and mode of its upper layer.
-            let (upper, original) = (self.part(index, "upper"), source.metadata()?);
-            if self.about.marks == Marks::Trusted {
-                std::os::unix::fs::chown(&upper, Some(original.uid()), Some(original.gid()))?;
-            }
-            fs::set_permissions(upper, Permissions::from_mode(original.mode()))?;
-            Baseline::take(&Tree::new(source)?, &self.part(index, "baseline"))?;
+    fn fill(&mut self) -> Result<()> {
+        for index in 0..self.about.folders.len() {
+            let source = &self.about.folders[index].source;
+            let original = Tree::new(source).doing("open", source)?;
+            self.about.file_systems.push(original.file_system().doing("examine", source)?);
+            self.make_layer(index, source).doing("hold changes in", &self.path)?;
+            Baseline::take(&original, &self.part(index, "baseline"))
+                .doing("note the files of", source)?;
         }
-        let staged = self.path.join("about.new");
-        let mut about = File::create_new(&staged)?;
-        about.write_all(&serde_json::to_vec(&self.about)?)?;
-        about.sync_all()?;
-        fs::rename(staged, self.path.join(ABOUT))
+        let write_about = || {
+            let staged = self.path.join("about.new");
+            let mut about = File::create_new(&staged)?;
+            about.write_all(&serde_json::to_vec(&self.about)?)?;
+            about.sync_all()?;
+            fs::rename(staged, self.path.join(ABOUT))?;
+            File::open(&self.path)?.sync_all()
+        };
+        write_about().doing("hold changes in", &self.path)
+    }
+
+    fn make_layer(&self, index: usize, source: &Path) -> io::Result<()> {
+        for name in ["upper", "work", "view"] {
+            fs::create_dir_all(self.part(index, name))?;
+        }
+        // The top of an overlay has the owner and mode of its upper layer.
+        let (upper, original) = (self.part(index, "upper"), source.metadata()?);
+        if self.about.marks == Marks::Trusted {
+            std::os::unix::fs::chown(&upper, Some(original.uid()), Some(original.gid()))?;
+        }
+        fs::set_permissions(upper, Permissions::from_mode(original.mode()))
     }
 
     /// The one that is kept at `path`.
@@ -156,6 +218,17 @@ impl Review {
         let about =
             serde_json::from_slice(&fs::read(&file).doing("read", &file)?).doing("read", &file)?;
         Ok(Self { path: path.canonicalize().doing("find", path)?, about })
+    }
+
+    /// The same, or `None` if it is being made, or has been removed or all but removed.
+    pub fn open_if_held(path: &Path) -> Result<Option<Self>> {
+        use io::ErrorKind::{NotADirectory, NotFound};
+        match Self::open(path) {
+            Err(Error::Os { error, .. }) if matches!(error.kind(), NotFound | NotADirectory) => {
+                Ok(None)
+            }
+            review => review.map(Some),
+        }
     }
 
     /// Where it is kept.
@@ -167,39 +240,12 @@ impl Review {
         self.path.join(index.to_string()).join(name)
     }
 
-    /// A place to mount the folder at `index`.
-    pub fn view(&self, index: usize) -> PathBuf {
-        self.part(index, "view")
+    fn image(&self) -> Option<Image> {
+        Image::at(self.path.parent()?.parent()?)
     }
 
-    /// Mounts the folder at `index`, with its layer over it, at `point`.
-    pub fn mount(&self, index: usize, point: &Path) -> Result<()> {
-        let source = &self.about.folders[index].source;
-        let paths = [source.clone(), self.part(index, "upper"), self.part(index, "work")];
-        // By descriptor, since an option cannot hold every name, and the task can read the options.
-        let opened = paths
-            .iter()
-            .map(|path| File::open(path).doing("open", path))
-            .collect::<Result<Vec<_>>>()?;
-        let named = ["lowerdir", "upperdir", "workdir"].iter().zip(&opened);
-        let mut options: String =
-            named.map(|(key, own)| format!("{key}=/proc/self/fd/{},", own.as_raw_fd())).collect();
-        // With these off, each change is whole and at its own path in the upper layer.
-        options += "redirect_dir=nofollow,metacopy=off,index=off";
-        options.extend((self.about.marks == Marks::User).then_some(",userxattr"));
-        let mounted =
-            std::ffi::CString::new(options).map_err(io::Error::from).and_then(|options| {
-                Ok(rustix::mount::mount(
-                    "wasmlsm-review",
-                    point,
-                    "overlay",
-                    MountFlags::empty(),
-                    &*options,
-                )?)
-            });
-        mounted.map_err(|error| {
-            Error::Refused(format!("cannot mount an overlay on {} ({error}); keep reviews on a local file system such as ext4 or XFS, not in {}", show(source), show(&self.path)))
-        })
+    pub(crate) fn is_on_full_image(&self) -> bool {
+        self.image().is_some_and(|image| image.is_full().unwrap_or(true))
     }
 
     /// Locks it, unless its task or another command has.
@@ -214,43 +260,34 @@ impl Review {
         }
     }
 
+    /// A file to lock for as long as a commit may have a staged name in the original.
+    pub fn open_staging_lock(&self) -> Result<File> {
+        File::open(self.path.join(ABOUT)).doing("open", &self.path)
+    }
+
     /// Whether it is locked.
     pub fn is_in_use(&self) -> bool {
         File::open(&self.path).is_ok_and(|folder| folder.try_lock_shared().is_err())
     }
 
-    /// Whether its task was killed for taking too much room.
+    /// Whether the room for reviews ran out while its task was writing.
     pub fn has_overflowed(&self) -> bool {
         self.path.join(OVERFLOWED).exists()
     }
 
-    /// The bytes that it takes, or would take once committed.
-    pub fn size(&self) -> io::Result<u64> {
-        if let Some(size) =
-            fs::read_to_string(self.path.join(SIZE)).ok().and_then(|own| own.parse().ok())
-        {
-            return Ok(size);
-        }
-        let mut size = 0_u64;
-        for index in 0..self.about.folders.len() {
-            let add = |_: &Path, own: &rustix::fs::Stat| {
-                let bytes = own.st_size.max(own.st_blocks.saturating_mul(512)).cast_unsigned();
-                size = size.saturating_add(bytes.max(LEAST_SIZE));
-            };
-            Tree::new(&self.part(index, "upper"))?.walk(add, Err)?;
-        }
-        Ok(size)
+    /// Notes that the room ran out. On a disk too full for the note, the task's errors have told.
+    pub fn mark_overflowed(&self) {
+        let _ = File::create(self.path.join(OVERFLOWED));
+    }
+
+    /// Whether its task's last writes may be missing, because the node crashed or its disk was full.
+    pub fn may_have_lost_writes(&self) -> bool {
+        self.image().is_some() && !self.path.join(SIZE).exists()
     }
 
     /// Each of its folders.
     pub fn layers(&self) -> Result<Vec<Layer>> {
         (0..self.about.folders.len()).map(|index| Layer::open(self, index)).collect()
-    }
-
-    fn unmount(&self) {
-        for index in 0..self.about.folders.len() {
-            while rustix::mount::unmount(self.view(index), UnmountFlags::DETACH).is_ok() {}
-        }
     }
 
     /// For when its task has ended. If that changed nothing, the review is removed.
@@ -261,20 +298,33 @@ impl Review {
         if self.layers().is_ok_and(|layers| layers.iter().all(is_empty)) {
             return self.discard();
         }
-        // It saves measuring, and no more.
-        let _ = self.size().and_then(|size| fs::write(self.path.join(SIZE), size.to_string()));
+        if self.is_on_full_image() {
+            self.mark_overflowed();
+        }
+        let _ = fs::remove_file(self.path.join(RESERVED));
+        // Without this file the review is measured when it is needed, and is known to be in doubt.
+        let synced = self.image().map_or(Ok(()), |image| image.sync());
+        let _ = synced.and_then(|()| fs::write(self.path.join(SIZE), self.size()?.to_string()));
         Ok(())
     }
 
     /// Removes it, with all that it holds.
     pub fn discard(&self) -> Result<()> {
         self.unmount();
+        // An original that is not there, or too deep a layer, must not keep a review from going.
+        for index in 0..self.about.folders.len() {
+            Layer::open(self, index).map_or(Ok(()), |layer| layer.remove_staged())?;
+        }
         // First, since what is left of an upper layer would read as other changes.
-        let removed = fs::remove_file(self.path.join(ABOUT)).and_then(|()| remove_all(&self.path));
-        removed.doing("remove", &self.path)?;
+        fs::remove_file(self.path.join(ABOUT)).doing("remove", &self.path)?;
+        self.remove()
+    }
+
+    fn remove(&self) -> Result<()> {
+        remove_all(&self.path).doing("remove", &self.path)?;
+        let store = self.path.parent().unwrap_or(&self.path);
         // What an earlier removal left when it was killed.
-        let others =
-            self.path.parent().and_then(|dir| dir.read_dir().ok()).into_iter().flatten().flatten();
+        let others = store.read_dir().into_iter().flatten().flatten();
         let is_old = |path: &Path| {
             path.metadata()
                 .and_then(|own| own.modified())
@@ -282,31 +332,10 @@ impl Review {
         };
         for path in others
             .map(|entry| entry.path())
-            .filter(|path| !path.join(ABOUT).exists() && is_old(path))
+            .filter(|path| matches!(path.join(ABOUT).try_exists(), Ok(false)) && is_old(path))
         {
             let _ = remove_all(&path);
         }
-        Ok(())
+        self.image().map_or(Ok(()), |image| image.remove_if_empty(store))
     }
-}
-
-/// Without root, an overlay's own folder and the copy of a read-only one must be opened up first.
-fn remove_all(root: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(root) {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            let open_up = |path: &Path, status: &rustix::fs::Stat| {
-                if kind(status) == FileType::Directory {
-                    let _ = fs::set_permissions(root.join(path), Permissions::from_mode(0o700));
-                }
-            };
-            Tree::new(root)?.walk(open_up, Err)?;
-            fs::remove_dir_all(root)
-        }
-        removed => removed,
-    }
-}
-
-/// Of those reviews that can be measured.
-pub(crate) fn total_size(storage: &Storage) -> Result<u64> {
-    Ok(reviews(&storage.dir)?.iter().filter_map(|own| own.size().ok()).fold(0, u64::saturating_add))
 }

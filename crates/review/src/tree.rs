@@ -1,13 +1,15 @@
 //! A folder within which no link is followed and no mount is crossed.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat, StatxFlags, Timespec, Timestamps,
+};
 use rustix::io::Errno;
 
 /// Its paths are relative, and the empty one is the folder itself.
@@ -16,6 +18,18 @@ pub struct Tree(OwnedFd);
 
 pub fn kind(status: &Stat) -> FileType {
     FileType::from_raw_mode(status.st_mode)
+}
+
+/// The modification time in `status`, as both times of a file.
+pub fn times_of(status: &Stat) -> Timestamps {
+    let time = Timespec { tv_sec: status.st_mtime, tv_nsec: status.st_mtime_nsec.cast_signed() };
+    Timestamps { last_access: time, last_modification: time }
+}
+
+/// The names in `directory`, without `.` and `..`.
+pub fn names_in(directory: BorrowedFd<'_>) -> rustix::io::Result<Vec<CString>> {
+    let names = Dir::read_from(directory)?.map(|entry| Ok(entry?.file_name().to_owned()));
+    names.filter(|name| !matches!(name.as_deref().map(CStr::to_bytes), Ok(b"." | b".."))).collect()
 }
 
 impl Tree {
@@ -31,15 +45,45 @@ impl Tree {
         )?))
     }
 
+    /// The same for a path as it is from the directory `root`.
+    pub fn beneath(root: BorrowedFd<'_>, path: &Path) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+        Ok(Self(rustix::fs::openat2(root, path, flags, Mode::empty(), resolve)?))
+    }
+
+    pub fn subtree(&self, path: &Path) -> io::Result<Self> {
+        Ok(Self(self.open(path, OFlags::PATH | OFlags::DIRECTORY)?))
+    }
+
     fn open(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-        rustix::fs::openat2(
-            &self.0,
-            Path::new(".").join(path),
-            flags | OFlags::CLOEXEC,
-            Mode::empty(),
-            within,
-        )
+        let path = if path == "" { Path::new(".") } else { path };
+        wasmlsm_longpath::at(self.0.as_fd(), path, within, |directory, name| {
+            rustix::fs::openat2(directory, name, flags | OFlags::CLOEXEC, Mode::empty(), within)
+        })
+    }
+
+    /// The type of its file system and, if that stays the same after a reboot, its id.
+    pub fn file_system(&self) -> io::Result<(u64, Option<u64>)> {
+        let id = rustix::fs::fstatvfs(&self.0)?.f_fsid;
+        // XFS and others answer with the device number, which depends on the order of discovery.
+        let is_lasting = id != rustix::fs::fstat(&self.0)?.st_dev;
+        Ok((rustix::fs::fstatfs(&self.0)?.f_type.cast_unsigned(), is_lasting.then_some(id)))
+    }
+
+    /// When the directory at `path` was made, if its file system knows. An inode number alone does
+    /// not identify it, since a new directory often gets the number of one that was just removed.
+    pub fn birth_time(&self, path: &Path) -> io::Result<Option<(i64, u32)>> {
+        const OVERLAYFS_SUPER_MAGIC: rustix::fs::FsWord = 0x794c_7630;
+        // On an overlay it changes with the first write to the directory.
+        if rustix::fs::fstatfs(&self.0)?.f_type == OVERLAYFS_SUPER_MAGIC {
+            return Ok(None);
+        }
+        let directory = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
+        let status = rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME)?;
+        let is_known = StatxFlags::from_bits_retain(status.stx_mask).contains(StatxFlags::BTIME);
+        Ok(is_known.then_some((status.stx_btime.tv_sec, status.stx_btime.tv_nsec)))
     }
 
     pub fn folder(&self, path: &Path) -> io::Result<OwnedFd> {
@@ -83,12 +127,10 @@ impl Tree {
         while let Some(path) = folders.pop() {
             let mut list = || -> rustix::io::Result<()> {
                 let folder = self.open(&path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-                for entry in Dir::read_from(&folder)? {
-                    let entry = entry?;
-                    let name = OsStr::from_bytes(entry.file_name().to_bytes());
+                for name in names_in(folder.as_fd())? {
+                    let name = OsStr::from_bytes(name.to_bytes());
                     let status = match rustix::fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW)
                     {
-                        _ if name == "." || name == ".." => continue,
                         Err(Errno::NOENT) => continue,
                         status => status?,
                     };

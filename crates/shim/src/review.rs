@@ -1,16 +1,18 @@
 //! `fs-review`: puts a copy-on-write layer between a task and a volume.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use wasmlsm_audit::Identity;
 use wasmlsm_confine::mount_table::Location;
 use wasmlsm_policy::node::Storage;
 use wasmlsm_policy::{Policy, path, printable};
-use wasmlsm_review::{Folder, Guard, Marks, Review};
+use wasmlsm_review::{Folder, Guard, Review};
 
 use crate::bundle::Bundle;
+use crate::worker::Job;
 
 /// While it lives, the task's changes can be neither committed nor grow past the limit.
 pub type Held = Guard;
@@ -18,6 +20,28 @@ pub type Held = Guard;
 /// Leads to the task's review, for whoever tears the task down.
 fn link(bundle: &Bundle) -> PathBuf {
     Bundle::own_folder(&bundle.path).join("review")
+}
+
+/// Makes a review. It is a worker's job, since it waits for `mkfs.ext4` and `mount`.
+#[derive(Serialize, Deserialize)]
+struct CreateReview {
+    storage: Storage,
+    identity: Identity,
+    folders: Vec<Folder>,
+    link: PathBuf,
+}
+
+impl Job for CreateReview {
+    type Output = ();
+
+    fn perform(self) -> Result<()> {
+        let review = Review::create_bounded(&self.storage, self.identity, self.folders)?;
+        if let Err(error) = std::os::unix::fs::symlink(review.path(), &self.link) {
+            review.discard()?;
+            bail!("cannot make {}: {error}", self.link.display());
+        }
+        Ok(())
+    }
 }
 
 /// Mounts a layer for each volume that `policy` names, and returns the bundle that binds those.
@@ -34,12 +58,15 @@ pub fn hold(bundle: &Bundle, storage: &Storage, policy: &Policy) -> Result<(Bund
     places.dedup_by_key(|(at, _)| *at);
     let (places, folders): (Vec<_>, Vec<_>) = places.into_iter().unzip();
 
-    let review = Review::create(storage, bundle.identity(), folders, Marks::Trusted)?;
-    std::os::unix::fs::symlink(review.path(), link(bundle))?;
+    let (identity, link) = (bundle.identity(), link(bundle));
+    CreateReview { storage: storage.clone(), identity, folders, link: link.clone() }.run()?;
+    let review = Review::open(&link)?;
     let (id, cgroup, most) = (bundle.id.clone(), bundle.cgroup.clone(), storage.max_size >> 20);
     let guard = review.guard(storage, move || {
         log::error!("task {id}: killed, since the changes held for review exceed {most} MiB; commit or discard some, or raise `max-size` under `[reviews]`");
-        let _ = cgroup.signal_all(Signal::KILL);
+        if let Err(error) = cgroup.signal_all(Signal::KILL) {
+            log::error!("task {id}: cannot kill it: {error:#}");
+        }
     })?;
     let mut layers = Vec::new();
     for (index, place) in places.into_iter().enumerate() {
@@ -92,9 +119,5 @@ fn place_of(bundle: &Bundle, name: &Path) -> Result<(usize, Folder)> {
 
 /// Unmounts the layers of a task that has ended, and drops its review if nothing is in it.
 pub fn release(bundle: &Bundle) -> Result<()> {
-    let Some(review) = fs::read_link(link(bundle)).ok().and_then(|path| Review::open(&path).ok())
-    else {
-        return Ok(());
-    };
-    Ok(review.close()?)
+    Ok(Review::open_if_held(&link(bundle))?.map_or(Ok(()), |review| review.close())?)
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde_json::json;
 use wasmlsm_review::{Change, Kind, Layer, Obstacle};
 
+use super::cleaner::Cleaner;
 use super::{Held, select, show, warn_if_cut_short};
 use crate::table;
 
@@ -29,8 +30,11 @@ impl Commit {
     /// Returns whether all that was asked for could be applied.
     pub fn run(&self) -> Result<bool> {
         let review = self.held.find()?;
+        // It is forked first, so that it does not inherit the lock.
+        let cleaner = Cleaner::fork(&review)?;
         let _lock = review.lock()?;
-        warn_if_cut_short(&review);
+        cleaner.arm()?;
+        warn_if_cut_short(&review, false);
         let (mut committed, mut refused, mut left, mut is_whole) =
             (Vec::new(), Vec::new(), 0, true);
         for (mut layer, mut changes) in select(&review, &self.paths)? {
@@ -62,6 +66,7 @@ impl Commit {
                 .filter(|own| own.obstacle != Some(Obstacle::Special))
                 .count();
         }
+        cleaner.dismiss()?;
         if left == 0 {
             review.discard()?;
         }

@@ -1,5 +1,6 @@
 //! `wasmlsm reviews`, `diff`, `commit` and `discard`.
 
+mod cleaner;
 mod commit;
 mod show;
 
@@ -143,10 +144,14 @@ fn select(review: &Review, paths: &[PathBuf]) -> Result<Vec<(Layer, Vec<Change>)
     Ok(selected)
 }
 
-fn warn_if_cut_short(review: &Review) {
+fn warn_if_cut_short(review: &Review, is_running: bool) {
     if review.has_overflowed() {
         anstream::eprintln!(
-            "warning: the task was killed for exceeding the room for reviews, so its work is not whole"
+            "warning: the room for reviews ran out while the task was writing, so its work is not whole"
+        );
+    } else if review.may_have_lost_writes() && !is_running {
+        anstream::eprintln!(
+            "warning: the task's last writes may be missing, since it was not deleted, the node crashed or its disk was full"
         );
     }
 }
@@ -197,7 +202,7 @@ impl List {
 impl Diff {
     pub fn run(&self) -> Result<()> {
         let review = self.held.find()?;
-        warn_if_cut_short(&review);
+        warn_if_cut_short(&review, review.is_in_use());
         let mut objects = Vec::new();
         for (layer, changes) in select(&review, &self.paths)? {
             for change in &changes {

@@ -1,6 +1,11 @@
 //! `wasmlsm run --review`
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::mount::MountPropagationFlags;
@@ -8,6 +13,7 @@ use rustix::process::Signal;
 use rustix::thread::UnshareFlags;
 use wasmlsm_audit::Identity;
 use wasmlsm_confine::files::Confinement;
+use wasmlsm_engine::review::{self, Request};
 use wasmlsm_policy::node::Storage;
 use wasmlsm_review::{Folder, Guard, Marks, Review};
 
@@ -75,12 +81,78 @@ pub fn enter(review: &Review) -> Result<()> {
     Ok(std::env::set_current_dir(here)?)
 }
 
-pub fn guard(review: &Review, storage: &Storage, supervisor: &Supervisor) -> Result<Guard> {
+/// Locks and watches the review, and answers the gate's requests on `socket`.
+pub fn guard(
+    review: &Review,
+    storage: &Storage,
+    supervisor: &Supervisor,
+    socket: UnixStream,
+) -> Result<Guard> {
     let (guest, most) = (supervisor.handle.clone(), storage.max_size >> 20);
-    Ok(review.guard(storage, move || {
+    let kill = move || {
+        anstream::eprintln!(
+            "wasmlsm: killed, since the changes held for review exceed {most} MiB; commit or discard some"
+        );
         let _ = rustix::process::pidfd_send_signal(&guest, Signal::KILL);
-        anstream::eprintln!("wasmlsm: killed, since the changes held for review exceed {most} MiB; commit or discard some");
-    })?)
+    };
+    let guard = review.guard(storage, kill.clone())?;
+    let (review, storage) = (review.clone(), storage.clone());
+    let process = PathBuf::from(format!("/proc/{}", supervisor.guest.as_raw_pid()));
+    let answer = move |request| match grant(&review, &storage, &process, request) {
+        Ok(None) => {
+            review.mark_overflowed();
+            kill();
+            None
+        }
+        Ok(granted) => granted,
+        Err(error) => {
+            anstream::eprintln!("wasmlsm: {error:#}");
+            None
+        }
+    };
+    // If this ends early the socket closes, and the gate refuses every further change.
+    std::thread::Builder::new().spawn(move || review::serve(&socket, answer))?;
+    Ok(guard)
+}
+
+/// Answers the guest whose directory in `/proc` is `process`. `None` says that there is no room.
+fn grant(
+    review: &Review,
+    storage: &Storage,
+    process: &Path,
+    request: Request,
+) -> Result<Option<u64>> {
+    match request {
+        Request::Reserve { bytes, copies } => {
+            let copy = copies.map_or(Ok(0), |file| review.cost_of_copying(file.as_ref()))?;
+            let unlinked = unlinked_size(process).context("cannot list the guest's open files")?;
+            let granted = review.reserve(storage, bytes.saturating_add(copy), unlinked)?;
+            Ok(granted.map(|granted| granted - copy))
+        }
+        Request::CopyUp(directory) => {
+            let root = File::open(process.join("root")).context("cannot open the guest's root")?;
+            Ok(review.copy_up(storage, root.as_fd(), directory.as_ref())?.then_some(0))
+        }
+    }
+}
+
+/// The disk space of the files under review that a process has deleted and still has open.
+fn unlinked_size(process: &Path) -> io::Result<u64> {
+    let mut sizes = std::collections::HashMap::new();
+    for entry in process.join("fd").read_dir()? {
+        let file = entry?.path();
+        let status = match file.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            status => status?,
+        };
+        let is_on_overlay = || {
+            rustix::fs::statfs(&file).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+        };
+        if status.nlink() == 0 && is_on_overlay() {
+            sizes.insert((status.dev(), status.ino()), status.blocks() * 512);
+        }
+    }
+    Ok(sizes.into_values().sum())
 }
 
 /// Lists the changes, and says what to do with them.

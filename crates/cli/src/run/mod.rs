@@ -11,6 +11,7 @@ use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::Seek;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -57,6 +58,7 @@ pub fn run(args: &Args) -> Result<i32> {
     let (questions, resolver) = network.has_lookups().then(names::line).transpose()?.unzip();
     let review =
         args.review.then(|| held::create(&config.reviews, &identity, &confined.0)).transpose()?;
+    let (requests, requester) = args.review.then(UnixStream::pair).transpose()?.unzip();
 
     let Some(supervisor) = Supervisor::fork()? else {
         let mut become_guest = || {
@@ -73,6 +75,7 @@ pub fn run(args: &Args) -> Result<i32> {
                 confined,
                 provisions,
                 Lines { entry, outlet, resolver, taint_ruleset: None },
+                requester,
                 &invocation,
             )
         });
@@ -80,13 +83,14 @@ pub fn run(args: &Args) -> Result<i32> {
         crate::report(&error);
         wasmlsm_guest::exit(1)
     };
-    drop(resolver);
+    drop((resolver, requester));
     questions
         .map(|line| names::serve(line, network, |name| Ok(names::addresses_of(name))))
         .transpose()?;
     let guard = review
         .as_ref()
-        .map(|review| held::guard(review, &config.reviews, &supervisor))
+        .zip(requests)
+        .map(|(review, requests)| held::guard(review, &config.reviews, &supervisor, requests))
         .transpose()?;
     let (status, summary) = supervisor.wait(inbox, Recorder::new(log, policy.mode), args.review)?;
     drop(guard);
@@ -166,6 +170,7 @@ fn guest(
     (confinement, mut rulesets): (Confinement, Vec<OwnedFd>),
     provisions: Provisions,
     lines: Lines,
+    review: Option<UnixStream>,
     invocation: &Invocation,
 ) -> Result<Infallible> {
     signals::exit_on_any()?;
@@ -173,7 +178,10 @@ fn guest(
     let lines =
         Lines { taint_ruleset: rulesets.pop_if(|_| confinement.has_taint_ruleset), ..lines };
     // SAFETY: the entry is of this user's own cache, which the gate keeps each guest out of.
-    let guest = unsafe { Guest::map(plan, &confinement, provisions, lines, invocation) }?;
+    let mut guest = unsafe { Guest::map(plan, &confinement, provisions, lines, invocation) }?;
+    if let Some(socket) = review {
+        guest.reserve_from(socket);
+    }
     std::env::set_current_dir("/")?;
     rulesets.iter().try_for_each(|ruleset| landlock::restrict(ruleset.as_fd()))?;
     seccomp::install(plan, confinement.guard_truncation)?;

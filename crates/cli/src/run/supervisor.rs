@@ -21,7 +21,7 @@ const PASSED_ON: [libc::c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, 
 static GUEST: AtomicI32 = AtomicI32::new(0);
 
 pub struct Supervisor {
-    guest: Pid,
+    pub guest: Pid,
     pub handle: Arc<OwnedFd>,
 }
 

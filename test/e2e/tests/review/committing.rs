@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::process::Stdio;
 
 use wasmlsm_e2e::{Dice, Guest, Task, Tree, command, node, paths, run};
 
@@ -130,7 +129,7 @@ mod slow {
         let (one, other) = (path(), path());
         match dice.pick(&[
             "create", "append", "replace", "unlink", "unlink", "mkdir", "rmdir", "rename",
-            "symlink", "chmod", "truncate",
+            "rename", "symlink", "chmod", "truncate",
         ]) {
             "rename" => format!("rename {one} {other}"),
             "symlink" => format!("symlink {} {one}", dice.pick(&["a", "d", "absent"])),
@@ -149,15 +148,8 @@ mod slow {
                 .start();
             for _ in 0..200 {
                 let change = random_change(&mut dice);
-                // An overlay has programs copy a folder of the original in place of renaming it.
                 let answer = reviewed.ask(&change);
-                if answer != "EXDEV" {
-                    assert_eq!(
-                        plain.ask(&change) == "ok",
-                        answer == "ok",
-                        "seed {seed}: {change} gave {answer}"
-                    );
-                }
+                assert_eq!(plain.ask(&change), answer, "seed {seed}: {change}");
             }
             let id = reviewed.id.clone();
             reviewed.finish().ok();
@@ -180,6 +172,8 @@ mod slow {
             "unlink /data/l",
             "symlink a /data/l",
             "rename /data/d/a /data/e/moved",
+            "rename /data/d /data/renamed",
+            "create /data/d z",
         ];
         let direct = Tree::new(START);
         Task::new(Guest::Native)
@@ -198,14 +192,12 @@ mod slow {
                     "strace -o /dev/null -e inject={call}:signal=KILL:when={nth} wasmlsm commit {}",
                     task.id
                 );
-                if command(line.split(' ')).stdout(Stdio::null()).status().unwrap().success() {
+                // This waits until every process that has the command's stdout has ended.
+                if command(line.split(' ')).output().unwrap().status.success() {
                     break;
                 }
                 kills += 1;
-                for (path, now) in snapshot(data.root())
-                    .iter()
-                    .filter(|(path, _)| !path.to_string_lossy().contains(".wasmlsm-"))
-                {
+                for (path, now) in &snapshot(data.root()) {
                     assert!(
                         [before.get(path), after.get(path)].contains(&Some(now)),
                         "{line}: {path:?} is {now}"

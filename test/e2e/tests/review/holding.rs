@@ -1,7 +1,7 @@
 //! What a task sees, and what is held once it has gone.
 
 use serde_json::Value;
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node};
+use wasmlsm_e2e::{Guest, Task, Tree, must, node};
 
 use crate::{reviewed, snapshot, wasmlsm};
 
@@ -71,23 +71,6 @@ fn a_task_that_changes_nothing_leaves_no_review() {
         "ok 1\nok\nok"
     );
     assert!(!must("wasmlsm reviews").contains(&task.id));
-}
-
-#[test]
-fn held_data_has_a_size_limit() {
-    let (data, store) = (Tree::new(""), Tree::new(""));
-    let _node = node::configure(&[(
-        "config.toml",
-        &format!("[reviews]\ndir = '{}'\nmax-size = '4MiB'", store.root().display()),
-    )]);
-    let mut probe = reviewed(&data, Guest::Native).start();
-    let id = probe.expect("fill /data/small 1 -> ok").id.clone();
-    probe.tell("fill /data/large 8");
-    assert_eq!(probe.wait().status, 137);
-    eventually("it is marked", || must("wasmlsm reviews").contains("too-large"));
-    reviewed(&data, Guest::Native).refused("commit or discard some");
-    wasmlsm(&format!("discard {id}")).ok();
-    assert_eq!(reviewed(&data, Guest::Native).run(&["fill /data/small 1"]).ok(), "ok");
 }
 
 #[test]

@@ -2,6 +2,9 @@
 
 mod committing;
 mod holding;
+mod originals;
+mod renames;
+mod room;
 
 use std::collections::BTreeMap;
 use std::fs;

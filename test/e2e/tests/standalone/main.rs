@@ -2,6 +2,7 @@
 
 mod gate;
 mod model;
+mod reviews;
 
 use std::fs;
 
