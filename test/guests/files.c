@@ -112,20 +112,31 @@ OPERATION(rename) {
     return rename(first, second);
 }
 
-// PATH LEVELS LENGTH. Makes directories within each other with names of that length, and a file in the last.
-OPERATION(deep) {
+// Opens the file `leaf` beneath that many directories with names of that length. With O_CREAT it
+// makes them all.
+static int open_deep(const char *top, int levels, unsigned char length, int flags) {
     char name[256] = {0};
-    memset(name, 'x', (unsigned char)atoi(third));
-    int directory = mkdir(first, 0777) ? -1 : open(first, O_RDONLY | O_DIRECTORY);
-    for (int left = atoi(second); directory >= 0 && left > 0; left--) {
+    memset(name, 'x', length);
+    int directory = flags & O_CREAT && mkdir(top, 0777) ? -1 : open(top, O_RDONLY | O_DIRECTORY);
+    for (; directory >= 0 && levels > 0; levels--) {
         int outer = directory;
-        if (mkdirat(outer, name, 0777))
+        if (flags & O_CREAT && mkdirat(outer, name, 0777))
             return -1;
         directory = openat(outer, name, O_RDONLY | O_DIRECTORY);
         close(outer);
     }
-    int file = directory < 0 ? -1 : openat(directory, "leaf", O_WRONLY | O_CREAT, 0666);
-    return file < 0 || write(file, "deep", 4) < 0 ? -1 : close(file) + close(directory);
+    return directory < 0 ? -1 : openat(directory, "leaf", flags, 0666);
+}
+
+// PATH LEVELS LENGTH. Makes such a file.
+OPERATION(deep) {
+    int file = open_deep(first, atoi(second), atoi(third), O_WRONLY | O_CREAT);
+    return file < 0 || write(file, "deep", 4) < 0 ? -1 : close(file);
+}
+
+// The same arguments. Opens it.
+OPERATION(read_deep) {
+    return closing(open_deep(first, atoi(second), atoi(third), O_RDONLY));
 }
 
 // Writes that many MiB to a file that it has already deleted.

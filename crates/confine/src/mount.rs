@@ -45,7 +45,9 @@ pub(crate) fn pin(path: &Path) -> Result<OwnedFd> {
 /// Opens `path` unless it has a link in it.
 pub(crate) fn open_plain(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
-    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    wasmlsm_longpath::at(CWD, path, ResolveFlags::NO_SYMLINKS, |directory, name| {
+        rustix::fs::openat2(directory, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    })
 }
 
 /// A detached copy of what `name` in `folder` shows, with the mounts beneath it.

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -138,7 +138,9 @@ impl MountTable {
 
 fn mount_id(path: &Path) -> rustix::io::Result<u64> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
-    let status = rustix::fs::statx(CWD, path, flags, StatxFlags::MNT_ID)?;
+    let status = wasmlsm_longpath::at(CWD, path, ResolveFlags::empty(), |directory, name| {
+        rustix::fs::statx(directory, name, flags, StatxFlags::MNT_ID)
+    })?;
     // Before Linux 5.8 the call succeeds and leaves the field at zero.
     let has_id = StatxFlags::from_bits_retain(status.stx_mask).contains(StatxFlags::MNT_ID);
     if has_id { Ok(status.stx_mnt_id) } else { Err(Errno::NOTSUP) }

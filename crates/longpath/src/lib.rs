@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
 
 /// The longest path that wasmlsm follows, in bytes. A longer one gives `ENAMETOOLONG`.
@@ -54,6 +54,11 @@ pub fn lstat(path: &Path) -> Result<Stat> {
     at(CWD, path, ResolveFlags::empty(), |directory, name| {
         rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)
     })
+}
+
+/// Whether `path` is a directory, and not a symlink to one.
+pub fn is_directory(path: &Path) -> Result<bool> {
+    lstat(path).map(|status| FileType::from_raw_mode(status.st_mode) == FileType::Directory)
 }
 
 /// `readlink(2)`.

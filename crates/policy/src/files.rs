@@ -199,10 +199,13 @@ impl FileAccess {
         self.grants.is_empty()
     }
 
-    /// Whether the kernel allows more than the rules do: some grant does not always hold, or some
-    /// deny is for files that appear later.
+    /// Whether the kernel allows more than the rules do: some grant does not always hold, some deny
+    /// is for files that appear later, or a write rule covers a path that is walled off.
     pub fn is_conditional(&self) -> bool {
-        !self.conditional.is_empty() || !self.patterns.is_empty()
+        let is_covered = |path: &OsString| self.granted(path.as_ref()).intersects(Rights::CHANGE);
+        !self.conditional.is_empty()
+            || !self.patterns.is_empty()
+            || self.walled.iter().any(|(path, _)| is_covered(path))
     }
 
     /// Each path that has a write right.

@@ -38,11 +38,13 @@ impl Watched {
 
     /// The nearest path at or above `path` that a lasting rule can name.
     ///
-    /// A rule is UTF-8, and the kubelet's `..data` and its dated folders go with each update.
+    /// A rule is UTF-8 and of limited length, and the kubelet's `..data` and its dated folders go with each update.
     pub fn rule_path(&self, path: &Path) -> PathBuf {
         let lasts = |name: &&std::ffi::OsStr| {
             name.to_str().is_some_and(|name| name != "..data" && !name.starts_with("..20"))
         };
-        self.guest_path(path).iter().take_while(lasts).collect()
+        let mut nearest: PathBuf = self.guest_path(path).iter().take_while(lasts).collect();
+        while nearest.as_os_str().len() > crate::limits::PATH && nearest.pop() {}
+        nearest
     }
 }

@@ -1,10 +1,13 @@
 //! Expands the pattern of a rule, once.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Dir, FileType, Mode, OFlags};
+use wasmlsm_longpath::MAX_PATH;
 use wasmlsm_policy::FileKind;
 use wasmlsm_policy::path::Segment;
 
@@ -77,11 +80,21 @@ fn list(tree: &Tree, folder: &Path, closed: &[&Path]) -> io::Result<Vec<(OsStrin
         _ => return Ok(Vec::new()),
     };
     let mut names = Vec::new();
-    for entry in folder.read_dir()? {
+    for entry in Dir::new(wasmlsm_longpath::open(&folder, OFlags::DIRECTORY, Mode::empty())?)? {
         let entry = entry?;
-        if !closed.contains(&&*entry.path()) {
-            names.push((entry.file_name(), entry.file_type()?.is_dir()));
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let path = folder.join(name);
+        if name == "." || name == ".." || closed.contains(&&*path) {
+            continue;
         }
+        if path.as_os_str().len() > MAX_PATH {
+            return Err(io::Error::other(format!("it searches a path of over {MAX_PATH} bytes")));
+        }
+        let is_folder = match entry.file_type() {
+            FileType::Unknown => wasmlsm_longpath::is_directory(&path)?,
+            known => known == FileType::Directory,
+        };
+        names.push((name.into(), is_folder));
     }
     Ok(names)
 }

@@ -23,7 +23,9 @@ pub(super) fn add(
 ) -> Result<()> {
     hide_cache(tree, grants)?;
     protect(tree, tree.layout.logs.as_ref(), Rights::CHANGE, "audit logs", grants);
-    protect(tree, tree.layout.reviews.as_ref(), Rights::all(), "held reviews", grants);
+    for reviews in tree.layout.reviews.iter().chain(&tree.layout.review_file_systems) {
+        protect(tree, Some(reviews), Rights::all(), "held reviews", grants);
+    }
     allow_devices(tree, plan, grants)?;
     if let Some(program) = program {
         allow_program(tree, program, grants);

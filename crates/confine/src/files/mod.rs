@@ -110,7 +110,9 @@ pub fn confine(
     for Bound { ceiling, granted, .. } in bounds.iter().filter(|_| plan.has_landlock()) {
         // Our mounts have covered some of its paths.
         let granted = granted.iter().map(|(path, rights)| (&**path, *rights));
-        let is_gone = |path: &Path| path.symlink_metadata().is_err_and(|error| is_missing(&error));
+        let is_gone = |path: &Path| {
+            wasmlsm_longpath::lstat(path).is_err_and(|errno| is_missing(&errno.into()))
+        };
         let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && !is_gone(path));
         let implicit = grants.list[from_rules..].iter().map(|own| net_of_exceptions(own, access));
         rulesets.push(landlock::ruleset(

@@ -1,11 +1,12 @@
 //! A container's files as its process will see them, and the volumes that they come from.
 
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::thread::ThreadNameSpaceType;
 use serde::{Deserialize, Serialize};
 use wasmlsm_policy::{FileKind, path};
@@ -29,6 +30,8 @@ pub struct Layout {
     pub logs: Option<Location>,
     /// The changes that are held for review, which no task may see.
     pub reviews: Option<Location>,
+    /// The file systems that are mounted in there, which are other places to the kernel.
+    pub review_file_systems: Vec<Location>,
 }
 
 /// One of the spec's mounts.
@@ -152,7 +155,8 @@ impl Tree {
             links.extend(target.clone().map(|target| (step.to_owned(), target)));
             Ok(target)
         })?;
-        let metadata = path.symlink_metadata()?;
+        let file = wasmlsm_longpath::open(&path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?;
+        let metadata = File::from(file).metadata()?;
         Ok(Found { path, kind: FileKind::from_mode(metadata.mode()), metadata, links })
     }
 
@@ -173,10 +177,10 @@ impl Tree {
     }
 
     fn symlink_target(&self, path: &Path) -> io::Result<Option<PathBuf>> {
-        if !path.symlink_metadata()?.is_symlink() {
+        if FileKind::from_mode(wasmlsm_longpath::lstat(path)?.st_mode) != FileKind::Symlink {
             return Ok(None);
         }
-        self.own_entry(path).map_or_else(|| path.read_link(), Ok).map(Some)
+        Ok(Some(self.own_entry(path).map_or_else(|| wasmlsm_longpath::read_link(path), Ok)?))
     }
 
     /// The target that `/proc/self` has for init.

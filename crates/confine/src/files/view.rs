@@ -181,7 +181,9 @@ impl<'a> View<'a> {
                 let no_devices = if devices { 0 } else { libc::MOUNT_ATTR_NODEV };
                 (mount::copy_tree(mount::pin(path)?.as_fd(), ""), read_only | no_devices)
             }
-            _ if !path.is_dir() => (unopenable_file(), libc::MOUNT_ATTR_RDONLY),
+            _ if !wasmlsm_longpath::is_directory(path).doing_to("inspect", path)? => {
+                (unopenable_file(), libc::MOUNT_ATTR_RDONLY)
+            }
             Treatment::Hidden => (mount::tmpfs("0"), libc::MOUNT_ATTR_RDONLY),
             Treatment::Sealed => (self.skeleton(path, layers), libc::MOUNT_ATTR_RDONLY),
         };
@@ -211,7 +213,9 @@ impl<'a> View<'a> {
             }
             tolerant(match target {
                 Some(target) => rustix::fs::symlinkat(target, &root, inside),
-                None if path.is_dir() => rustix::fs::mkdirat(&root, inside, mode),
+                None if wasmlsm_longpath::is_directory(path)? => {
+                    rustix::fs::mkdirat(&root, inside, mode)
+                }
                 None => rustix::fs::mknodat(&root, inside, FileType::RegularFile, mode, 0),
             })?;
         }

@@ -206,6 +206,5 @@ fn is_read_only(path: &Path) -> bool {
 fn is_directory_on_overlay(path: &Path) -> bool {
     let mount = path.ancestors().find_map(|path| rustix::fs::statfs(path).ok());
     mount.is_some_and(|mount| mount.f_type == libc::OVERLAYFS_SUPER_MAGIC)
-        && wasmlsm_longpath::lstat(path)
-            .is_ok_and(|status| FileKind::from_mode(status.st_mode) == FileKind::Dir)
+        && wasmlsm_longpath::is_directory(path) == Ok(true)
 }

@@ -6,6 +6,7 @@ mod escapes;
 mod evaluator;
 mod exceptions;
 mod failures;
+mod long_paths;
 mod messages;
 mod network;
 mod ordinary;
