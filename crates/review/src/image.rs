@@ -42,29 +42,30 @@ impl Image {
         is_ours.then(|| Self(point.into())).filter(|image| image.file().is_file())
     }
 
-    /// The images in `dir`, all mounted. There are several after `max-size` has been changed.
+    /// The images in `dir`. There are several after `max-size` has been changed.
     pub fn all_in(dir: &Path) -> Result<Vec<Self>> {
+        use io::ErrorKind::{NotADirectory, NotFound};
         let entries = match dir.read_dir() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
             entries => entries.doing("list", dir)?,
         };
         let mut images = Vec::new();
         for entry in entries {
             let file = entry.doing("list", dir)?.path();
-            let is_image = file.extension() == Some(EXTENSION.as_ref());
-            let Some(image) = Self::at(&file.with_extension("")).filter(|_| is_image) else {
-                continue;
-            };
-            if !image.is_mounted() || image.has_aborted() {
-                let _lock = lock(dir)?;
-                if !image.file().exists() {
-                    continue;
-                }
-                image.mount()?;
+            if file.extension() == Some(EXTENSION.as_ref()) {
+                images.extend(Self::at(&file.with_extension("")));
             }
-            images.push(image);
         }
         Ok(images)
+    }
+
+    /// Mounts it, after a reboot or a full disk, unless it has just been removed.
+    pub fn ensure_mounted(&self) -> Result<()> {
+        if self.is_mounted() && !self.has_aborted() {
+            return Ok(());
+        }
+        let _lock = lock(self.0.parent().unwrap_or(&self.0))?;
+        if self.file().exists() { self.mount() } else { Ok(()) }
     }
 
     /// The mounted image for a new review, or `None` if `dir`'s own file system is small enough.
@@ -108,7 +109,7 @@ impl Image {
         fs::rename(&staged, self.file()).doing("rename", &staged)
     }
 
-    fn is_mounted(&self) -> bool {
+    pub fn is_mounted(&self) -> bool {
         let status =
             rustix::fs::statx(CWD, &self.0, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
         status.is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))

@@ -35,4 +35,4 @@ pub use changes::{Change, Content, Kind, Obstacle};
 pub use error::{Error, Result};
 pub use guard::Guard;
 pub use layer::Layer;
-pub use store::{About, Folder, Marks, Review, mount_points, reviews};
+pub use store::{About, Folder, Marks, Review, mounted_file_systems, reviews};

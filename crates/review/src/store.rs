@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use wasmlsm_audit::Identity;
-use wasmlsm_confine::mount_table::mount_beneath;
+use wasmlsm_confine::mount_table::{Location, mount_beneath};
 use wasmlsm_policy::node::Storage;
 
 use crate::baseline::Baseline;
@@ -84,22 +84,31 @@ pub struct Review {
 /// Every review in `dir`, the oldest first.
 pub fn reviews(dir: &Path) -> Result<Vec<Review>> {
     let mut found = Vec::new();
-    for store in mount_points(dir)?.into_iter().chain([dir.into()]) {
+    let images = Image::all_in(dir)?;
+    images.iter().try_for_each(Image::ensure_mounted)?;
+    for store in images.iter().map(Image::mount_point).chain([dir]) {
         let entries = match store.join(LAYOUT).read_dir() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            entries => entries.doing("list", &store)?,
+            entries => entries.doing("list", store)?,
         };
         for entry in entries {
-            found.extend(Review::open_if_held(&entry.doing("list", &store)?.path())?);
+            found.extend(Review::open_if_held(&entry.doing("list", store)?.path())?);
         }
     }
     found.sort_by(|one, other| one.path.file_name().cmp(&other.path.file_name()));
     Ok(found)
 }
 
-/// Mounts the file systems in `dir` that hold reviews, if need be, and returns where they are.
-pub fn mount_points(dir: &Path) -> Result<Vec<PathBuf>> {
-    Ok(Image::all_in(dir)?.iter().map(|image| image.mount_point().into()).collect())
+/// The file systems that hold reviews and are mounted in `dir`.
+pub fn mounted_file_systems(dir: &Path) -> Result<Vec<Location>> {
+    let images = Image::all_in(dir)?;
+    if images.is_empty() {
+        return Ok(Vec::new());
+    }
+    // Otherwise one could be removed while it is being located.
+    let _lock = image::lock(dir)?;
+    let mounted = images.iter().filter(|image| image.is_mounted());
+    mounted.map(|image| Ok(Location::of(image.mount_point())?)).collect()
 }
 
 fn make_private(dir: &Path) -> io::Result<PathBuf> {

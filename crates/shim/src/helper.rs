@@ -33,7 +33,8 @@ const INITS: [&str; 2] = ["/sbin/docker-init", "/sbin/tini"];
 pub fn layout(bundle: &Bundle, config: &Config) -> Result<Layout> {
     let [cache, logs, reviews] = crate::node_directories::prepare(bundle, config)?;
     let (volumes, cwd) = (bundle.volumes()?, bundle.process()?.cwd().clone());
-    Ok(Layout { volumes, cwd, init_pid: 0, cache, logs, reviews })
+    let review_file_systems = wasmlsm_review::mounted_file_systems(&config.reviews.dir)?;
+    Ok(Layout { volumes, cwd, init_pid: 0, cache, logs, reviews, review_file_systems })
 }
 
 /// What a process is to run.
@@ -78,10 +79,8 @@ impl Survey {
         } else {
             Err("it is not in use".into())
         };
-        let mut support = Support { landlock: landlock::abi(), bpf };
-        if self.landlock_is_optional && support.usable_landlock().is_err() {
-            support.landlock = Ok(Support::WITHOUT_LANDLOCK);
-        }
+        let support = Support { landlock: landlock::abi(), bpf }
+            .with_optional_landlock(self.landlock_is_optional);
         let tree = Tree::enter(self.target.as_fd(), File::open("/proc")?.into(), self.layout)?;
         let invocation = inside::invocation(&self.process)?;
         refuse_init_before_wasm(&tree, &invocation)?;

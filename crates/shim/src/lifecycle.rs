@@ -168,7 +168,10 @@ pub fn exec(
             program.check_allowed(&restraints.confinement.access)?;
             restraints.recording.check_native(plan.policy())?;
         }
-        let confinement = restraints.confinement.for_exec();
+        let mut confinement = restraints.confinement.for_exec();
+        if matches!(workpiece, Workpiece::Native(_)) {
+            confinement.warnings = confinement.native_exec_warnings();
+        }
         restraints.equip(
             &bundle,
             Recruit {
