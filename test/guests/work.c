@@ -92,3 +92,21 @@ OPERATION(flood) {
         continue;
     return -1;
 }
+
+#ifndef __wasi__
+#include <linux/sched.h>
+#include <signal.h>
+#include <sys/syscall.h>
+
+OPERATION(clone_user_namespace) {
+    long child = syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0);
+    if (child == 0)
+        _exit(0);
+    return child < 0 ? -1 : 0;
+}
+
+// Makes the system call with that number, with no arguments.
+OPERATION(call) {
+    return syscall(atol(first), 0, 0, 0, 0, 0, 0) < 0 ? -1 : 0;
+}
+#endif

@@ -24,8 +24,11 @@ pub struct Args {
 /// Returns whether this node can enforce every rule.
 pub fn run(args: &Args) -> Result<bool> {
     let policy = args.input.policy()?;
-    let bpf =
-        if policy.wants_bpf() { bpf::probe(Keep::Nothing) } else { Err("it is not in use".into()) };
+    let bpf = if policy.wants_bpf() {
+        bpf::try_probe(Keep::Nothing)?
+    } else {
+        Err("it is not in use".into())
+    };
     let workload = if args.native { Workload::Native } else { Workload::Wasm };
     let support = Support { landlock: landlock::abi(), bpf };
     let lacks_landlock = support.usable_landlock().is_err();

@@ -25,6 +25,7 @@ pub fn limit(plan: &Plan) -> Result<()> {
     if plan.workload() == Workload::Wasm {
         kept &= FOR_WASI;
     }
+    let bounding = kept;
     // `execve` would leave a user other than root only the ambient ones, and a Wasm task makes none.
     if !rustix::process::geteuid().is_root() {
         let mut ambient = CapabilitySet::empty();
@@ -41,7 +42,8 @@ pub fn limit(plan: &Plan) -> Result<()> {
     rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
     let mut sets = rustix::thread::capabilities(None).doing("read the capabilities")?;
     if sets.effective.contains(CapabilitySet::SETPCAP) {
-        for capability in CapabilitySet::all().difference(kept).iter_names().map(|(_, own)| own) {
+        for capability in CapabilitySet::all().difference(bounding).iter_names().map(|(_, own)| own)
+        {
             match rustix::thread::remove_capability_from_bounding_set(capability) {
                 // One that this kernel does not know.
                 Err(rustix::io::Errno::INVAL) => {}

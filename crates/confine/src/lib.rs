@@ -8,6 +8,7 @@ mod error;
 pub mod files;
 pub mod landlock;
 pub mod mount;
+pub mod mount_api;
 pub mod mount_table;
 pub mod node;
 pub mod seccomp;

@@ -1,14 +1,21 @@
 //! The mount calls that we make. All of them go by file descriptor, so no link is followed.
 
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, OpenTreeFlags};
 
 use crate::Result;
-use crate::error::{Doing, checked};
+use crate::error::Doing;
+use crate::mount_api::{self, Attributes};
+
+const FOR_CODE: Attributes<'static> = Attributes {
+    set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
+    clear: libc::MOUNT_ATTR_NOEXEC,
+    ..Attributes::NONE
+};
 
 /// A mount of `path` that is attached nowhere and that nothing can be changed through.
 ///
@@ -16,7 +23,7 @@ use crate::error::{Doing, checked};
 pub fn detached_read_only(path: &Path) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree = rustix::mount::open_tree(CWD, path, flags).doing_to("bind", path)?;
-    Change::FOR_CODE.apply(tree.as_fd()).doing_to("make a read-only mount of", path)?;
+    FOR_CODE.set_beneath(tree.as_fd()).doing_to("make a read-only mount of", path)?;
     Ok(tree)
 }
 
@@ -32,7 +39,7 @@ pub fn detached_with_file(name: &str, bytes: &[u8]) -> Result<OwnedFd> {
         )?;
         rustix::fs::fchmod(&file, readable)?;
         std::fs::File::from(file).write_all(bytes)?;
-        Change::FOR_CODE.apply(tree.as_fd()).map(|()| tree)
+        FOR_CODE.set_beneath(tree.as_fd()).map(|()| tree)
     };
     make().doing("keep the code in memory")
 }
@@ -50,19 +57,9 @@ pub(crate) fn open_plain(path: &Path, flags: OFlags) -> rustix::io::Result<Owned
     })
 }
 
-/// A detached copy of what `name` in `folder` shows, with the mounts beneath it.
-pub(crate) fn copy_tree(folder: BorrowedFd<'_>, name: &str) -> rustix::io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
-    rustix::mount::open_tree(folder, name, flags)
-}
-
 /// Puts the detached `tree` over `path`.
 pub(crate) fn attach(tree: BorrowedFd<'_>, path: &Path) -> Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    rustix::mount::move_mount(tree, "", pin(path)?, "", flags).doing_to("mount over", path)
+    mount_api::attach(tree, pin(path)?.as_fd()).doing_to("mount over", path)
 }
 
 /// A new, empty, detached file system on which no device can be opened.
@@ -74,39 +71,4 @@ pub(crate) fn tmpfs(mode: &str) -> rustix::io::Result<OwnedFd> {
         | MountAttrFlags::MOUNT_ATTR_NOSUID
         | MountAttrFlags::MOUNT_ATTR_NOEXEC;
     rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)
-}
-
-/// A change to a mount and all beneath it.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Change {
-    pub set: u64,
-    pub clear: u64,
-    pub propagation: u64,
-}
-
-impl Change {
-    pub const READ_ONLY: Self = Self { set: libc::MOUNT_ATTR_RDONLY, clear: 0, propagation: 0 };
-    const FOR_CODE: Self = Self {
-        set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID,
-        clear: libc::MOUNT_ATTR_NOEXEC,
-        propagation: 0,
-    };
-
-    pub fn apply(self, tree: BorrowedFd<'_>) -> std::io::Result<()> {
-        let attributes: [u64; 4] = [self.set, self.clear, self.propagation, 0];
-        let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
-        // SAFETY: the path is a C string, and `attributes` has the layout and the stated size of
-        // `struct mount_attr`. Both outlive the call, which only reads them.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_mount_setattr,
-                tree.as_raw_fd(),
-                c"".as_ptr(),
-                flags,
-                attributes.as_ptr(),
-                size_of_val(&attributes),
-            )
-        };
-        checked(result).map(drop)
-    }
 }

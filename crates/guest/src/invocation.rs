@@ -28,15 +28,21 @@ impl Invocation {
         let mut variables: Vec<String> = Vec::new();
         for pair in environment {
             let name = pair.split_inclusive('=').next().unwrap_or_default();
-            variables.retain(|earlier| !(name.ends_with('=') && earlier.starts_with(name)));
+            ensure!(
+                name.len() > 1 && name.ends_with('=') && !pair.contains('\0'),
+                "invalid environment variable `{}`; write NAME=VALUE, with no NUL byte",
+                wasmlsm_policy::printable(name)
+            );
+            variables.retain(|earlier| !earlier.starts_with(name));
             variables.push(pair.clone());
         }
         Ok(Self { arguments, variables, cwd: cwd.to_string_lossy().into() })
     }
 
-    /// Sets the variable `name`, unless it is set.
+    /// Sets the variable `name`, unless it has a value that is not empty.
     pub fn default_to(&mut self, name: &str, value: &str) {
-        if self.variable(name).is_none() {
+        if self.variable(name).is_none_or(str::is_empty) {
+            self.variables.retain(|pair| pair.strip_suffix('=') != Some(name));
             self.variables.push(format!("{name}={value}"));
         }
     }

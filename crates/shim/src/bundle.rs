@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim::protos::api::Mount;
-use oci_spec::runtime::{Hooks, Linux, LinuxNamespaceType, Process, Spec};
+use oci_spec::runtime::{Hooks, Linux, LinuxIdMapping, LinuxNamespaceType, Process, Spec};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use rustix::process::Signal;
@@ -42,7 +42,11 @@ impl Bundle {
         let path = std::path::absolute(path)?;
         let file = path.join(SPEC);
         let spec = fs::read(&file).map_err(anyhow::Error::from);
-        let spec = spec.and_then(|text| Ok(serde_json::from_slice::<Spec>(&text)?));
+        let spec = spec.and_then(|text| {
+            let mut spec: Value = serde_json::from_slice(&text)?;
+            spec.get_mut("process").map(crate::spec_fixups::process::drop_unknown_capabilities);
+            Ok(serde_json::from_value::<Spec>(spec)?)
+        });
         let spec = spec.with_context(|| format!("cannot read {}", file.display()))?;
         let named = spec.linux().as_ref().and_then(|linux| linux.cgroups_path().as_deref());
         let cgroup = Cgroup::new(named, namespace, id)?;
@@ -103,16 +107,18 @@ impl Bundle {
     }
 
     /// Replaces the spec that libcontainer reads by what `change` makes of it.
-    pub fn rewrite_spec(&self, change: impl FnOnce(&mut Value)) -> Result<()> {
+    pub fn rewrite_spec<T>(&self, change: impl FnOnce(&mut Value) -> Result<T>) -> Result<T> {
         let (file, staged) = (self.path.join(SPEC), Self::own_folder(&self.path).join(SPEC));
-        let original: Value = serde_json::from_slice(&fs::read(&file)?)?;
-        let mut spec = original.clone();
-        change(&mut spec);
-        if spec != original {
-            let written = fs::write(&staged, serde_json::to_vec(&spec)?);
-            written.and_then(|()| fs::rename(staged, file)).context("cannot rewrite the spec")?;
-        }
-        Ok(())
+        let mut spec: Value = serde_json::from_slice(&fs::read(&file)?)?;
+        let outcome = change(&mut spec)?;
+        let written = fs::write(&staged, serde_json::to_vec(&spec)?);
+        written.and_then(|()| fs::rename(staged, file)).context("cannot rewrite the spec")?;
+        Ok(outcome)
+    }
+
+    /// Where the task's root file system is on the node.
+    pub fn root(&self) -> PathBuf {
+        self.path.join(self.spec.root().as_ref().map_or(ROOTFS.as_ref(), |root| &**root.path()))
     }
 
     /// The file or folder of the node that `mount` binds, if it binds one.
@@ -133,14 +139,21 @@ impl Bundle {
 
     /// What the node calls the container's user `uid`.
     pub fn node_uid(&self, uid: u32) -> u32 {
-        let mut mappings =
-            self.spec.linux().iter().flat_map(|linux| linux.uid_mappings()).flatten();
-        let mapped = mappings.find_map(|range| {
+        self.node_id(Linux::uid_mappings, uid)
+    }
+
+    /// What the node calls the container's group `gid`.
+    pub fn node_gid(&self, gid: u32) -> u32 {
+        self.node_id(Linux::gid_mappings, gid)
+    }
+
+    fn node_id(&self, mappings: fn(&Linux) -> &Option<Vec<LinuxIdMapping>>, id: u32) -> u32 {
+        let mapped = self.spec.linux().iter().flat_map(mappings).flatten().find_map(|range| {
             let offset =
-                uid.checked_sub(range.container_id()).filter(|offset| *offset < range.size())?;
+                id.checked_sub(range.container_id()).filter(|offset| *offset < range.size())?;
             range.host_id().checked_add(offset)
         });
-        mapped.unwrap_or(uid)
+        mapped.unwrap_or(id)
     }
 
     /// What the spec mounts at `destination`, if it is a regular file of the node.
@@ -173,7 +186,6 @@ impl Bundle {
         let own = Self::own_folder(&self.path);
         fs::create_dir(&own).with_context(|| format!("cannot make {}", own.display()))?;
         crate::bundle_lock::create(self)?;
-        self.rewrite_spec(|spec| crate::adapt::spec(spec, &self.cgroup))?;
         rootfs.iter().try_for_each(|mount| crate::rootfs::mount(mount, &self.path.join(ROOTFS)))
     }
 

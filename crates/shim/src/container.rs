@@ -25,7 +25,7 @@ use crate::bundle::Bundle;
 use crate::channel::Channel;
 use crate::inside::{self, Ready};
 use crate::worker::Job;
-use crate::{complaints, hooks, lifecycle, overtaking};
+use crate::{complaints, hooks, lifecycle, spec_fixups, userns};
 
 /// What a new process starts with.
 #[derive(Serialize, Deserialize)]
@@ -44,32 +44,28 @@ impl Job for Build {
 
     fn perform(self) -> Result<()> {
         let Self(bundle, Ends { channel, stdio }) = self;
-        let stdio = stdio.map(WireFd::into_inner);
+        let [stdin, stdout, stderr] = stdio.map(WireFd::into_inner);
         enter_bundle(&bundle)?;
         look_no_user_up()?;
+        inside::privileges::leave_groups_and_keyring()?;
+        let _namespaces = bundle.rewrite_spec(|spec| {
+            spec_fixups::apply(spec, &bundle)?;
+            userns::prepare(spec, &bundle)
+        })?;
+        let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
+            .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
+            .with_pid_file(Some(bundle.pid_file()))?
+            .with_stdin(stdin)
+            .with_stdout(stdout)
+            .with_stderr(stderr);
+        let (path, is_systemd) = (bundle.path.clone(), bundle.cgroup.is_systemd());
         let init =
             Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
-        let init = Callbacks(Rc::new(init));
-        overtaking::repeat_if_early(|| build(&init, &stdio))
-            .context("cannot build the container")?;
-        // The workload does not run until Start, so it opens no device before this.
-        let bundle = &init.0.bundle;
-        bundle.cgroup.restrict_devices_under_systemd(bundle.linux()?.resources().as_ref())
+        let builder =
+            builder.with_executor(Callbacks(Rc::new(init))).as_init(path).with_systemd(is_systemd);
+        complaints::quoted(|| builder.build().map(drop).map_err(|error| causes(&error)))
+            .context("cannot build the container")
     }
-}
-
-fn build(init: &Callbacks, [stdin, stdout, stderr]: &[OwnedFd; 3]) -> Result<()> {
-    let bundle = &init.0.bundle;
-    let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
-        .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
-        .with_pid_file(Some(bundle.pid_file()))?
-        .with_stdin(stdin.try_clone()?)
-        .with_stdout(stdout.try_clone()?)
-        .with_stderr(stderr.try_clone()?)
-        .with_executor(init.clone())
-        .as_init(&bundle.path)
-        .with_systemd(bundle.cgroup.is_systemd());
-    complaints::quoted(|| builder.build().map(drop).map_err(|error| causes(&error)))
 }
 
 /// Lets init go on, and runs the `poststart` hooks.
@@ -156,7 +152,7 @@ impl Executor for Callbacks {
             if let Some(profile) = process.apparmor_profile() {
                 inside::apparmor::enter(File::open("/proc")?.as_fd(), profile)?;
             }
-            lifecycle::confine_self(channel, process)
+            lifecycle::confine_self(channel, bundle, process)
         });
         let _ = channel.report(outcome.as_ref().map(drop), &[]);
         let failed =

@@ -23,6 +23,7 @@ use crate::daemon::Containerd;
 use crate::equip::Restraints;
 use crate::inside;
 use crate::process::Newborn;
+use crate::spec_fixups::root::RootFixups;
 use crate::worker::Job;
 
 const LARGEST_CA_FILE: u64 = 4 << 20;
@@ -73,7 +74,7 @@ impl Survey {
         })
     }
 
-    fn enter(self) -> Result<(Tree, Plan, Workpiece)> {
+    fn enter(self, root: Option<&RootFixups>) -> Result<(Tree, Plan, Workpiece)> {
         let bpf = if self.policy.wants_bpf() {
             bpf::try_probe(Keep::Outcome)?
         } else {
@@ -81,7 +82,9 @@ impl Survey {
         };
         let support = Support { landlock: landlock::abi(), bpf }
             .with_optional_landlock(self.landlock_is_optional);
-        let tree = Tree::enter(self.target.as_fd(), File::open("/proc")?.into(), self.layout)?;
+        let proc = File::open("/proc")?;
+        root.map_or(Ok(()), |root| root.apply(self.target.as_fd()))?;
+        let tree = Tree::enter(self.target.as_fd(), proc.into(), self.layout)?;
         let invocation = inside::invocation(&self.process)?;
         refuse_init_before_wasm(&tree, &invocation)?;
         let (workload, workpiece) =
@@ -113,13 +116,13 @@ impl Job for Survey {
     type Output = (Plan, Workpiece);
 
     fn perform(self) -> Result<Self::Output> {
-        self.enter().map(|(_, plan, workpiece)| (plan, workpiece))
+        self.enter(None).map(|(_, plan, workpiece)| (plan, workpiece))
     }
 }
 
-/// Surveys a new container, makes our mounts in it, and builds its Landlock rulesets.
+/// Finishes a new container's root, surveys it, makes our mounts in it, and builds its Landlock rulesets.
 #[derive(Serialize, Deserialize)]
-pub struct Confine(pub Survey);
+pub struct Confine(pub RootFixups, pub Survey);
 
 #[derive(Serialize, Deserialize)]
 pub struct Confined {
@@ -137,7 +140,7 @@ impl Job for Confine {
         // Each mount to be made is held open until all are ready.
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-        let (tree, plan, workpiece) = self.0.enter()?;
+        let (tree, plan, workpiece) = self.1.enter(Some(&self.0))?;
         let (program, own_roots) = match (&workpiece, &plan.policy().ca_file) {
             (Workpiece::Native(program), _) => (Some(program), String::new()),
             (Workpiece::Wasm(_), None) => (None, String::new()),

@@ -15,5 +15,15 @@ pub fn run(
 ) -> Result<()> {
     let mut state = State::new(&bundle.id, status, pid, bundle.path.clone());
     state.annotations = bundle.spec.annotations().clone();
-    Ok(libcontainer::hooks::run_hooks(Some(&hooks), Some(&state), None, None)?)
+    // A hook that runs in the container has the task's variables, unless it has its own.
+    let variables =
+        bundle.process()?.env().as_deref().filter(|_| status == ContainerStatus::Created);
+    let environment = variables.map(libcontainer::utils::parse_env);
+    Ok(libcontainer::hooks::run_hooks(
+        Some(&hooks),
+        Some(&state),
+        None,
+        None,
+        environment.as_ref(),
+    )?)
 }

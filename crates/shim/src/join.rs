@@ -7,9 +7,10 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use containerd_shimkit::zygote::WireFd;
+use libcontainer::config::PersonalityDomain;
 use libcontainer::syscall::syscall::create_syscall;
 use libcontainer::{capabilities, seccomp};
-use oci_spec::runtime::{LinuxSeccomp, Process};
+use oci_spec::runtime::{LinuxPersonalityDomain, LinuxSeccomp, Process};
 use rustix::fs::Mode;
 use rustix::process::{Gid, Uid};
 use rustix::thread::ThreadNameSpaceType as Kind;
@@ -19,7 +20,7 @@ use crate::bundle::{Bundle, as_json};
 use crate::channel::Channel;
 use crate::container::{self, Ends};
 use crate::worker::Job;
-use crate::{inside, lifecycle};
+use crate::{inside, lifecycle, spec_fixups};
 
 const NAMESPACES: [(&str, Kind); 8] = [
     ("user", Kind::USER),
@@ -49,6 +50,7 @@ impl Job for Join {
         let Self { bundle, mut process, init: (pid, pidfd), ends } = self;
         inherit(&mut process, bundle.process()?);
         container::look_no_user_up()?;
+        inside::privileges::leave_groups_and_keyring()?;
         // So that the container's processes cannot look into this one.
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         // Both need the node's privileges.
@@ -74,7 +76,7 @@ impl Job for Join {
                 let channel = Channel::from(ends.channel.into_inner());
                 let stdio = ends.stdio.map(WireFd::into_inner);
                 let confined = become_tenant(&bundle, &process, stdio, proc)
-                    .and_then(|()| lifecycle::confine_self(&channel, &process));
+                    .and_then(|()| lifecycle::confine_self(&channel, &bundle, &process));
                 let outcome = confined.and_then(|confined| {
                     channel.report(Ok(()), &[])?;
                     channel.receive::<()>()?.context("the shim has called it off")?;
@@ -128,8 +130,17 @@ fn become_tenant(
     }
     drop(proc);
 
+    let domain = bundle.linux()?.personality().as_ref().map(|personality| personality.domain());
+    if domain == Some(LinuxPersonalityDomain::PerLinux32) {
+        create_syscall()
+            .personality(PersonalityDomain::Linux32)
+            .context("cannot set the personality")?;
+    }
+
     let user = process.user();
-    rustix::process::umask(Mode::from_raw_mode(user.umask().unwrap_or(0o022)));
+    rustix::process::umask(Mode::from_raw_mode(
+        user.umask().unwrap_or(spec_fixups::process::DEFAULT_UMASK),
+    ));
     let groups: Vec<_> =
         user.additional_gids().iter().flatten().map(|gid| Gid::from_raw(*gid)).collect();
     rustix::thread::set_thread_groups(&groups).context("cannot set the groups")?;
@@ -141,9 +152,8 @@ fn become_tenant(
 
     let syscall = create_syscall();
     capabilities::reset_effective(&*syscall)?;
-    if let Some(kept) = process.capabilities() {
-        capabilities::drop_privileges(kept, &*syscall).context("cannot drop capabilities")?;
-    }
+    let kept = spec_fixups::process::initial_capabilities(process);
+    capabilities::drop_privileges(&kept, &*syscall).context("cannot drop capabilities")?;
     rustix::thread::set_no_new_privs(true)?;
     bundle.linux()?.seccomp().as_ref().map_or(Ok(()), filter)
 }
@@ -153,5 +163,7 @@ fn filter(profile: &LinuxSeccomp) -> Result<()> {
         !seccomp::is_notify(profile),
         "exec is not possible under a seccomp profile with a listener"
     );
-    seccomp::initialize_seccomp(profile).map(drop).context("cannot apply the seccomp profile")
+    seccomp::initialize_seccomp(&spec_fixups::seccomp::for_libcontainer(profile)?)
+        .map(drop)
+        .context("cannot apply the seccomp profile")
 }

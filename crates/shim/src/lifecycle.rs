@@ -19,7 +19,6 @@ use wasmlsm_policy::node::Config;
 
 use crate::bundle::Bundle;
 use crate::channel::Channel;
-use crate::code;
 use crate::container::{Build, Ends};
 use crate::daemon::Containerd;
 use crate::equip::{Recruit, Restraints};
@@ -29,7 +28,9 @@ use crate::inside::{self, Payload, Ready, Setup, Workload};
 use crate::join::Join;
 use crate::process::Newborn;
 use crate::recording::Recording;
+use crate::spec_fixups::root::RootFixups;
 use crate::worker::Job;
+use crate::{code, spec_fixups};
 
 /// Create, in the shim. When it returns, init is confined and waits for Start.
 pub fn create(
@@ -51,12 +52,14 @@ pub fn create(
             crate::loopback::bring_up(init.pid)?;
         }
 
-        // 2. A helper in init's mount namespace finds the entrypoint, plans the policy for it and
-        //    this kernel, resolves the rules, makes our mounts and builds the Landlock rulesets.
+        // 2. A helper in init's mount namespace finishes its root, finds the entrypoint, plans the
+        //    policy for it and this kernel, resolves the rules, makes our mounts and builds the
+        //    Landlock rulesets.
         layout.init_pid = init.inner_pid;
         let survey = Survey::new(init, layout, policy, process, config.landlock_is_optional)?;
+        let root = RootFixups::of(bundle, init.terminal.as_ref().map(AsFd::as_fd))?;
         let Confined { plan, workpiece, confinement, rulesets, own_roots } =
-            Confine(survey).run_before_teardown(bundle)?;
+            Confine(root, survey).run_before_teardown(bundle)?;
         for warning in &confinement.warnings {
             log::warn!("task {}: {warning}", bundle.id);
         }
@@ -75,7 +78,6 @@ pub fn create(
         };
 
         // 3. The code is found or compiled, and goes to init with the rest.
-        crate::overtaking::await_pid(bundle);
         restraints.equip(
             bundle,
             Recruit {
@@ -98,8 +100,7 @@ pub fn create(
 }
 
 /// 4. In the new process, which has the spec's user, capabilities and seccomp profile.
-pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
-    inside::privileges::empty_omitted_sets(process)?;
+pub fn confine_self(channel: &Channel, bundle: &Bundle, process: &Process) -> Result<Ready> {
     signals::exit_on_any()?;
     let mut invocation = inside::invocation(process)?;
     inside::report_in(channel, inside::terminal::open_if_asked(process)?)?;
@@ -108,6 +109,9 @@ pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
     let Setup { plan, confinement, rulesets, payload } = received.message;
     let mut rulesets: Vec<_> = received.descriptors.by_ref().take(rulesets).collect();
     let taint_ruleset = rulesets.pop_if(|_| confinement.has_taint_ruleset);
+    // Only now, since a directory that was entered earlier could lie beneath one of our mounts.
+    inside::enter(process.cwd())?;
+    inside::privileges::drop_initial_capability(process)?;
     capabilities::limit(&plan)?;
     let workload = match payload {
         Payload::Native(program) => {
@@ -119,15 +123,16 @@ pub fn confine_self(channel: &Channel, process: &Process) -> Result<Ready> {
             // SAFETY: the shim has sent a read-only mount of one entry of the node's cache, and
             // has refused any rule that reaches that.
             let guest = unsafe { Guest::map(&plan, &confinement, provisions, lines, &invocation) }?;
+            // That has entered the cache. WASI keeps the guest's working directory itself.
+            inside::enter("/".as_ref())?;
             Workload::Wasm(Box::new(guest))
         }
     };
-    // The old working directory may lie beneath one of our mounts now.
-    inside::enter(process.cwd())?;
 
     for ruleset in rulesets {
         landlock::restrict(ruleset.as_fd())?;
     }
+    bundle.linux()?.seccomp().as_ref().map_or(Ok(()), spec_fixups::seccomp::hide_newer_calls)?;
     seccomp::install(&plan, confinement.guard_truncation)?;
     Ok(Ready { workload, invocation, warnings: inside::warnings_for_stderr(&plan, confinement) })
 }

@@ -2,7 +2,6 @@
 //!
 //! Start reading at [`lifecycle`], which has the whole order from Create to the first guest code.
 
-mod adapt;
 mod admission;
 mod bundle;
 mod bundle_lock;
@@ -14,6 +13,7 @@ mod container;
 mod daemon;
 mod equip;
 mod events;
+mod features;
 mod helper;
 mod hooks;
 mod image;
@@ -23,7 +23,6 @@ mod lifecycle;
 mod loopback;
 mod names;
 mod node_directories;
-mod overtaking;
 mod process;
 mod reaper;
 mod recording;
@@ -31,10 +30,12 @@ mod review;
 mod rootfs;
 mod service;
 mod socket;
+mod spec_fixups;
 mod stdio;
 mod task;
 mod teardown;
 mod ttrpc_call;
+mod userns;
 mod worker;
 
 use std::io::Write;
@@ -42,7 +43,6 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use containerd_shim::protos::protobuf::Message;
-use containerd_shim::protos::types::introspection::{RuntimeInfo, RuntimeVersion};
 use wasmlsm_guest::compiler;
 
 const RUNTIME: &str = "io.containerd.wasmlsm.v1";
@@ -69,10 +69,7 @@ fn run() -> Result<()> {
     if flags.version {
         println!("{NAME} {VERSION} (Wasmtime {})", wasmlsm_engine::WASMTIME_VERSION);
     } else if flags.info {
-        let version = Some(RuntimeVersion { version: VERSION.into(), ..Default::default() });
-        let info =
-            RuntimeInfo { name: RUNTIME.into(), version: version.into(), ..Default::default() };
-        std::io::stdout().write_all(&info.write_to_bytes()?)?;
+        std::io::stdout().write_all(&features::runtime_info()?.write_to_bytes()?)?;
     } else if flags.action == compiler::ACTION {
         compiler::main()?;
     } else if flags.namespace.is_empty() {

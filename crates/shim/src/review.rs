@@ -68,21 +68,13 @@ pub fn hold(bundle: &Bundle, storage: &Storage, policy: &Policy) -> Result<(Bund
             log::error!("task {id}: cannot kill it: {error:#}");
         }
     })?;
-    let mut layers = Vec::new();
+    let mut reviewed = bundle.clone();
+    let mounts = reviewed.spec.mounts_mut().get_or_insert_default();
     for (index, place) in places.into_iter().enumerate() {
         let view = review.view(index);
         review.mount(index, &view)?;
-        layers.push((place, view));
+        mounts[place].set_source(Some(view));
     }
-    bundle.rewrite_spec(|spec| {
-        for (place, view) in layers {
-            spec["mounts"][place]["source"] = view.to_string_lossy().into();
-        }
-    })?;
-    // Only the mounts: the file has been adapted for libcontainer, and lacks some hooks.
-    let (mut reviewed, rewritten) =
-        (bundle.clone(), Bundle::load(&bundle.id, &bundle.namespace, &bundle.path)?);
-    reviewed.spec.set_mounts(rewritten.spec.mounts().clone());
     Ok((reviewed, Some(guard)))
 }
 

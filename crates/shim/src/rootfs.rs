@@ -1,11 +1,17 @@
 //! Mounts a task's root file system as its snapshotter describes it.
 
 use std::ffi::CString;
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim::protos::api::Mount;
 use rustix::mount::MountFlags;
+use wasmlsm_confine::mount_api;
+
+use crate::userns::rootfs::{MountIdmapped, is_mapping};
+use crate::worker::Job;
 
 /// The kernel reads one page of options.
 const LONGEST_OPTIONS: usize = 4000;
@@ -24,7 +30,11 @@ pub fn mount(mount: &Mount, target: &Path) -> Result<()> {
     // The library knows flags and can shorten options, but forks the whole server to do it.
     let data = options.join(",");
     let is_plain = options.iter().all(|own| own.contains('=')) && data.len() < LONGEST_OPTIONS;
-    let mounted: Result<()> = if type_ == "overlay" && is_plain {
+    let mounted: Result<()> = if options.iter().any(|option| is_mapping(option)) {
+        let (kind, source, options) = (type_.clone(), source.clone(), options.clone());
+        let job = MountIdmapped { kind, source, options, target: target.into() };
+        job.run().and_then(|root| Ok(mount_api::attach(root.as_fd(), File::open(target)?.as_fd())?))
+    } else if type_ == "overlay" && is_plain {
         let data = CString::new(data)?;
         rustix::mount::mount(source, target, type_, MountFlags::empty(), &*data).map_err(Into::into)
     } else {

@@ -289,8 +289,11 @@ impl containerd_shim::Task for Service {
         answer(|| {
             let ExecProcessRequest { id, exec_id, terminal, stdin, stdout, stderr, spec, .. } =
                 request;
-            let mut spec: oci_spec::runtime::Process =
-                serde_json::from_slice(&spec.value).context("cannot read the process's spec")?;
+            let spec = serde_json::from_slice(&spec.value).and_then(|mut json| {
+                crate::spec_fixups::process::drop_unknown_capabilities(&mut json);
+                serde_json::from_value::<oci_spec::runtime::Process>(json)
+            });
+            let mut spec = spec.context("cannot read the process's spec")?;
             spec.set_terminal(Some(terminal));
             let addresses = Addresses { stdin, stdout, stderr, terminal };
             self.task(&id)?.add_exec(&exec_id, addresses, spec).map(|()| Empty::new())

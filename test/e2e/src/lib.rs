@@ -3,6 +3,7 @@
 
 mod client;
 mod dice;
+pub mod differential;
 pub mod image;
 pub mod node;
 pub mod paths;

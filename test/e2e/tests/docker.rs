@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use wasmlsm_e2e::image::Image;
-use wasmlsm_e2e::{Client, Tree, eventually, must, node, paths};
+use wasmlsm_e2e::{Client, Tree, differential, eventually, must, node, paths};
 
 /// The two daemons run one after the other.
 struct Docker {
@@ -53,6 +53,8 @@ impl Docker {
 
     fn exercise(&self) {
         self.client.exercise();
+        self.client.call(&format!("load -i {}", differential::prepare())).ok();
+        differential::compare_client(&self.client, ["runc", "wasmlsm"]);
         self.client
             .call(&format!("run --rm --init {} say+hi", node::PROBES))
             .fails("leave `--init` out");

@@ -59,10 +59,19 @@ impl Tree {
         let folders = search.split(':').filter(|_| !name.contains('/')).chain(["."]);
         for folder in folders {
             let written: PathBuf = self.layout.cwd.join(folder).join(name).components().collect();
-            if let Some(found) =
-                self.find(&written)?.filter(|found| found.kind == FileKind::Regular)
-            {
-                return self.classify(written, &found);
+            match self.find(&written)? {
+                Some(found) if found.kind == FileKind::Regular => {
+                    return self.classify(written, &found);
+                }
+                Some(found) if found.kind == FileKind::Dir && name.contains('/') => {
+                    let item = format!("the entrypoint {}", show(&written));
+                    return Err(Error::refused(
+                        item,
+                        "it is a directory: permission denied",
+                        "name a file",
+                    ));
+                }
+                _ => {}
             }
         }
         Ok(Entrypoint::Missing)
@@ -99,12 +108,21 @@ impl Tree {
             check_not_steered(self, &item, &written, &found.path)?;
             return Ok(Entrypoint::Wasm(file));
         }
+        // Clients choose their exit status by the words in parentheses, which are runc's.
+        let is_executable = found.metadata.mode() & 0o111 != 0;
         if !is_elf && !head.starts_with(b"#!") {
-            let cause = "it is not a Wasm binary, a `.wat` file, an ELF program or a `#!` script";
+            let words = if is_executable { "exec format error" } else { "permission denied" };
+            let cause = format!(
+                "it is not a Wasm binary, a `.wat` file, an ELF program or a `#!` script ({words})"
+            );
             return Err(Error::refused(item, cause, "check the image's entrypoint"));
         }
-        if found.metadata.mode() & 0o111 == 0 {
-            return Err(Error::refused(item, "it is not executable", "give it mode 755"));
+        if !is_executable {
+            return Err(Error::refused(
+                item,
+                "it is not executable (permission denied)",
+                "give it mode 755",
+            ));
         }
 
         let mut files = vec![found.path.clone().into()];

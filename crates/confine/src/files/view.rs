@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{FileType, Mode};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,8 @@ use super::tree::Tree;
 use super::watched::Listed;
 use crate::Result;
 use crate::error::Doing;
-use crate::mount::{self, Change};
+use crate::mount;
+use crate::mount_api::{self, Attributes};
 
 /// What the BPF LSM does with the files of one mount.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,14 +62,16 @@ pub(super) fn apply(
     // Our mounts must not reach the node, and none of the node's may arrive beneath an exception.
     let shut = view.has_hooks || !plan.policy().deny.fs.is_empty();
     let propagation = if shut { libc::MS_PRIVATE } else { libc::MS_SLAVE };
-    let change = Change { propagation, ..Change::default() };
-    change.apply(mount::pin(root)?.as_fd()).doing("detach the mounts from the node's")?;
+    let change = Attributes { propagation, ..Attributes::NONE };
+    change.set_beneath(mount::pin(root)?.as_fd()).doing("detach the mounts from the node's")?;
 
     // Copies are taken first, so that they are writable just where the spec made them so.
     let prepared = layers.iter().map(|&(path, treatment)| view.prepare(path, treatment, &layers));
     let prepared = prepared.collect::<Result<Vec<_>>>()?;
     if grants.access.write_root(root).is_none() {
-        Change::READ_ONLY.apply(mount::pin(root)?.as_fd()).doing("make the mounts read-only")?;
+        Attributes::READ_ONLY
+            .set_beneath(mount::pin(root)?.as_fd())
+            .doing("make the mounts read-only")?;
     }
     for ((path, _), copy) in layers.iter().zip(prepared) {
         mount::attach(copy.as_fd(), path)?;
@@ -179,17 +182,21 @@ impl<'a> View<'a> {
             Treatment::Shown { writable, devices, .. } => {
                 let read_only = if writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
                 let no_devices = if devices { 0 } else { libc::MOUNT_ATTR_NODEV };
-                (mount::copy_tree(mount::pin(path)?.as_fd(), ""), read_only | no_devices)
+                (mount_api::clone(mount::pin(path)?.as_fd(), true), read_only | no_devices)
             }
             _ if !wasmlsm_longpath::is_directory(path).doing_to("inspect", path)? => {
                 (unopenable_file(), libc::MOUNT_ATTR_RDONLY)
             }
-            Treatment::Hidden => (mount::tmpfs("0"), libc::MOUNT_ATTR_RDONLY),
-            Treatment::Sealed => (self.skeleton(path, layers), libc::MOUNT_ATTR_RDONLY),
+            Treatment::Hidden => (mount::tmpfs("0").map_err(Into::into), libc::MOUNT_ATTR_RDONLY),
+            Treatment::Sealed => {
+                (self.skeleton(path, layers).map_err(Into::into), libc::MOUNT_ATTR_RDONLY)
+            }
         };
         let copy = copy.doing_to("prepare a mount for", path)?;
         if set != 0 {
-            Change { set, ..Change::default() }.apply(copy.as_fd()).doing_to("restrict", path)?;
+            Attributes { set, ..Attributes::NONE }
+                .set_beneath(copy.as_fd())
+                .doing_to("restrict", path)?;
         }
         Ok(copy)
     }
@@ -224,7 +231,7 @@ impl<'a> View<'a> {
 }
 
 /// A mount of one file that not even root can open: a device node, where devices are not allowed.
-fn unopenable_file() -> rustix::io::Result<OwnedFd> {
+fn unopenable_file() -> std::io::Result<OwnedFd> {
     use rustix::mount::MoveMountFlags;
     let home = mount::tmpfs("0")?;
     rustix::fs::mknodat(&home, "denied", FileType::CharacterDevice, Mode::empty(), 0)?;
@@ -236,7 +243,8 @@ fn unopenable_file() -> rustix::io::Result<OwnedFd> {
         "/",
         MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
     )?;
-    let copy = mount::copy_tree(home.as_fd(), "denied");
+    let node = rustix::fs::openat(&home, "denied", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let copy = mount_api::clone(node.as_fd(), false);
     rustix::process::fchdir(&home)?;
     rustix::mount::unmount(".", UnmountFlags::DETACH)?;
     rustix::process::chdir("/")?;

@@ -28,7 +28,11 @@ pub fn apply(calls: Calls, listed: SeccompAction, otherwise: SeccompAction) -> R
     let program = compile(calls, listed, otherwise)
         .map_err(io::Error::other)
         .doing("build a seccomp filter")?;
-    seccompiler::apply_filter_all_threads(&program)
+    install(&program)
+}
+
+fn install(program: &[sock_filter]) -> Result<()> {
+    seccompiler::apply_filter_all_threads(program)
         .map_err(io::Error::other)
         .doing("install a seccomp filter (the container's profile must allow `seccomp`)")
 }
@@ -58,19 +62,28 @@ fn compile(
         rules.insert(call, cases.collect::<std::result::Result<_, _>>()?);
     }
     let filter = SeccompFilter::new(rules, otherwise, listed, std::env::consts::ARCH.try_into()?)?;
-    Ok(refuse_x32().into_iter().chain(BpfProgram::try_from(filter)?).collect())
+    Ok(refuse_from(FIRST_X32_CALL).into_iter().chain(BpfProgram::try_from(filter)?).collect())
 }
 
+const LOAD_WORD: u16 = 0x20;
+const JUMP_IF_AT_LEAST: u16 = 0x35;
+const RETURN: u16 = 0x06;
 /// seccompiler kills a process that uses another architecture's calls, but x32 calls pass for
-/// x86-64 ones with a high number.
-fn refuse_x32() -> [sock_filter; 3] {
-    const LOAD_WORD: u16 = 0x20;
-    const JUMP_IF_AT_LEAST: u16 = 0x35;
-    const RETURN: u16 = 0x06;
+/// x86-64 ones with a number from this one up.
+const FIRST_X32_CALL: u32 = 0x4000_0000;
+
+/// The start of a filter that fails the call `first`, and all later ones, with `ENOSYS`.
+fn refuse_from(first: u32) -> [sock_filter; 3] {
     let absent = libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned();
     [
         sock_filter { code: LOAD_WORD, jt: 0, jf: 0, k: 0 },
-        sock_filter { code: JUMP_IF_AT_LEAST, jt: 0, jf: 1, k: 0x4000_0000 },
+        sock_filter { code: JUMP_IF_AT_LEAST, jt: 0, jf: 1, k: first },
         sock_filter { code: RETURN, jt: 0, jf: 0, k: absent },
     ]
+}
+
+/// Has each system call with a higher number than `newest` fail with `ENOSYS`, on every thread.
+pub fn hide_calls_above(newest: u32) -> Result<()> {
+    let allow = sock_filter { code: RETURN, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
+    install(&Vec::from_iter(refuse_from(newest.saturating_add(1)).into_iter().chain([allow])))
 }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 pub(crate) use allowed::allow_only_computing;
 pub use allowed::allow_only_engine;
+pub use filter::hide_calls_above;
 use filter::{Arg, Calls, apply};
 use libc::{c_int, c_long};
 use seccompiler::SeccompAction;

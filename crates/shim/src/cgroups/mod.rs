@@ -1,6 +1,7 @@
 //! A task's cgroups, of either version and under either driver.
 
 mod metrics;
+pub mod mounts;
 pub mod oom;
 
 use std::fs;
@@ -12,7 +13,6 @@ use anyhow::{Context, Result, ensure};
 use libcgroups::common::{
     self, AnyCgroupManager, CgroupConfig, CgroupManager, ControllerOpt, FreezerState,
 };
-use libcgroups::v2::devices::Devices;
 use oci_spec::runtime::LinuxResources;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
@@ -130,17 +130,6 @@ impl Cgroup {
         let manager = self.manager()?;
         manager.add_task(nix::unistd::Pid::from_raw(pid.as_raw_pid()))?;
         apply(&manager, resources)
-    }
-
-    /// Enforces the spec's device rules on a group that systemd has made. libcontainer's systemd
-    /// driver ignores them, which would leave the task every device of the node.
-    pub fn restrict_devices_under_systemd(&self, resources: Option<&LinuxResources>) -> Result<()> {
-        if !self.is_systemd() {
-            return Ok(());
-        }
-        let rules = resources.and_then(|resources| resources.devices().clone());
-        Devices::apply_devices(&self.folder(), &rules)
-            .with_context(|| format!("cannot apply the device rules to {}", self.0.display()))
     }
 
     pub fn update(

@@ -5,15 +5,16 @@ pub mod privileges;
 pub mod terminal;
 
 use std::convert::Infallible;
+use std::ffi::CString;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result};
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use oci_spec::runtime::Process;
 use serde::{Deserialize, Serialize};
 use wasmlsm_audit::{Event, Outlet};
@@ -91,7 +92,9 @@ pub fn home_of(process: &Process) -> String {
 }
 
 pub fn enter(cwd: &Path) -> Result<()> {
+    // A link in `/proc` can lead out of the container's root, and a directory there has no path.
     std::env::set_current_dir(cwd)
+        .and_then(|()| std::env::current_dir().map(drop))
         .with_context(|| format!("cannot enter the working directory {}", cwd.display()))
 }
 
@@ -104,10 +107,18 @@ pub fn warnings_for_stderr(plan: &Plan, confinement: Confinement) -> Vec<String>
 /// Replaces this process by `program`, which inherits stdin, stdout and stderr alone.
 pub fn execute(program: &Program, invocation: &Invocation) -> Result<Infallible> {
     descriptors::close_on_exec()?;
-    let (name, arguments) = invocation.arguments.split_first().context("there are no arguments")?;
-    let variables = invocation.variables.iter().filter_map(|pair| pair.split_once('='));
-    let error =
-        Command::new(program.path()).arg0(name).args(arguments).env_clear().envs(variables).exec();
+    // `std::process::Command` would sort the variables, and runc keeps their order.
+    let c_strings = |texts: &[String]| {
+        texts.iter().map(|text| CString::new(&**text)).collect::<Result<Vec<_>, _>>()
+    };
+    let (arguments, variables) =
+        (c_strings(&invocation.arguments)?, c_strings(&invocation.variables)?);
+    // SAFETY: this sets no handler. It undoes what Rust's runtime did, which the program would inherit.
+    unsafe { signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) }?;
+    SigSet::empty().thread_set_mask()?;
+    let path = CString::new(program.path().as_os_str().as_bytes())?;
+    let Err(errno) = nix::unistd::execve(&path, &arguments, &variables);
+    let error = std::io::Error::from(errno);
     Err(error).with_context(|| format!("cannot execute {}", program.path().display()))
 }
 

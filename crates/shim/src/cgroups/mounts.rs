@@ -1,4 +1,4 @@
-//! Rewrites the spec where libcontainer, which reads it from the file, would get it wrong.
+//! The spec's mount of type `cgroup`, where libcontainer would get it wrong.
 
 use std::path::Path;
 
@@ -9,20 +9,7 @@ use crate::cgroups::{self, Cgroup};
 /// The cgroup v1 controllers in which a program looks for its limits.
 const CONTROLLERS: [&str; 5] = ["cpu", "cpuacct", "cpuset", "memory", "pids"];
 
-pub fn spec(spec: &mut Value, cgroup: &Cgroup) {
-    spec["linux"]["cgroupsPath"] = cgroup.path().to_string_lossy().into();
-
-    // It would tell these hooks that the container is still being made, so init runs them.
-    if let Some(hooks) = spec.get_mut("hooks").and_then(Value::as_object_mut) {
-        hooks.remove("startContainer");
-    }
-
-    // It knows only the names without the `r`. No task can mount, so none has anything to share.
-    if let Some(propagation) = spec["linux"].get_mut("rootfsPropagation") {
-        let is_private = propagation.as_str().is_some_and(|own| own.ends_with("private"));
-        *propagation = if is_private { "private" } else { "slave" }.into();
-    }
-
+pub fn rewrite(spec: &mut Value, cgroup: &Cgroup) {
     // To mount cgroup v1 it looks its pid up in the node's /proc, which fails in a joined namespace.
     let joins = |own: &Value| {
         own["type"] == "pid" && own["path"].as_str().is_some_and(|path| !path.is_empty())
