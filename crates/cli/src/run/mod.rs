@@ -22,7 +22,7 @@ use wasmlsm_audit::log::Writer;
 use wasmlsm_audit::{Event, Inbox, Recorder};
 use wasmlsm_confine::files::{self, Confinement, Layout, Tree};
 use wasmlsm_confine::{capabilities, landlock, seccomp};
-use wasmlsm_engine::cache::{self, Cache, Digest};
+use wasmlsm_engine::cache::{self, Cache, Digest, HeldEntry};
 use wasmlsm_guest::{Guest, Invocation, Lines, Provisions, names, signals};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{Mode, NetAccess, Plan, Preopen, printable};
@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<i32> {
     let (policy, identity) = (plan.policy(), args.identity());
     let mut confined = confine(&plan, &preopens, &config)?;
     let found = entry(invocation.file().as_ref(), &config);
-    let (entry, _temporary) =
+    let (entry, _guards) =
         found.with_context(|| format!("cannot run {}", printable(invocation.file())))?;
 
     let mut log = Writer::new(
@@ -135,33 +135,32 @@ fn confine(
     Ok((confinement, rulesets))
 }
 
+/// What keeps the code in place for as long as the guest may need it.
+type CodeGuards = (Option<HeldEntry>, Option<TempDir>);
+
 /// The cache entry for `module`. Where the cache cannot take it, it is in a temporary folder.
-fn entry(module: &Path, config: &Config) -> Result<(PathBuf, Option<TempDir>)> {
+fn entry(module: &Path, config: &Config) -> Result<(PathBuf, CodeGuards)> {
     let mut file = code::open(module)?;
     let elsewhere = |code: &[u8], why: &anyhow::Error| {
         anstream::eprintln!("wasmlsm: the code is kept for this run alone: {why:#}");
         let folder = TempDir::with_prefix("wasmlsm-")?;
         fs::write(folder.path().join(cache::CODE), code)?;
-        Ok((folder.path().into(), Some(folder)))
+        Ok((folder.path().into(), (None, Some(folder))))
     };
+    let held = |entry: HeldEntry| Ok((entry.path(), (Some(entry), None)));
     let cache = match Cache::prepare(&config.cache).and_then(|()| Cache::open(&config.cache)) {
         Ok(cache) => cache.within(config.cache_size),
         Err(why) => return elsewhere(&code::compile(&code::read(file)?)?, &why),
     };
     // A pipe can be read only once.
     if file.metadata()?.is_file() {
-        if let Some(entry) = cache.find(&Digest::of(&file)?) {
-            return Ok((entry, None));
+        if let Some(entry) = cache.hold(&Digest::of(&file)?) {
+            return held(entry);
         }
         file.rewind()?;
     }
     let bytes = code::read(file)?;
-    cache.fill_or(
-        &Digest::of(&*bytes)?,
-        || code::compile(&bytes),
-        |entry| Ok((entry.into(), None)),
-        elsewhere,
-    )
+    cache.hold_or(&Digest::of(&*bytes)?, || code::compile(&bytes), held, elsewhere)
 }
 
 /// In the new process.
