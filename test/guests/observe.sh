@@ -8,7 +8,6 @@ echo "umask $(umask)"
 echo "names $(hostname) $(cat /proc/sys/kernel/domainname) $(uname -m)"
 echo "oom_score_adj $(cat /proc/$$/oom_score_adj)"
 echo "loopback $(cat /sys/class/net/lo/flags 2>/dev/null)"
-echo "keyring $(awk '$8 == "keyring" && $9 ~ /^_ses/ { print $1 }' /proc/keys 2>/dev/null | wc -l)"
 [ -t 0 ] && echo "terminal $(tty) $(stat -L -c '%a %u:%g' /proc/$$/fd/0)"
 tr '\0' '\n' </proc/$$/environ | awk '{ print "env", NR, $0 }'
 grep -E '^(Cap|Groups|NoNewPrivs|Seccomp:|SigIgn|SigBlk|Cpus_allowed_list|Mems_allowed_list)' /proc/self/status |

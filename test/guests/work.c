@@ -94,6 +94,7 @@ OPERATION(flood) {
 }
 
 #ifndef __wasi__
+#include <linux/keyctl.h>
 #include <linux/sched.h>
 #include <signal.h>
 #include <sys/syscall.h>
@@ -103,6 +104,11 @@ OPERATION(clone_user_namespace) {
     if (child == 0)
         _exit(0);
     return child < 0 ? -1 : 0;
+}
+
+OPERATION(session_keyring) {
+    long id = syscall(SYS_keyctl, KEYCTL_GET_KEYRING_ID, KEY_SPEC_SESSION_KEYRING, 0);
+    return id < 0 ? -1 : SHOW("%ld", id);
 }
 
 // Makes the system call with that number, with no arguments.

@@ -207,3 +207,11 @@ fn a_seccomp_rule_means_what_it_means_under_runc() {
     }
     comparison.assert_same();
 }
+
+#[test]
+fn each_task_has_a_session_keyring_of_its_own() {
+    let spec = plain().set("/process/args", json!(["/probe", "session_keyring"]));
+    for (first, second) in spec.run().iter().zip(&spec.run()) {
+        assert!(first.ok().starts_with("ok ") && first.ok() != second.ok(), "{first:?} {second:?}");
+    }
+}

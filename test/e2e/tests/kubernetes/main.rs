@@ -1,5 +1,6 @@
 //! Through a real kubelet and API server.
 
+mod beside_runc;
 mod cluster;
 
 use cluster::{apply, get, kubectl};

@@ -1,0 +1,146 @@
+//! The specs that the CRI sends, under runc and under wasmlsm, and the features that it asks about.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use wasmlsm_e2e::differential::{self, Comparison, IMAGE, RUNC};
+use wasmlsm_e2e::{Tree, eventually, must, node};
+
+use crate::cluster::{self, apply, get, kubectl};
+use crate::{delete, pod};
+
+fn has_features() -> bool {
+    let handlers = get("node node")["status"]["runtimeHandlers"].take();
+    let mut handlers = handlers.as_array().into_iter().flatten();
+    handlers.any(|handler| {
+        handler["name"] == "wasmlsm" && handler["features"]["userNamespaces"] == true
+    })
+}
+
+#[test]
+fn pods_run_as_under_runc_and_with_the_features_that_the_shim_announces() {
+    const DROP_IN: &str = "/etc/containerd/conf.d/zz-wasmlsm-features.toml";
+    cluster::ready();
+    must(&format!("ctr --namespace k8s.io image import {}", differential::prepare()));
+    // An older CRI asks only runtimes of runc's type for their features. `docs/runc.md` has this remedy.
+    let is_old = !has_features();
+    if is_old {
+        let remedy = format!(
+            "version = 3
+             [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.wasmlsm]
+             runtime_type = '{RUNC}'
+             runtime_path = '/usr/local/bin/containerd-shim-wasmlsm-v1'"
+        );
+        fs::write(DROP_IN, remedy).unwrap();
+        node::restart_containerd();
+        eventually("the kubelet knows the features", has_features);
+    }
+    the_cri_gives_the_same_containers();
+    a_pod_with_a_user_namespace_runs_and_is_confined();
+    if is_old {
+        fs::remove_file(DROP_IN).unwrap();
+        node::restart_containerd();
+    }
+}
+
+/// Runs the pod to its end, and returns the log of each container.
+fn logs_of(pod: &Value) -> Vec<String> {
+    let name = pod["metadata"]["name"].as_str().unwrap();
+    apply(pod).ok();
+    let status = || get(&format!("pod {name}"))["status"].take();
+    eventually("the pod has ended", || {
+        let events =
+            kubectl(&format!("get events --field-selector involvedObject.name={name}")).stdout;
+        assert!(!events.contains("Failed"), "{events}");
+        matches!(status()["phase"].as_str(), Some("Succeeded" | "Failed"))
+    });
+    assert_eq!(status()["phase"], "Succeeded", "{:#}", status());
+    let log = |container: &Value| {
+        kubectl(&format!("logs {name} -c {}", container["name"].as_str().unwrap())).stdout
+    };
+    let logs = pod["spec"]["containers"].as_array().unwrap().iter().map(log).collect();
+    delete(&format!("pod {name}"));
+    logs
+}
+
+fn the_cri_gives_the_same_containers() {
+    let data = Tree::new("inner/");
+    must(&format!("mount -t tmpfs none {}", data.path("inner").display()));
+    let container = |name: &str, security: Value| {
+        json!({
+            "name": name, "image": IMAGE, "command": ["/observe", "touch /data/inner/new"], "workingDir": "/work",
+            "env": [{ "name": "A", "value": "1" }], "securityContext": security,
+            "volumeMounts": [
+                { "name": "data", "mountPath": "/data", "readOnly": true, "recursiveReadOnly": "Enabled" },
+                { "name": "scratch", "mountPath": "/scratch" },
+            ],
+        })
+    };
+    let restricted = json!({
+        "runAsUser": 1000, "runAsGroup": 1001, "readOnlyRootFilesystem": true, "allowPrivilegeEscalation": false,
+        "capabilities": { "drop": ["ALL"] }, "seccompProfile": { "type": "RuntimeDefault" },
+    });
+    let spec = json!({
+        "restartPolicy": "Never", "automountServiceAccountToken": false, "enableServiceLinks": false,
+        "securityContext": { "supplementalGroups": [9] },
+        "containers": [container("plain", json!({})), container("restricted", restricted), container("privileged", json!({ "privileged": true }))],
+        "volumes": [{ "name": "data", "hostPath": { "path": data.root() } }, { "name": "scratch", "emptyDir": {} }],
+    });
+    let ours = pod("compared", &json!({ "wasmlsm.io/policy": "container" }), spec);
+    let mut of_runc = ours.clone();
+    (of_runc["spec"]["runtimeClassName"], of_runc["metadata"]["annotations"]) =
+        (Value::Null, Value::Null);
+
+    // The CRI takes the variables from a map, so their order differs from one container to the next.
+    let unordered = |log: &String| {
+        let line =
+            |line: &str| match line.strip_prefix("env ").and_then(|rest| rest.split_once(' ')) {
+                Some((_, variable)) => format!("env {variable}\n"),
+                // runc clears these flags of the pod's `/dev/shm`, and wasmlsm keeps them. `docs/runc.md` says so.
+                None if line.starts_with("mount /dev/shm ") => {
+                    line.replace("nosuid,nodev,noexec,", "") + "\n"
+                }
+                None => format!("{line}\n"),
+            };
+        log.lines().map(line).collect::<String>()
+    };
+    let mut comparison = Comparison::default();
+    let cases =
+        [("plain", "cwd /work"), ("restricted", "uid=1000"), ("privileged", "mount /sys sysfs rw")];
+    for ((case, expected), (runc, wasmlsm)) in
+        cases.into_iter().zip(logs_of(&of_runc).iter().zip(&logs_of(&ours)))
+    {
+        comparison.outputs(
+            case,
+            [&unordered(runc), &unordered(wasmlsm)],
+            &[expected, "new: status 1"],
+        );
+    }
+    comparison.assert_same();
+    must(&format!("umount {}", data.path("inner").display()));
+}
+
+fn a_pod_with_a_user_namespace_runs_and_is_confined() {
+    let data = Tree::new("a=1 b=2 out/");
+    let container = |name: &str, program: &str| {
+        let command =
+            [program, "read /data/a", "read /data/b", &format!("create /data/out/{name} x")];
+        json!({ "name": name, "image": IMAGE, "command": command, "volumeMounts": [{ "name": "data", "mountPath": "/data" }] })
+    };
+    let mapping = json!({ "name": "mapping", "image": IMAGE, "command": ["/probe", "read /proc/self/uid_map"] });
+    let spec = json!({
+        "restartPolicy": "Never", "hostUsers": false,
+        "containers": [container("wasm", "/probe.wasm"), container("native", "/probe"), mapping],
+        "volumes": [{ "name": "data", "hostPath": { "path": data.root() } }],
+    });
+    let rules = json!({ "wasmlsm.io/fs-allow": "/data/a:R; /data/out:rw", "wasmlsm.io/fs-allow.mapping": "/proc:R" });
+    let logs = logs_of(&pod("unprivileged", &rules, spec));
+    for log in &logs[..2] {
+        let answers = Vec::from_iter(log.lines().filter(|line| !line.starts_with("wasmlsm:")));
+        assert_eq!(answers, ["ok 1", "EACCES", "ok"]);
+    }
+    let map = Vec::from_iter(logs[2].split_whitespace());
+    assert!(matches!(map[..], ["ok", "0", on_the_node, "65536"] if on_the_node != "0"), "{map:?}");
+    // The volume is idmapped, so the pod's root writes to it as the node's.
+    assert_eq!(must(&format!("stat -c %u {}", data.path("out/wasm").display())), "0");
+}
