@@ -19,7 +19,7 @@ mod server;
 mod tls;
 
 pub use code::Code;
-pub use compiler::WasmCompiler;
+pub use compiler::{WasmCompiler, compile_with};
 pub use functions::Functions;
 pub use gate::{Gate, Reporter};
 pub use sandbox::{TRAP_STATUS, WasmSandbox, World};

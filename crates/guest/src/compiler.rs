@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
-use wasmlsm_engine::Code;
+use wasmlsm_engine::{WasmCompiler, compile_with};
 use wasmlsm_policy::printable;
 
 /// The argument with which a program is to call [`main`].
@@ -48,7 +48,7 @@ pub fn main() -> Result<()> {
     io::stdin().read_to_end(&mut module)?;
     wasmlsm_engine::progress::watch(&module, || drop(io::stderr().write(&[STEP])));
     let mut stdout = io::stdout();
-    stdout.write_all(&Code::compile(&module)?.serialize()?)?;
+    stdout.write_all(&compile_with(&WasmCompiler::new()?, module)?)?;
     Ok(stdout.flush()?)
 }
 
