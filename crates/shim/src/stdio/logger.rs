@@ -1,13 +1,13 @@
-//! A `binary://` log: a program of the client's that reads a task's output.
+//! A `binary://` or `binary-v2://` log: a program of the client's that reads a task's output.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use command_fds::{CommandFdExt, FdMapping};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
@@ -44,10 +44,7 @@ impl Logger {
                 .fd_mappings(mappings.collect())?,
         )?;
         let logger = Self(handle);
-        if !is_ready(&ready.0, SECONDS_TO_START) {
-            logger.stop();
-            bail!("it did not get ready in {SECONDS_TO_START} seconds");
-        }
+        await_ready(ready.0, url).inspect_err(|_| logger.stop())?;
         Ok((logger, [OwnedFd::from(stdout.1).into(), OwnedFd::from(stderr.1).into()]))
     }
 
@@ -59,6 +56,21 @@ impl Logger {
             let _ = rustix::process::pidfd_send_signal(&self.0, signal);
         }
     }
+}
+
+/// A logger is ready once it writes to `pipe`. Under `binary://` it may also just close it, which
+/// cannot be told from a crash.
+fn await_ready(mut pipe: PipeReader, url: &Url) -> Result<()> {
+    ensure!(
+        is_ready(&pipe, SECONDS_TO_START),
+        "it did not get ready in {SECONDS_TO_START} seconds"
+    );
+    ensure!(
+        url.scheme() == "binary" || pipe.read(&mut [0])? == 1,
+        "it ended or closed descriptor 5 without writing the byte that says it is ready; if it \
+         never writes one, use `binary://`"
+    );
+    Ok(())
 }
 
 /// Has `command` inherit only what is mapped for it afterwards. The descriptors that the shim has

@@ -23,7 +23,7 @@ use crate::process::lock;
 /// How long Delete waits for a client to take the last of the output.
 const DRAIN: Duration = Duration::from_secs(10);
 
-/// Where containerd wants the streams: FIFOs, or `file://` or `binary://` addresses. Empty for nowhere.
+/// Where containerd wants the streams: FIFOs, or the URIs of logs. Empty for nowhere.
 #[derive(Debug, Clone)]
 pub struct Addresses {
     pub stdin: String,

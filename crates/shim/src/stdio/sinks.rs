@@ -19,7 +19,8 @@ pub fn open(
     namespace: &str,
     id: &str,
 ) -> Result<(Option<File>, Option<File>, Option<Logger>)> {
-    if let Some(url) = Url::parse(&addresses.stdout).ok().filter(|url| url.scheme() == "binary") {
+    let is_logger = |url: &Url| matches!(url.scheme(), "binary" | "binary-v2");
+    if let Some(url) = Url::parse(&addresses.stdout).ok().filter(is_logger) {
         let started = Logger::start(&path_of(&url)?, &url, namespace, id);
         let (logger, [stdout, stderr]) =
             started.with_context(|| format!("cannot start the logger {}", url.path()))?;
@@ -46,7 +47,9 @@ fn open_one(address: &str) -> Result<File> {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             Ok(File::options().append(true).create(true).mode(0o644).open(path)?)
         }
-        other => bail!("`{other}` is not a kind of log; use `fifo`, `file` or `binary`"),
+        other => {
+            bail!("`{other}` is not a kind of log; use `fifo`, `file`, `binary` or `binary-v2`")
+        }
     }
 }
 

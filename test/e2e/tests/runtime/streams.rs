@@ -44,6 +44,24 @@ fn a_binary_log_gets_its_arguments_its_variables_and_each_stream() {
 }
 
 #[test]
+fn a_binary_v2_log_must_write_a_byte_before_the_task_starts() {
+    let logs = Tree::new("logger=");
+    let flag = format!("--log-uri binary-v2://{}", logs.path("logger").display());
+    let write_logger = |script| fs::write(logs.path("logger"), format!("#!/bin/sh\n{script}"));
+    write_logger("cd \"${0%/*}\"; echo >&5; exec 5>&-; cat <&3 >out & cat <&4 >err; wait").unwrap();
+    run_detached(&flag);
+    assert_eq!(["out", "err"].map(|name| logs.read(name)), ["ok out\nok\n", "err\n"]);
+
+    for script in ["exit 1", "echo $$ >\"${0%/*}/pid\"; exec sleep 1000 5>&-"] {
+        write_logger(script).unwrap();
+        Task::new(Guest::Module).flags(&flag).refused("without writing the byte");
+        node::assert_clean();
+    }
+    let process = format!("/proc/{}", logs.read("pid").trim());
+    eventually("the logger has been stopped", || !fs::exists(&process).unwrap());
+}
+
+#[test]
 fn a_binary_log_and_a_hook_inherit_no_descriptor_of_the_shim() {
     let (image, logs) = (Tree::with_guests(""), Tree::new("logger="));
     let script =
