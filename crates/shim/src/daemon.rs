@@ -2,10 +2,11 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use containerd_shim::{Config, ExitSignal, Flags, Shim, StartOpts, util};
 use containerd_shimkit::zygote::Zygote;
 use rustix::process::Pid;
 
+use crate::bootstrap::{EVENTS_ADDRESS, StartRequest};
 use crate::bundle::Bundle;
 use crate::events::Events;
 use crate::service::Service;
@@ -24,9 +26,8 @@ use crate::{reaper, socket, teardown};
 
 /// Where `containerd_shim` expects the server's listener.
 const LISTENER: RawFd = 3;
-const EVENTS_ADDRESS: &str = "TTRPC_ADDRESS";
 /// The server keeps only these of containerd's variables, since each task starts as a copy of it.
-const ENVIRONMENT: [&str; 4] = [EVENTS_ADDRESS, "PATH", "RUST_LOG", "XDG_RUNTIME_DIR"];
+const ENVIRONMENT: [&str; 3] = ["PATH", "RUST_LOG", "XDG_RUNTIME_DIR"];
 
 /// The containerd that a shim works for.
 #[derive(Debug, Clone)]
@@ -35,6 +36,18 @@ pub struct Containerd {
     pub namespace: String,
 }
 
+/// The `start` action, which containerd runs in the bundle.
+pub fn start(flags: &Flags) -> Result<()> {
+    let mut stdin = Vec::new();
+    io::stdin().read_to_end(&mut stdin).context("cannot read containerd's request")?;
+    let request = StartRequest::parse(&stdin, flags, env::var(EVENTS_ADDRESS).unwrap_or_default())?;
+    let address = find_or_spawn_server(&request)?;
+    let mut stdout = io::stdout();
+    stdout.write_all(&request.reply(address))?;
+    Ok(stdout.flush()?)
+}
+
+/// The server, or the `delete` action.
 pub fn run(flags: &Flags) -> Result<()> {
     if flags.action.is_empty() {
         // The name would be the number of the descriptor that `spawn_server` ran.
@@ -81,8 +94,8 @@ impl Shim for Daemon {
         }
     }
 
-    fn start_shim(&mut self, options: StartOpts) -> containerd_shim::Result<String> {
-        self.find_or_spawn_server(options.debug).map_err(other)
+    fn start_shim(&mut self, _: StartOpts) -> containerd_shim::Result<String> {
+        unreachable!("`start` bypasses `containerd_shim`, which knows only the old protocol")
     }
 
     fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
@@ -108,48 +121,45 @@ impl Shim for Daemon {
     }
 }
 
-impl Daemon {
-    /// The containers of a pod share one server.
-    fn find_or_spawn_server(&self, debug: bool) -> Result<String> {
-        let Containerd { address, namespace } = &self.containerd;
-        let group = Bundle::group(&self.bundle).unwrap_or_else(|| self.id.clone());
-        let address = containerd_shim::socket_address(address, namespace, &group);
-        util::write_address(&address)?;
-        if let Some(listener) = socket::claim(&address, &self.id)? {
-            let server = self.spawn_server(&listener, debug);
-            let server = server.inspect_err(|_| socket::remove(&address))?;
-            // Without it the task is as safe, and at worst a dead socket stays.
-            let _ = socket::mind_until_first_client(&listener, &address, server);
-        }
-        Ok(address)
+/// The containers of a pod share one server.
+fn find_or_spawn_server(request: &StartRequest) -> Result<String> {
+    let group = Bundle::group(Path::new(".")).unwrap_or_else(|| request.id.clone());
+    let address = request.socket_address(&group);
+    util::write_address(&address)?;
+    if let Some(listener) = socket::claim(&address, &request.id)? {
+        let server = spawn_server(request, &listener).inspect_err(|_| socket::remove(&address))?;
+        // Without it the task is as safe, and at worst a dead socket stays.
+        let _ = socket::mind_until_first_client(&listener, &address, server);
     }
+    Ok(address)
+}
 
-    fn spawn_server(&self, listener: &UnixListener, debug: bool) -> Result<Pid> {
-        // A Wasm task runs in a copy of the server, and so can get at the file that it runs from.
-        let program = env::current_exe()?;
-        let read_only = wasmlsm_confine::mount::detached_read_only(&program)?;
-        let read_only = rustix::io::fcntl_dupfd_cloexec(read_only, LISTENER + 1)?;
+fn spawn_server(request: &StartRequest, listener: &UnixListener) -> Result<Pid> {
+    // A Wasm task runs in a copy of the server, and so can get at the file that it runs from.
+    let program = env::current_exe()?;
+    let read_only = wasmlsm_confine::mount::detached_read_only(&program)?;
+    let read_only = rustix::io::fcntl_dupfd_cloexec(read_only, LISTENER + 1)?;
 
-        let Containerd { address, namespace } = &self.containerd;
-        let is_kept = |(name, _): &(OsString, _)| ENVIRONMENT.iter().any(|kept| name == kept);
-        let parent_fd = listener.try_clone()?.into();
-        let server = Command::new(format!("/proc/self/fd/{}", read_only.as_raw_fd()))
-            .arg0(&program)
-            .args(["-namespace", namespace, "-id", &self.id, "-address", address])
-            .args(debug.then_some("-debug"))
-            .env_clear()
-            .envs(env::vars_os().filter(is_kept))
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .process_group(0)
-            .fd_mappings(vec![FdMapping { parent_fd, child_fd: LISTENER }])?
-            .spawn()
-            .context("cannot start the shim's server")?;
-        // Short of memory, the kernel should pick a shim before containerd. It is only a preference.
-        let _ = containerd_shim::cgroup::adjust_oom_score(server.id());
-        Ok(Pid::from_child(&server))
-    }
+    let Containerd { address, namespace } = &request.containerd;
+    let is_kept = |(name, _): &(OsString, _)| ENVIRONMENT.iter().any(|kept| name == kept);
+    let parent_fd = listener.try_clone()?.into();
+    let server = Command::new(format!("/proc/self/fd/{}", read_only.as_raw_fd()))
+        .arg0(&program)
+        .args(["-namespace", namespace, "-id", &request.id, "-address", address])
+        .args(request.debug.then_some("-debug"))
+        .env_clear()
+        .envs(env::vars_os().filter(is_kept))
+        .env(EVENTS_ADDRESS, &request.events_address)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0)
+        .fd_mappings(vec![FdMapping { parent_fd, child_fd: LISTENER }])?
+        .spawn()
+        .context("cannot start the shim's server")?;
+    // Short of memory, the kernel should pick a shim before containerd. It is only a preference.
+    let _ = containerd_shim::cgroup::adjust_oom_score(server.id());
+    Ok(Pid::from_child(&server))
 }
 
 fn other(error: anyhow::Error) -> containerd_shim::Error {

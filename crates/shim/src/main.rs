@@ -3,6 +3,7 @@
 //! Start reading at [`lifecycle`], which has the whole order from Create to the first guest code.
 
 mod admission;
+mod bootstrap;
 mod bundle;
 mod bundle_lock;
 mod cgroups;
@@ -59,12 +60,15 @@ fn main() -> ExitCode {
     }
 }
 
+fn usage() -> String {
+    format!("{NAME} is started by containerd: use `ctr run --runtime {RUNTIME} …`")
+}
+
 fn run() -> Result<()> {
-    let usage = format!("{NAME} is started by containerd: use `ctr run --runtime {RUNTIME} …`");
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let flags = match containerd_shim::parse(&arguments) {
         Ok(flags) => flags,
-        Err(error) => bail!("{error}\n{usage}"),
+        Err(error) => bail!("{error}\n{}", usage()),
     };
     if flags.version {
         println!("{NAME} {VERSION} (Wasmtime {})", wasmlsm_engine::WASMTIME_VERSION);
@@ -72,8 +76,10 @@ fn run() -> Result<()> {
         std::io::stdout().write_all(&features::runtime_info()?.write_to_bytes()?)?;
     } else if flags.action == compiler::ACTION {
         compiler::main()?;
+    } else if flags.action == "start" {
+        daemon::start(&flags)?;
     } else if flags.namespace.is_empty() {
-        bail!("{usage}");
+        bail!(usage());
     } else {
         daemon::run(&flags)?;
     }

@@ -15,7 +15,7 @@ use containerd_shim::protos::ttrpc::proto::KeyValue;
 use containerd_shim::protos::ttrpc::{Code, Request};
 use nix::unistd::ForkResult;
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags};
 
 /// With this key in its metadata, a Connect request asks the server to stay for that task's Create.
@@ -23,7 +23,7 @@ pub const RESERVE_KEY: &str = "wasmlsm-reserve";
 /// Well within the five seconds that containerd gives `delete`.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn path_of(address: &str) -> &Path {
+pub fn path_of(address: &str) -> &Path {
     Path::new(address.strip_prefix("unix://").unwrap_or(address))
 }
 
@@ -32,8 +32,17 @@ pub fn claim(address: &str, id: &str) -> Result<Option<UnixListener>> {
     let path = path_of(address);
     let folder = path.parent().context("the socket has no folder")?;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let listener = unless_served(path, Some(id), || UnixListener::bind(path));
+    let listener = unless_served(path, Some(id), || bind_for_owner(path));
     listener.with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+/// The directory is the operator's choice, and may be open to other users.
+fn bind_for_owner(path: &Path) -> io::Result<UnixListener> {
+    // The `start` action has one thread, so no other file is made under this umask.
+    let umask = rustix::process::umask(Mode::XUSR | Mode::RWXG | Mode::RWXO);
+    let listener = UnixListener::bind(path);
+    rustix::process::umask(umask);
+    listener
 }
 
 pub fn remove(address: &str) {

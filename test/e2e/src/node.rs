@@ -49,7 +49,8 @@ pub fn scaled(short: usize, long: usize) -> usize {
 
 /// The major version of the containerd under test.
 pub fn containerd_version() -> u32 {
-    stated("WASMLSM_TEST_CONTAINERD").parse().expect("1 or 2")
+    let release = stated("WASMLSM_TEST_CONTAINERD");
+    release.split('.').next().and_then(|major| major.parse().ok()).expect("1, 2 or 2.3")
 }
 
 /// Gives the node an empty `/usr/local/bin`. From then on the build is not on its `PATH`.
@@ -64,7 +65,8 @@ fn is_installing() -> bool {
 
 /// The `PATH` of everything that runs on the node.
 pub fn search_path() -> OsString {
-    let containerd = paths::tool(&format!("containerd{}/usr/bin", containerd_version()));
+    let containerd =
+        paths::tool(&format!("containerd{}/usr/bin", stated("WASMLSM_TEST_CONTAINERD")));
     // Where a test has had the shim installed, that one is used.
     let installed = Path::new("/usr/local/bin").into();
     let own = if is_installing() { installed } else { paths::programs() };
