@@ -64,13 +64,14 @@ impl Guest {
         let lines = resolver.iter().chain(&taint_ruleset).chain([&outlet.pipe]);
         descriptors.extend(lines.map(AsRawFd::as_raw_fd));
 
-        let judge = Judge::new(policy, confinement.access.clone(), confinement.watched.clone());
+        let mut access = confinement.access.clone();
+        if !plan.has_landlock() {
+            access.set_lacks_landlock();
+        }
+        let judge = Judge::new(policy, access, confinement.watched.clone());
         let reporter = Reporter::new(policy, Some(File::from(outlet.pipe)));
         let reporter = reporter.sharing(Board::map(outlet.board)?);
-        let mut gate = Gate::of(judge, functions, resolver.map(Resolver), reporter);
-        if !plan.has_landlock() {
-            gate = gate.as_only_layer();
-        }
+        let gate = Gate::of(judge, functions, resolver.map(Resolver), reporter);
         let in_bpf = plan.bpf_taints();
         let gate = gate.when_tainted(move || tell_the_kernel(taint_ruleset.as_ref(), in_bpf));
 

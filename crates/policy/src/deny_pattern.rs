@@ -67,7 +67,9 @@ impl DenyPattern {
     pub(crate) fn forbids_entry(&self, operation: FileOp<'_>) -> bool {
         let needed: Rights = operation.needs().map(|(_, rights)| rights).collect();
         let is_denied = |path| needed.intersects(self.rights()) && self.covers(path);
-        let redirects = |path, kind| kind == FileKind::Symlink && self.leads_through(path);
+        let redirects = |path, kind| {
+            kind == FileKind::Symlink && (self.leads_through(path) || self.covers(path))
+        };
         match operation {
             FileOp::Use { .. } | FileOp::SetTimes { .. } => false,
             FileOp::Remove { path, .. } => is_denied(path),
@@ -75,6 +77,10 @@ impl DenyPattern {
             FileOp::Rename { from, to, kind, .. } | FileOp::Link { from, to, kind } => {
                 let changes_matches = match kind {
                     FileKind::Dir => self.positions_after(from) != self.positions_after(to),
+                    // What is later written at one name of a hard link can be read at the other.
+                    _ if matches!(operation, FileOp::Link { .. }) => {
+                        self.covers(from) != self.covers(to)
+                    }
                     _ => self.covers(from) && !self.covers(to),
                 };
                 changes_matches || is_denied(from) || is_denied(to) || redirects(to, kind)

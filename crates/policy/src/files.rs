@@ -24,6 +24,8 @@ pub struct FileAccess {
     walled: Vec<(OsString, String)>,
     #[serde(default)]
     patterns: Vec<DenyPattern>,
+    #[serde(default)]
+    lacks_landlock: bool,
 }
 
 /// When a rule holds.
@@ -147,6 +149,14 @@ impl FileAccess {
         self.walled.push((path.into(), why.into()));
     }
 
+    /// Says that no Landlock ruleset has these rules.
+    ///
+    /// Landlock ties a rule to the file that its path named at the start. Without it a rule stays
+    /// with the path, so no file may be moved to a path whose rule gives it more.
+    pub fn set_lacks_landlock(&mut self) {
+        self.lacks_landlock = true;
+    }
+
     /// Keeps the rules on folders above `path` from reaching into it.
     pub fn seal(&mut self, path: &Path) {
         self.sealed.insert(path.into());
@@ -199,11 +209,12 @@ impl FileAccess {
         self.grants.is_empty()
     }
 
-    /// Whether the kernel allows more than the rules do: some grant does not always hold, some deny
-    /// is for files that appear later, or a write rule covers a path that is walled off.
+    /// Whether the kernel allows more than the rules do: there is no Landlock, some grant does not
+    /// always hold, some deny is for files that appear later, or a write rule covers a walled path.
     pub fn is_conditional(&self) -> bool {
         let is_covered = |path: &OsString| self.granted(path.as_ref()).intersects(Rights::CHANGE);
-        !self.conditional.is_empty()
+        self.lacks_landlock
+            || !self.conditional.is_empty()
             || !self.patterns.is_empty()
             || self.walled.iter().any(|(path, _)| is_covered(path))
     }
@@ -288,6 +299,10 @@ impl FileAccess {
         if let Some(rule) = self.lent_by_move(from, to) {
             return FileVerdict::Excepted(format!("`{rule}`"));
         }
+        let gained = self.gained_by_name(from, to) & kind.rights();
+        if !gained.is_empty() {
+            return FileVerdict::Gains(gained);
+        }
         let (source, target) = (parent(from), parent(to));
         if source == target {
             return FileVerdict::Allowed;
@@ -300,6 +315,16 @@ impl FileAccess {
             gained if gained.is_empty() => FileVerdict::Allowed,
             gained => FileVerdict::Gains(gained),
         }
+    }
+
+    /// Without Landlock, the rights that rules for `to` and beneath it would add to what is at `from`.
+    fn gained_by_name(&self, from: &Path, to: &Path) -> Rights {
+        let rules = self.grants.iter().filter(|_| self.lacks_landlock);
+        let gains = rules.filter_map(|(path, grants)| {
+            let before = self.granted(&from.join(Path::new(path).strip_prefix(to).ok()?));
+            Some(grants.iter().map(|grant| grant.rights).collect::<Rights>() - before)
+        });
+        gains.collect()
     }
 
     /// A rule that does not always hold, and whose files a move would put within other reach.

@@ -35,7 +35,8 @@ pub struct Gate {
     resolver: Option<Resolver>,
     resolved: names::Resolved,
     reporter: Reporter,
-    /// Whether the kernel would let through a file call that the gate denies.
+    /// Whether the kernel would let through a file call that the gate denies. The gate then
+    /// remembers no directory, and lets no call run between a decision and its own call.
     is_only_layer: bool,
     review: OnceLock<Arc<review::Channel>>,
 }
@@ -65,13 +66,6 @@ impl Gate {
         let (lock, turn, resolved, review) = Default::default();
         let is_only_layer = judge.files().is_conditional();
         Self { judge, functions, lock, turn, resolver, resolved, reporter, is_only_layer, review }
-    }
-
-    /// Tells the gate that the kernel does not enforce all of its file rules.
-    ///
-    /// It then remembers no directory, and lets no call run between a decision and its own call.
-    pub fn as_only_layer(self) -> Self {
-        Self { is_only_layer: true, ..self }
     }
 
     /// Has the gate reserve disk space from the process that [serves](review::serve) `socket`.

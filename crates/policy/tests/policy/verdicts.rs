@@ -1,6 +1,7 @@
 use std::path::Path;
 
-use wasmlsm_policy::FileKind::{Dir, Regular};
+use wasmlsm_policy::FileKind::{Dir, Regular, Symlink};
+use wasmlsm_policy::path::Segment;
 use wasmlsm_policy::rule::{Action, Protocol};
 use wasmlsm_policy::{
     DenyPattern, FileAccess, FileOp, FileVerdict, NetAccess, NetOp, NetVerdict, Rights,
@@ -116,4 +117,27 @@ fn a_file_that_may_not_be_read_can_be_made_and_cannot_be_given_a_readable_name()
     assert!(rename("/d/drop/a", "/d/drop/b", Regular) && rename("/d/a", "/d/b", Dir));
     assert!(!rename("/d/drop/a", "/d/a", Regular) && !rename("/d", "/e", Dir));
     assert!(!allows(FileOp::Link { from: at("/d/drop"), to: at("/d/a"), kind: Regular }));
+}
+
+#[test]
+fn no_link_that_is_made_in_advance_gives_a_denied_file_another_name() {
+    let mut access = FileAccess::default();
+    access.allow("/data".as_ref(), Dir, Rights::all());
+    let segments = [Segment::Name("data".into()), Segment::Name(".env".into())];
+    access.deny_matching([DenyPattern::new("/".as_ref(), &segments, Rights::READ, "`the rule`")]);
+    let from = Path::new("/data/loot");
+    for (name, is_allowed) in [("/data/.env", false), ("/data/other", true)] {
+        let path = Path::new(name);
+        for operation in [
+            FileOp::Create { path, kind: Symlink, rights: Rights::empty() },
+            FileOp::Link { from, to: path, kind: Regular },
+            FileOp::Rename { from, to: path, kind: Symlink, replaces: None },
+        ] {
+            assert_eq!(
+                access.judge(operation) == FileVerdict::Allowed,
+                is_allowed,
+                "{operation:?}"
+            );
+        }
+    }
 }

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags};
-use wasmlsm_e2e::{Dice, Session, Tree, command, node};
+use wasmlsm_e2e::{Dice, Session, Tree, command, must, node};
 
 use crate::model::{Expected, Model, Node, RULES};
 use crate::{as_user, home};
@@ -184,4 +184,16 @@ fn on_long_padded_and_linked_paths_the_gate_allows_just_what_a_plain_model_does(
     for case in [("allowed", false), ("allowed", true), ("denied", false), ("denied", true)] {
         assert!(counts.get(&case) > Some(&10), "too few cases are {case:?}: {counts:?}");
     }
+}
+
+#[test]
+fn no_file_takes_on_the_rule_of_a_path_that_it_is_moved_to() {
+    let home = home();
+    home.add("d/keep=1 d/out=2 d/other=3 d/secret/key=4 d/public/");
+    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    let rules = "--fs-allow d:MReg,D,MDir,DDir --fs-allow d/out:rw --fs-allow d/public:ro";
+    let work = "unlink+d/out link+d/keep+d/out rename+d/keep+d/out rename+d/secret+d/public rename+d/other+d/moved";
+    let outcome =
+        as_user(&home, &format!("run probe.wasm --no-landlock --dir d {rules} -- {work}"));
+    assert_eq!(outcome.ok(), "ok\nEXDEV\nEXDEV\nEXDEV\nok");
 }
