@@ -154,6 +154,7 @@ impl Job for Confine {
             }
         };
         let (mut confinement, rulesets) = files::confine(&tree, &plan, program)?;
+        self.0.make_cwd_in_volume(&confinement.access)?;
         confinement.warnings.extend(plan.warnings());
         let rulesets = rulesets.into_iter().map(WireFd::new).collect();
         Ok(Confined { plan, workpiece, confinement, rulesets, own_roots })

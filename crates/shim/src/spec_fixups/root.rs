@@ -7,16 +7,17 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use oci_spec::runtime::Mount;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use rustix::thread::ThreadNameSpaceType;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wasmlsm_confine::mount_api::{self, Attributes};
-use wasmlsm_policy::{path, printable};
+use wasmlsm_policy::rule::FileRule;
+use wasmlsm_policy::{FileAccess, Rights, path, printable};
 
 use super::items;
 use crate::bundle::Bundle;
@@ -139,14 +140,15 @@ impl RootFixups {
         rustix::thread::move_into_thread_name_spaces(init, ThreadNameSpaceType::MOUNT)
             .context("cannot enter the container's mount namespace")?;
         rustix::process::umask(Mode::from_raw_mode(super::process::DEFAULT_UMASK));
-        let cannot = |action: &str, path: &Path| {
-            format!("cannot {action} {}", printable(&path.to_string_lossy()))
-        };
 
         crate::userns::creating_as(self.owner, || {
             self.finish_dev().context("cannot set up /dev")?;
-            make_directories(&self.cwd)
-                .with_context(|| cannot("make the working directory", &self.cwd))
+            // A volume is the node's, so only a rule can let an image's `WORKDIR` change it.
+            let root = mount_id(open("/".as_ref(), OFlags::empty())?)?;
+            let made = make_directories(&self.cwd, &|parent| {
+                Ok(mount_id(open(parent, OFlags::empty())?)? == root)
+            });
+            made.map(drop).with_context(|| cannot("make the working directory", &self.cwd))
         })?;
         // As under runc, nothing that the node later mounts in the bundle appears in the container.
         let root = open("/".as_ref(), OFlags::empty())?;
@@ -170,6 +172,22 @@ impl RootFixups {
             made.with_context(|| cannot("make a read-only mount of", at))?;
         }
         Ok(())
+    }
+
+    /// Makes the working directory where it is in a volume, once the task's rules are known.
+    pub fn make_cwd_in_volume(&self, access: &FileAccess) -> Result<()> {
+        let may_make =
+            |parent: &Path| Ok(access.allowed(&parent.canonicalize()?).contains(Rights::MAKE_DIR));
+        let refused =
+            crate::userns::creating_as(self.owner, || Ok(make_directories(&self.cwd, &may_make)?));
+        match refused.with_context(|| cannot("make the working directory", &self.cwd))? {
+            None => Ok(()),
+            Some(parent) => bail!(
+                "{}, since no rule lets the task do so; make it in the volume, or allow with fs-allow={}",
+                cannot("make the working directory", &self.cwd),
+                FileRule::text_for(&parent.canonicalize()?, Rights::MAKE_DIR)
+            ),
+        }
     }
 
     fn finish_dev(&self) -> std::io::Result<()> {
@@ -196,7 +214,9 @@ impl RootFixups {
             volumes.insert(0, (copy, "/dev/console".into(), false));
         }
         for (volume, at, is_directory) in volumes {
-            make_directories(if is_directory { &at } else { at.parent().unwrap_or(&at) })?;
+            make_directories(if is_directory { &at } else { at.parent().unwrap_or(&at) }, &|_| {
+                Ok(true)
+            })?;
             // A mount can go over a symlink such as `/dev/stdout`, if that is not followed.
             let place = match open(&at, OFlags::NOFOLLOW) {
                 Err(Errno::NOENT) => {
@@ -222,13 +242,30 @@ fn open(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
 }
 
-/// `mkdir -p`.
-fn make_directories(path: &Path) -> rustix::io::Result<()> {
-    match (open(path, OFlags::DIRECTORY), path.parent(), path.file_name()) {
-        (Err(Errno::NOENT), Some(parent), Some(name)) => {
-            make_directories(parent)?;
-            rustix::fs::mkdirat(open(parent, OFlags::DIRECTORY)?, name, Mode::from_raw_mode(0o755))
-        }
-        (opened, ..) => opened.map(drop),
+fn cannot(action: &str, path: &Path) -> String {
+    format!("cannot {action} {}", printable(&path.to_string_lossy()))
+}
+
+fn mount_id(file: OwnedFd) -> std::io::Result<u64> {
+    Ok(rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id)
+}
+
+/// `mkdir -p`. It stops at the first directory in which it may not make one, and returns that.
+fn make_directories<'a>(
+    path: &'a Path,
+    may_make_in: &dyn Fn(&Path) -> std::io::Result<bool>,
+) -> std::io::Result<Option<&'a Path>> {
+    let opened = open(path, OFlags::DIRECTORY);
+    let (Err(Errno::NOENT), Some(parent), Some(name)) = (&opened, path.parent(), path.file_name())
+    else {
+        return Ok(opened.map(|_| None)?);
+    };
+    if let Some(refused) = make_directories(parent, may_make_in)? {
+        return Ok(Some(refused));
     }
+    if !may_make_in(parent)? {
+        return Ok(Some(parent));
+    }
+    rustix::fs::mkdirat(open(parent, OFlags::DIRECTORY)?, name, Mode::from_raw_mode(0o755))?;
+    Ok(None)
 }

@@ -215,3 +215,19 @@ fn each_task_has_a_session_keyring_of_its_own() {
         assert!(first.ok().starts_with("ok ") && first.ok() != second.ok(), "{first:?} {second:?}");
     }
 }
+
+#[test]
+fn a_working_directory_is_made_in_a_volume_only_where_a_rule_allows_it() {
+    let volume = Tree::new("");
+    let with_rule = |rule: &str| {
+        let spec = plain().files("link->/data").mount("bind", volume.root(), "/data", "rbind");
+        spec.set("/process/cwd", json!("/link/new/work"))
+            .set("/process/args", json!(["/probe.wasm", "say hi"]))
+            .set("/annotations", json!({ "wasmlsm.io/fs-allow": rule }))
+            .run_under(RUNTIME)
+    };
+    with_rule("/data:ro").fails("allow with fs-allow=/data:MDir");
+    assert!(!volume.path("new").exists());
+    assert_eq!(with_rule("/data:MDir").ok(), "ok hi");
+    assert!(volume.path("new/work").is_dir());
+}
