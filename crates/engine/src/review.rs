@@ -25,9 +25,9 @@ pub enum Request {
     Reserve {
         /// The least that is of use.
         bytes: u64,
-        /// A file that the overlay is about to copy to its upper layer, unless it is there already.
-        /// The answer does not include the room for that.
-        copies: Option<OsString>,
+        /// A file, with its size, that the overlay is about to copy to its upper layer unless it is
+        /// there already. The answer does not include the room for that.
+        copies: Option<(OsString, u64)>,
     },
     /// Asks that a directory be moved wholly into the upper layer, where it can be renamed.
     CopyUp(OsString),
@@ -111,7 +111,7 @@ impl Channel {
         let left = granted.checked_sub(reserved).or_else(|| {
             // The answer allows for the copy, which most often was made by an earlier call.
             let bytes = bytes.saturating_add(self.in_flight.load(Ordering::SeqCst));
-            let copies = copied.map(|(path, _)| path.into());
+            let copies = copied.map(|(path, size)| (path.into(), size));
             self.ask(&Request::Reserve { bytes, copies })?.checked_sub(bytes)
         });
         *granted = left.unwrap_or(0);

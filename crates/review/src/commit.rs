@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::io;
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Stat};
+use rustix::fs::{AtFlags, FileType, Stat, XattrFlags};
 use rustix::io::Errno;
 
+use crate::attributes::SAVED;
 use crate::error::Doing;
 use crate::tree::kind;
 use crate::{Change, Kind, Layer, Obstacle, Result};
@@ -29,6 +30,10 @@ impl Layer {
             .filter(|own| own.kind == Kind::New)
             .map(|own| own.path.clone())
             .collect();
+        let deleted: HashSet<_> = (changes.iter())
+            .filter(|change| change.kind == Kind::Deleted)
+            .map(|change| change.path.clone())
+            .collect();
         let step = |change: &Change| match change.kind {
             Kind::New | Kind::Changed => Step::Write,
             _ if change.path.ancestors().any(|own| written.contains(own)) => Step::MakeWay,
@@ -42,7 +47,7 @@ impl Layer {
         let (mut left, mut is_all_written) = (Vec::new(), true);
         for change in changes {
             let applied = match step(&change) {
-                Step::Write => self.write(&change.path),
+                Step::Write => self.write(&change.path, &deleted),
                 Step::Delete if !is_all_written => Ok(Some(Obstacle::Waiting)),
                 _ => self.delete(&change.path),
             };
@@ -82,7 +87,8 @@ impl Layer {
         }
     }
 
-    fn write(&mut self, path: &Path) -> io::Result<Option<Obstacle>> {
+    /// `deleted` has the paths that this commit is to delete.
+    fn write(&mut self, path: &Path, deleted: &HashSet<PathBuf>) -> io::Result<Option<Obstacle>> {
         let written = *self.written.entries.get(path).ok_or(io::ErrorKind::NotFound)?;
         match self.writing(path, &written)?.map(|change| change.obstacle) {
             Some(None) => self.save_if_moved(path)?,
@@ -101,7 +107,11 @@ impl Layer {
         }
 
         let (folder, name) = self.original.parent(path)?;
-        if let Some(source) = self.written.renamed_from(path).filter(|_| !is_folder(&written)) {
+        if let Some(source) = self
+            .written
+            .renamed_from(path)
+            .filter(|source| !is_folder(&written) && deleted.contains(*source))
+        {
             let (old_folder, old_name) = self.original.parent(source)?;
             return Ok(rustix::fs::renameat(old_folder, old_name, &folder, name).map(|()| None)?);
         }
@@ -130,6 +140,13 @@ impl Layer {
             let Some(source) = self.written.sources.get(path).cloned() else { continue };
             let (folder, name) = self.upper.parent(path)?;
             self.stage(folder.as_fd(), path, &self.written.entries[path])?;
+            let staged = path.with_file_name(&self.staged);
+            match kind(&self.written.entries[path]) {
+                FileType::Directory => Some(self.upper.folder(&staged)?),
+                FileType::RegularFile => Some(self.upper.file(&staged)?.into()),
+                _ => None,
+            }
+            .map_or(Ok(()), |copy| rustix::fs::fsetxattr(copy, SAVED, &[], XattrFlags::empty()))?;
             rustix::fs::renameat(&folder, &self.staged, &folder, name)?;
             rustix::fs::fsync(&folder)?;
             self.written.sources.remove(path);

@@ -15,6 +15,7 @@
 
 #![forbid(unsafe_code)]
 
+mod attributes;
 mod baseline;
 mod changes;
 mod commit;

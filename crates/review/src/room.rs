@@ -69,15 +69,11 @@ impl Review {
         folders.find_map(|(index, folder)| Some((index, path.strip_prefix(&folder.source).ok()?)))
     }
 
-    /// The bytes that the overlay copies when `file`, a path of the original, is first changed.
-    pub fn cost_of_copying(&self, file: &Path) -> Result<u64> {
-        let Some((index, path)) = self.place_of(file) else { return Ok(0) };
-        let status_in = |top: &Path| Tree::new(top)?.status(path);
-        if status_in(&self.part(index, "upper")).doing("measure", file)?.is_some() {
-            return Ok(0);
-        }
-        let original = status_in(&self.about.folders[index].source).doing("measure", file)?;
-        Ok(original.as_ref().map_or(0, cost))
+    /// Whether the overlay has `file` in its upper layer, so that changing it copies nothing.
+    pub fn is_copied_up(&self, file: &Path) -> Result<bool> {
+        let Some((index, path)) = self.place_of(file) else { return Ok(false) };
+        let status = Tree::new(&self.part(index, "upper")).and_then(|upper| upper.status(path));
+        Ok(status.doing("measure", file)?.is_some())
     }
 
     /// Reserves at least `bytes` more than the review takes now, in place of what was reserved

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Stat, Uid, XattrFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
 use crate::changes::permissions;
@@ -29,7 +29,9 @@ impl Layer {
         match kind(written) {
             FileType::Directory => {
                 rustix::fs::mkdirat(folder, name, Mode::RWXU)?;
-                return self.take_on(open(name, OFlags::DIRECTORY)?.as_fd(), written);
+                let copy = open(name, OFlags::DIRECTORY)?;
+                return self
+                    .take_on(copy.as_fd(), &self.pass_on_attributes(path, written, copy.as_fd())?);
             }
             FileType::Symlink => {
                 rustix::fs::symlinkat(tree.target(source)?, folder, name)?;
@@ -51,14 +53,7 @@ impl Layer {
                 };
                 let mut copy = File::from(copy);
                 io::copy(&mut tree.file(source)?, &mut copy)?;
-                if self
-                    .original
-                    .status(path)?
-                    .is_some_and(|now| kind(&now) == FileType::RegularFile)
-                {
-                    keep_attributes(&self.original.file(path)?, &copy)?;
-                }
-                self.take_on(copy.as_fd(), written)?;
+                self.take_on(copy.as_fd(), &self.pass_on_attributes(path, written, copy.as_fd())?)?;
                 copy.sync_all()?;
                 if !has_name {
                     let unnamed = format!("/proc/self/fd/{}", copy.as_raw_fd());
@@ -106,24 +101,4 @@ impl Layer {
         rustix::fs::fchown(file, user, group)?;
         Ok(rustix::fs::fchmod(file, Mode::from_raw_mode(permissions(written.st_mode)))?)
     }
-}
-
-/// The original's access list and label stay. None of the task's attributes is carried over, and no
-/// capability, which was given to other content.
-fn keep_attributes(replaced: &File, copy: &File) -> io::Result<()> {
-    let (mut names, mut value) = (vec![0; 1 << 16], vec![0; 1 << 16]);
-    let length = match rustix::fs::flistxattr(replaced, &mut names) {
-        Err(Errno::NOTSUP) => 0,
-        length => length?,
-    };
-    let stays = |name: &&[u8]| {
-        [&b"user."[..], b"system.posix_acl", b"security.selinux"]
-            .iter()
-            .any(|prefix| name.starts_with(prefix))
-    };
-    for name in names[..length].split(|byte| *byte == 0).filter(stays) {
-        let length = rustix::fs::fgetxattr(replaced, name, &mut value)?;
-        rustix::fs::fsetxattr(copy, name, &value[..length], XattrFlags::empty())?;
-    }
-    Ok(())
 }

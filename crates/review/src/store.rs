@@ -296,6 +296,7 @@ impl Review {
 
     /// Each of its folders.
     pub fn layers(&self) -> Result<Vec<Layer>> {
+        self.check_no_unfinished_copy()?;
         (0..self.about.folders.len()).map(|index| Layer::open(self, index)).collect()
     }
 

@@ -26,6 +26,16 @@ pub fn times_of(status: &Stat) -> Timestamps {
     Timestamps { last_access: time, last_modification: time }
 }
 
+/// The value of an extended attribute, or `None` if the file or its file system has none such.
+pub fn attribute(file: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Option<Vec<u8>>> {
+    let mut value = Vec::with_capacity(1 << 16);
+    match rustix::fs::fgetxattr(file, name, rustix::buffer::spare_capacity(&mut value)) {
+        Ok(_) => Ok(Some(value)),
+        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
 /// The names in `directory`, without `.` and `..`.
 pub fn names_in(directory: BorrowedFd<'_>) -> rustix::io::Result<Vec<CString>> {
     let names = Dir::read_from(directory)?.map(|entry| Ok(entry?.file_name().to_owned()));

@@ -12,11 +12,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Stat};
-use rustix::io::Errno;
 
 use crate::Marks;
 use crate::baseline::Baseline;
-use crate::tree::{Tree, kind};
+use crate::tree::{self, Tree, kind};
 
 #[derive(Debug, Default)]
 pub(crate) struct Written {
@@ -24,6 +23,8 @@ pub(crate) struct Written {
     pub entries: BTreeMap<PathBuf, Stat>,
     /// The directories in which nothing shows of what the original has at their path.
     pub replaced: HashSet<PathBuf>,
+    /// For each directory of the upper layer, the original's directory that shows through it.
+    origins: HashMap<PathBuf, PathBuf>,
     /// For each moved entry that is not in the upper layer, its path in the original.
     pub sources: HashMap<PathBuf, PathBuf>,
     /// The reverse of `sources`.
@@ -40,7 +41,6 @@ impl Written {
         let mut written = Self::default();
         upper.walk(|path, status| _ = written.entries.insert(path.to_owned(), *status), Err)?;
 
-        // For each directory, the original's directory that shows through it.
         let mut origins = HashMap::from([(PathBuf::new(), PathBuf::new())]);
         let mut moved = Vec::new();
         for (path, _) in
@@ -76,6 +76,7 @@ impl Written {
                 }
             }
         }
+        written.origins = origins;
         for (path, source) in found {
             written.add_moved(path, source, original, baseline)?;
         }
@@ -107,6 +108,12 @@ impl Written {
         Ok(())
     }
 
+    /// Where the entry at `path` of the upper layer was before its directory was renamed, if it was.
+    pub fn origin_of(&self, path: &Path) -> PathBuf {
+        let in_parent = || Some(self.origins.get(path.parent()?)?.join(path.file_name()?));
+        self.origins.get(path).cloned().or_else(in_parent).unwrap_or_else(|| path.into())
+    }
+
     pub fn has_entries_beneath(&self, directory: &Path) -> bool {
         let mut later =
             self.entries.range::<Path, _>((Bound::Excluded(directory), Bound::Unbounded));
@@ -129,11 +136,5 @@ pub(crate) fn is_whiteout(status: &Stat) -> bool {
 /// One of the overlay's own extended attributes.
 fn attribute(directory: &OwnedFd, marks: Marks, name: &str) -> io::Result<Option<Vec<u8>>> {
     let namespace = if marks == Marks::User { "user" } else { "trusted" };
-    let mut value = [0; 4096];
-    match rustix::fs::fgetxattr(directory, format!("{namespace}.overlay.{name}"), &mut value) {
-        Ok(length) => Ok(Some(value[..length].into())),
-        // An overlay on a file system without attributes sets none.
-        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
-        Err(errno) => Err(errno.into()),
-    }
+    tree::attribute(directory, format!("{namespace}.overlay.{name}"))
 }

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, ensure};
 use rustix::mount::MountPropagationFlags;
@@ -81,13 +82,27 @@ pub fn enter(review: &Review) -> Result<()> {
     Ok(std::env::set_current_dir(here)?)
 }
 
+/// What watches a review while its guest runs.
+pub struct Watch {
+    _guard: Guard,
+    answering: JoinHandle<io::Result<()>>,
+}
+
+impl Watch {
+    /// Once the guest has ended, waits for the request that it may have left half done.
+    pub fn finish(self) {
+        // The socket fails whenever a guest is killed in a request, and nothing is lost by that.
+        let _ = self.answering.join();
+    }
+}
+
 /// Locks and watches the review, and answers the gate's requests on `socket`.
-pub fn guard(
+pub fn watch(
     review: &Review,
     storage: &Storage,
     supervisor: &Supervisor,
     socket: UnixStream,
-) -> Result<Guard> {
+) -> Result<Watch> {
     let (guest, most) = (supervisor.handle.clone(), storage.max_size >> 20);
     let kill = move || {
         anstream::eprintln!(
@@ -111,8 +126,8 @@ pub fn guard(
         }
     };
     // If this ends early the socket closes, and the gate refuses every further change.
-    std::thread::Builder::new().spawn(move || review::serve(&socket, answer))?;
-    Ok(guard)
+    let answering = std::thread::Builder::new().spawn(move || review::serve(&socket, answer))?;
+    Ok(Watch { _guard: guard, answering })
 }
 
 /// Answers the guest whose directory in `/proc` is `process`. `None` says that there is no room.
@@ -124,7 +139,10 @@ fn grant(
 ) -> Result<Option<u64>> {
     match request {
         Request::Reserve { bytes, copies } => {
-            let copy = copies.map_or(Ok(0), |file| review.cost_of_copying(file.as_ref()))?;
+            let copy = match copies {
+                Some((file, size)) if !review.is_copied_up(file.as_ref())? => size,
+                _ => 0,
+            };
             let unlinked = unlinked_size(process).context("cannot list the guest's open files")?;
             let granted = review.reserve(storage, bytes.saturating_add(copy), unlinked)?;
             Ok(granted.map(|granted| granted - copy))

@@ -87,13 +87,15 @@ pub fn run(args: &Args) -> Result<i32> {
     questions
         .map(|line| names::serve(line, network, |name| Ok(names::addresses_of(name))))
         .transpose()?;
-    let guard = review
+    let watch = review
         .as_ref()
         .zip(requests)
-        .map(|(review, requests)| held::guard(review, &config.reviews, &supervisor, requests))
+        .map(|(review, requests)| held::watch(review, &config.reviews, &supervisor, requests))
         .transpose()?;
     let (status, summary) = supervisor.wait(inbox, Recorder::new(log, policy.mode), args.review)?;
-    drop(guard);
+    if let Some(watch) = watch {
+        watch.finish();
+    }
 
     if let Some(review) = &review {
         anstream::eprint!("{summary}");

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use rustix::fs::XattrFlags;
 use wasmlsm_e2e::{Guest, Tree, must};
 
 use crate::{reviewed, snapshot, wasmlsm};
@@ -67,4 +68,45 @@ fn paths_longer_than_path_max_are_reviewed_and_those_past_the_limit_are_refused(
     wasmlsm(&format!("commit {}", task.id)).fails("longer than the 16384 bytes");
     wasmlsm(&format!("discard {}", task.id)).ok();
     assert!(snapshot(data.root()).is_empty());
+}
+
+#[test]
+fn the_old_name_stays_unless_its_deletion_is_committed() {
+    let data = Tree::new("old/a=1");
+    let task = reviewed(&data, Guest::Native);
+    task.run(&["rename /data/old /data/new"]).ok();
+    wasmlsm(&format!("commit {} /data/new", task.id)).ok();
+    assert_eq!([data.read("old/a"), data.read("new/a")], ["1", "1"]);
+    wasmlsm(&format!("commit {}", task.id)).ok();
+    assert_eq!(snapshot(data.root()), snapshot(Tree::new("new/a=1").root()));
+}
+
+#[test]
+fn what_is_renamed_keeps_its_access_list_or_gives_its_group_no_more() {
+    const LIST: &str = "system.posix_acl_access";
+    // The owner and user 1234 may do everything, and the group and others nothing.
+    let entries: [(u16, u16, u32); 5] =
+        [(1, 7, !0), (2, 7, 1234), (4, 0, !0), (16, 7, !0), (32, 0, !0)];
+    let mut list = 2_u32.to_le_bytes().to_vec();
+    for (tag, rights, id) in entries {
+        list.extend([&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat());
+    }
+    let data = Tree::new("old/inner/changed=1 a/same=2 b/same=3 single=4");
+    for name in ["old", "old/inner", "old/inner/changed", "a/same", "single"] {
+        rustix::fs::setxattr(data.path(name), LIST, &list, XattrFlags::empty()).unwrap();
+    }
+    let task = reviewed(&data, Guest::Native);
+    let swap = ["rename /data/a /data/t", "rename /data/b /data/a", "rename /data/t /data/b"];
+    let others = [
+        "rename /data/old /data/new",
+        "append /data/new/inner/changed x",
+        "rename /data/single /data/moved",
+    ];
+    task.run(&[swap, others].concat()).ok();
+    wasmlsm(&format!("commit {}", task.id)).ok();
+
+    let has_list = |name: &str| rustix::fs::getxattr(data.path(name), LIST, &mut [0; 99]).is_ok();
+    let names = ["new", "new/inner", "new/inner/changed", "b/same", "a/same", "moved"];
+    assert_eq!(names.map(has_list), [true, true, true, true, false, false]);
+    assert_eq!(data.path("moved").metadata().unwrap().mode(), 0o100700);
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use wasmlsm_e2e::{Outcome, Tree, must};
+use wasmlsm_e2e::{Outcome, Tree, must, run};
 
 use crate::{as_user, home};
 
@@ -68,5 +68,53 @@ fn no_way_of_writing_takes_a_review_past_the_limit() {
         // Writing over the same bytes takes no more room.
         review(&home, module, "edit", &["fill+data/small+2"; 5].join(" ")).ok();
         as_user(&home, "discard edit").ok();
+    }
+}
+
+#[test]
+fn a_file_of_a_renamed_directory_counts_before_it_is_copied() {
+    let home = home();
+    home.add("data/old/");
+    fs::write(home.path("data/old/large"), vec![1; 8 << 20]).unwrap();
+    // Root's overlay renames a directory without copying it.
+    let as_root = |name: &str, work: &str| {
+        let line = format!(
+            "env -C {0} HOME={0} wasmlsm run probe.wasm --dir data --fs-allow data:rw --review --name {name} -- {work}",
+            home.root().display()
+        );
+        run(line.split(' ').map(|word| word.replace('+', " ")))
+    };
+    as_root("earlier", "create+data/c+x").ok();
+    fs::write(
+        directory_of(&home, "earlier").join("size"),
+        ((10_u64 << 30) - (4 << 20)).to_string(),
+    )
+    .unwrap();
+    let outcome = as_root("edit", "rename+data/old+data/new append+data/new/large+x");
+    assert_eq!((outcome.status, &*outcome.stdout), (137, "ok\n"));
+    assert!(!directory_of(&home, "edit").join("0/upper/new/large").exists());
+}
+
+#[test]
+fn a_run_that_is_stopped_while_a_directory_is_renamed_commits_no_half_of_it() {
+    for signal in ["TERM", "KILL"] {
+        let home = home();
+        home.add(&Vec::from_iter((0..20).map(|name| format!("data/old/{name}=x"))).join(" "));
+        must(&format!("chown -R 1000:1000 {}", home.root().display()));
+        // The signal comes at the tenth rename of the thread that copies the directory.
+        let line = format!(
+            "strace -f -o /dev/null -e inject=renameat:signal={signal}:when=10 \
+             setpriv --reuid 1000 --regid 1000 --clear-groups env -C {0} HOME={0} ./wasmlsm \
+             run probe.wasm --dir data --fs-allow data:rw --review --name edit --",
+            home.root().display()
+        );
+        let outcome = run(line.split(' ').chain(["rename data/old data/new"]));
+        assert_eq!(outcome.stdout, "");
+        let commit = as_user(&home, "commit edit");
+        if signal == "KILL" {
+            commit.fails("half renamed");
+        }
+        assert_eq!(must(&format!("ls -A {}", home.path("data").display())), "a\nb\nold");
+        assert_eq!(home.path("data/old").read_dir().unwrap().count(), 20);
     }
 }
