@@ -9,6 +9,8 @@ use crate::{Result, capabilities, landlock, seccomp};
 
 /// Leaves this process, which must have one thread, no privilege, file, network or other process.
 pub fn restrict() -> Result<()> {
+    // This comes first so that asking for Landlock's features takes no second thread.
+    rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
     // Without Landlock no task gets this far, unless the operator has said that it may.
     let support = Support { landlock: landlock::abi(), bpf: Err(String::new()) };
     let nothing = support

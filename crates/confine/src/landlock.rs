@@ -1,9 +1,12 @@
 //! The Landlock ruleset. It is built where paths can be resolved, and travels as a file descriptor.
 
+mod feature;
+
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+pub use feature::Feature;
 use landlock::{
     AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, NetPort, PathBeneath, Ruleset,
     RulesetAttr, RulesetCreatedAttr, RulesetError, Scope,
@@ -14,35 +17,57 @@ use wasmlsm_policy::{NetAccess, Plan, Rights, Workload};
 use crate::error::{Doing, checked};
 use crate::{Result, mount};
 
-/// Each access, the rights that grant it, and the ABI that brought it.
-const FILES: [(AccessFs, Rights, u32); 16] = [
-    (AccessFs::ReadFile, Rights::READ, 1),
-    (AccessFs::WriteFile, Rights::WRITE.union(Rights::APPEND), 1),
-    (AccessFs::Execute, Rights::EXECUTE, 1),
-    (AccessFs::ReadDir, Rights::LIST, 1),
-    (AccessFs::MakeReg, Rights::MAKE_FILE, 1),
-    (AccessFs::MakeDir, Rights::MAKE_DIR, 1),
-    (AccessFs::MakeSym, Rights::MAKE_SYMLINK, 1),
-    (AccessFs::MakeSock, Rights::MAKE_SOCKET, 1),
-    (AccessFs::MakeFifo, Rights::MAKE_FIFO, 1),
-    (AccessFs::MakeChar, Rights::MAKE_CHAR, 1),
-    (AccessFs::MakeBlock, Rights::MAKE_BLOCK, 1),
-    (AccessFs::RemoveFile, Rights::REMOVE_FILE, 1),
-    (AccessFs::RemoveDir, Rights::REMOVE_DIR, 1),
-    (AccessFs::Refer, Rights::REFER, 2),
-    (AccessFs::Truncate, Rights::TRUNCATE, 3),
-    (AccessFs::IoctlDev, Rights::IOCTL, 5),
+/// Each access, the rights that grant it, and the feature that brought it.
+const FILES: [(AccessFs, Rights, Option<Feature>); 17] = [
+    (AccessFs::ReadFile, Rights::READ, None),
+    (AccessFs::WriteFile, Rights::WRITE.union(Rights::APPEND), None),
+    (AccessFs::Execute, Rights::EXECUTE, None),
+    (AccessFs::ReadDir, Rights::LIST, None),
+    (AccessFs::MakeReg, Rights::MAKE_FILE, None),
+    (AccessFs::MakeDir, Rights::MAKE_DIR, None),
+    (AccessFs::MakeSym, Rights::MAKE_SYMLINK, None),
+    (AccessFs::MakeSock, Rights::MAKE_SOCKET, None),
+    (AccessFs::MakeFifo, Rights::MAKE_FIFO, None),
+    (AccessFs::MakeChar, Rights::MAKE_CHAR, None),
+    (AccessFs::MakeBlock, Rights::MAKE_BLOCK, None),
+    (AccessFs::RemoveFile, Rights::REMOVE_FILE, None),
+    (AccessFs::RemoveDir, Rights::REMOVE_DIR, None),
+    (AccessFs::Refer, Rights::REFER, Some(Feature::Refer)),
+    (AccessFs::Truncate, Rights::TRUNCATE, Some(Feature::Truncate)),
+    (AccessFs::IoctlDev, Rights::IOCTL, Some(Feature::DeviceIoctl)),
+    // No flag stands for connecting, so that a rule means the same on kernels without this right.
+    (AccessFs::ResolveUnix, Rights::all(), Some(Feature::PathSockets)),
 ];
-const PORTS: [(AccessNet, Action, Protocol, u32); 4] = [
-    (AccessNet::ConnectTcp, Action::Connect, Protocol::Tcp, 4),
-    (AccessNet::BindTcp, Action::Bind, Protocol::Tcp, 4),
-    (AccessNet::ConnectSendUdp, Action::Connect, Protocol::Udp, 10),
-    (AccessNet::BindUdp, Action::Bind, Protocol::Udp, 10),
+const PORTS: [(AccessNet, Action, Protocol, Feature); 4] = [
+    (AccessNet::ConnectTcp, Action::Connect, Protocol::Tcp, Feature::Tcp),
+    (AccessNet::BindTcp, Action::Bind, Protocol::Tcp, Feature::Tcp),
+    (AccessNet::ConnectSendUdp, Action::Connect, Protocol::Udp, Feature::Udp),
+    (AccessNet::BindUdp, Action::Bind, Protocol::Udp, Feature::Udp),
 ];
-const ABI_SCOPES: u32 = 6;
+const SCOPES: [(Scope, Feature); 2] = [
+    (Scope::Signal, Feature::SignalScope),
+    (Scope::AbstractUnixSocket, Feature::AbstractSocketScope),
+];
+/// `LANDLOCK_RESTRICT_SELF_TSYNC`.
+const ALL_THREADS: u32 = 1 << 3;
 
-/// The kernel's Landlock ABI, or why it has none and how to get one.
+/// The Landlock ABI that a plan can rely on, or why the kernel has none and how to get one.
+///
+/// It is below [`reported_abi`] if the kernel lacks a feature that some rule needs.
 pub fn abi() -> std::result::Result<u32, String> {
+    let reported = reported_abi()?;
+    let needed = missing_features(reported).into_iter().filter(|feature| feature.is_in_plans());
+    Ok(needed.map(|feature| feature.abi() - 1).min().unwrap_or(reported))
+}
+
+/// The features that belong to `abi`, and which this kernel does not have.
+pub fn missing_features(abi: u32) -> Vec<Feature> {
+    let is_missing = |feature: &Feature| feature.abi() <= abi && feature.is_refused();
+    Feature::ALL.into_iter().filter(is_missing).collect()
+}
+
+/// The ABI that the kernel says it has, or why it has none and how to get one.
+pub fn reported_abi() -> std::result::Result<u32, String> {
     const ASK_VERSION: u32 = 1;
     // SAFETY: with this flag the call takes a null pointer and reads no memory.
     let version = unsafe {
@@ -73,13 +98,24 @@ pub(crate) fn ruleset<'a>(
     network: &NetAccess,
     grants: impl Iterator<Item = (&'a Path, Rights)>,
 ) -> Result<OwnedFd> {
-    let abi = plan.abi();
+    let reported = reported_abi().unwrap_or(plan.abi());
+    // What the plan relies on is used without asking, so that a kernel without it is an error.
+    let is_usable = |feature: &Feature| {
+        (feature.is_in_plans() && feature.abi() <= plan.abi())
+            || (feature.abi() <= reported && !feature.is_refused())
+    };
+    let features = (Feature::ALL.into_iter().filter(is_usable))
+        .filter(|feature| *feature != Feature::PathSockets || plan.restricts_unix_sockets());
+    let features = Vec::from_iter(features);
+    let has = |feature: &Feature| features.contains(feature);
     let access = |rights: Rights| -> BitFlags<AccessFs> {
-        let held = FILES.iter().filter(|(_, own, since)| own.intersects(rights) && *since <= abi);
-        held.map(|(access, ..)| *access).collect()
+        let granted = FILES.iter().filter(|(_, granting, feature)| {
+            granting.intersects(rights) && feature.as_ref().is_none_or(has)
+        });
+        granted.map(|(access, ..)| *access).collect()
     };
 
-    let ports: Vec<_> = (PORTS.iter().filter(|(.., since)| *since <= abi && !network.is_open()))
+    let ports: Vec<_> = (PORTS.iter().filter(|(.., feature)| has(feature) && !network.is_open()))
         .map(|&(access, action, protocol, _)| (access, network.ports(action, protocol)))
         .filter(|(_, ports)| !ports.is_everything())
         .collect();
@@ -91,8 +127,10 @@ pub(crate) fn ruleset<'a>(
         for (access, _) in &ports {
             ruleset = ruleset.handle_access(*access)?;
         }
-        if plan.workload() == Workload::Wasm && abi >= ABI_SCOPES {
-            ruleset = ruleset.scope(Scope::Signal | Scope::AbstractUnixSocket)?;
+        for (scope, feature) in &SCOPES {
+            if plan.workload() == Workload::Wasm && has(feature) {
+                ruleset = ruleset.scope(*scope)?;
+            }
         }
         let mut ruleset = ruleset.create()?;
         for (access, ports) in &ports {
@@ -119,7 +157,6 @@ pub fn restrict(ruleset: BorrowedFd<'_>) -> Result<()> {
 
 /// Puts every thread of this process, which is under a ruleset already, under a further one.
 pub fn restrict_all_threads(ruleset: BorrowedFd<'_>) -> Result<()> {
-    const ALL_THREADS: u32 = 1 << 3;
     enter(ruleset, ALL_THREADS)
 }
 
@@ -135,5 +172,6 @@ fn enter(ruleset: BorrowedFd<'_>, flags: u32) -> Result<()> {
 /// The rights for which Landlock has the bits `access`.
 pub(crate) fn rights_of(access: u32) -> Rights {
     let held = FILES.iter().filter(|(own, ..)| *own as u64 & u64::from(access) != 0);
-    held.map(|(_, rights, _)| *rights).collect()
+    // Any right allows connecting to a socket, and `R` is the one to suggest.
+    held.map(|(_, rights, _)| if rights.is_all() { Rights::READ } else { *rights }).collect()
 }

@@ -39,6 +39,9 @@ pub struct Policy {
     pub ca_file: Option<String>,
     /// Whether the node refuses a native entrypoint.
     pub wasm_only: bool,
+    /// Whether the node lets the task connect to a path-named unix socket that no rule covers.
+    #[serde(default)]
+    pub any_unix_socket: bool,
     /// What its rules must stay within. Their denies are among its own.
     pub ceilings: Vec<Ceiling>,
     /// The `mode` annotation.
@@ -198,6 +201,7 @@ impl Policy {
             annotated: _,
             ca_file: _,
             wasm_only: _,
+            any_unix_socket: _,
             ceilings: _,
             mode: _,
             trial: _,
@@ -215,6 +219,7 @@ impl Policy {
             annotated,
             ca_file,
             wasm_only,
+            any_unix_socket,
             ceilings,
             mode,
             reviewed,
@@ -236,6 +241,7 @@ impl Policy {
             annotated,
             ca_file,
             wasm_only,
+            any_unix_socket,
             ceilings,
             mode,
             reviewed,
@@ -261,6 +267,7 @@ impl Policy {
             annotated: _,
             ca_file: _,
             wasm_only: _,
+            any_unix_socket: _,
             ceilings: _,
             mode: _,
             trial: _,

@@ -152,10 +152,14 @@ fn canary_is_denied() -> bool {
 }
 
 fn unloadable(error: &Error) -> String {
-    format!(
-        "this kernel refuses its programs ({error}); use Linux 5.19 or later, built with \
-         CONFIG_BPF_LSM, that lets root load LSM programs"
-    )
+    format!("this kernel refuses its programs ({error}); {}", kernel_needed(std::env::consts::ARCH))
+}
+
+/// Before Linux 6.4, arm64 cannot attach a BPF trampoline to a function of the kernel.
+fn kernel_needed(architecture: &str) -> String {
+    let linux =
+        if architecture == "aarch64" { "6.4 or later, which arm64 needs" } else { "5.19 or later" };
+    format!("use Linux {linux}, built with CONFIG_BPF_LSM, that lets root load LSM programs")
 }
 
 /// The kernel's security modules, separated by commas, if securityfs can be read.
@@ -169,4 +173,15 @@ fn inactive() -> String {
     format!(
         "it is not active in this kernel; put `lsm={active},bpf` on the kernel command line and reboot"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_remedy_names_the_kernel_that_the_architecture_needs() {
+        assert!(kernel_needed("aarch64").starts_with("use Linux 6.4 or later"));
+        assert!(kernel_needed("x86_64").starts_with("use Linux 5.19 or later"));
+    }
 }

@@ -24,6 +24,8 @@ pub struct Config {
     audit_mode: bool,
     /// Whether native entrypoints may run.
     native: bool,
+    /// Whether tasks may connect to a path-named unix socket that no rule covers.
+    any_unix_socket: bool,
     /// Whether tasks run without Landlock where the kernel lacks it.
     pub landlock_is_optional: bool,
     /// The code cache.
@@ -67,6 +69,7 @@ impl Default for Config {
             exempt: BTreeMap::new(),
             always_bpf: false,
             native: true,
+            any_unix_socket: false,
             landlock_is_optional: false,
             audit_mode: true,
             cache: "/var/cache/wasmlsm".into(),
@@ -89,6 +92,7 @@ impl Config {
         let is_pause = request.is_pause;
         let mut policy = if is_pause { Policy::default() } else { self.bound(request, digest)? };
         policy.wasm_only = !self.native && !is_pause;
+        policy.any_unix_socket = self.any_unix_socket;
         if self.always_bpf {
             if policy.bpf == BpfMode::Off {
                 return Err(Refusal::new(

@@ -11,12 +11,13 @@ use crate::library::{self, Library};
 use crate::rule::{Fault, Text};
 use crate::{Ceiling, Diagnostic, Diagnostics, Policy};
 
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "version",
     "default-policy",
     "ceiling",
     "audit-mode",
     "native",
+    "unix-sockets",
     "bpf",
     "landlock",
     "cache",
@@ -73,6 +74,10 @@ impl Reader<'_> {
                 "ceiling" => config.ceiling = Some(self.ceiling(value)),
                 "audit-mode" => config.audit_mode = self.choice(value, "value", &TRUTHS),
                 "native" => config.native = self.choice(value, "value", &TRUTHS),
+                "unix-sockets" => {
+                    config.any_unix_socket =
+                        self.choice(value, "value", &[("by-rule", false), ("any", true)]);
+                }
                 "bpf" => {
                     config.always_bpf =
                         self.choice(value, "value", &[("auto", false), ("always", true)])

@@ -7,7 +7,7 @@ use std::fmt;
 use planner::Planner;
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Action, FileRule, Protocol};
+use crate::rule::{Action, FileRule, IpcKind, Protocol};
 use crate::{BpfMode, NetAccess, Policy, Rights};
 
 /// The first Landlock ABI with which files can be moved between folders at all.
@@ -19,7 +19,7 @@ const ABI_ALL_THREADS: u32 = 8;
 /// What a node's kernel offers. An `Err` says what is missing and how to get it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Support {
-    /// The Landlock ABI.
+    /// The Landlock ABI whose features the kernel has, which may be lower than the one it reports.
     pub landlock: Result<u32, String>,
     /// Whether the BPF LSM denies what it is told to.
     pub bpf: Result<(), String>,
@@ -183,6 +183,17 @@ impl Plan {
     /// Whether every kind of socket may be made. A raw one would get round any exception.
     pub fn every_socket(&self) -> bool {
         self.policy.every_socket && self.policy.deny.net.is_empty()
+    }
+
+    /// Whether connecting to a path-named unix socket takes a file rule, where Landlock can tell.
+    ///
+    /// An `ipc-allow` for unix sockets names the peers instead, and the BPF LSM enforces that. It
+    /// does not count under a ceiling, since it would let the task out of the ceiling's paths.
+    pub fn restricts_unix_sockets(&self) -> bool {
+        let Policy { allow, ceilings, any_unix_socket, .. } = &self.policy;
+        let names_peers =
+            allow.ipc.iter().any(|rule| rule.kind.is_none_or(|kind| kind == IpcKind::Unix));
+        !(*any_unix_socket || (names_peers && ceilings.is_empty()))
     }
 
     /// What the user should know about how far the layers of this node go.

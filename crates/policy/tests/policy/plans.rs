@@ -56,3 +56,10 @@ fn a_native_program_without_bpf_gets_only_the_network_rules_that_landlock_can_sa
     let excepted = ["policy=container", "net-deny=connect tcp 10.0.0.1:*"];
     assert_refused(plan(&excepted, Native, 11, false), "`net-deny=connect tcp 10.0.0.1:*`");
 }
+
+#[test]
+fn an_ipc_rule_for_unix_sockets_takes_the_place_of_a_file_rule() {
+    let restricts = |rules: &[&str]| plan(rules, Native, 9, true).unwrap().restricts_unix_sockets();
+    assert!(restricts(&[]) && restricts(&["ipc-allow=signal"]));
+    assert!(!restricts(&["ipc-allow=unix db"]) && !restricts(&["ipc-allow=all"]));
+}

@@ -202,7 +202,7 @@ fn a_socket_can_only_be_denied_altogether() {
     let _listeners = ["open", "shut"]
         .map(|name| std::os::unix::net::UnixListener::bind(data.path(name)).unwrap());
     let task = |deny| over(&data, Guest::Native, "/data:rw").with("fs-deny", deny);
-    task("/data/shut:write").refused("connecting to a socket takes no file right");
+    task("/data/shut:write").refused("deny `*`");
     task("/data/shut:*")
         .start()
         .expect("unix_reach /data/open -> ok \n unix_reach /data/shut -> denied|ECONNREFUSED");

@@ -12,6 +12,7 @@ mod network;
 mod ordinary;
 mod rights;
 mod slow;
+mod sockets;
 mod tasks;
 
 use wasmlsm_e2e::{Guest, Task, Tree};
