@@ -9,16 +9,14 @@ use serde::Serialize;
 use wasmlsm_confine::bpf::verify::{self, Objects, Report};
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::cgroup2::Hierarchy;
-use wasmlsm_confine::landlock;
+use wasmlsm_confine::landlock::{self, Feature};
 use wasmlsm_confine::node::{self, PolicyFolder};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{Diagnostics, Support, printable};
 
-use crate::table;
+use crate::{install, table};
 
 pub const SHIM: &str = "containerd-shim-wasmlsm-v1";
-/// k3s has a containerd of its own, which is not on the PATH.
-const K3S_FOLDER: &str = "/var/lib/rancher/k3s/data/current/bin";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,9 +64,12 @@ pub fn run(args: &Args) -> Result<bool> {
     };
     let support = Support { landlock: landlock::abi(), bpf };
     let config = node::load(None, &PolicyFolder::default());
+    let reported = landlock::reported_abi().ok();
+    let missing = landlock::missing_features(reported.unwrap_or(0));
+    let is_optional = config.as_ref().is_ok_and(|config| config.landlock_is_optional);
     let findings = [
         ("kernel", kernel()),
-        ("landlock", landlock(&support, config.as_ref().is_ok_and(|own| own.landlock_is_optional))),
+        ("landlock", landlock(&support, reported.unwrap_or(0), &missing, is_optional)),
         ("bpf-lsm", bpf_finding),
         ("bpf-programs", bpf_programs(support.bpf.is_ok())),
         ("cgroups", cgroups()),
@@ -82,10 +83,16 @@ pub fn run(args: &Args) -> Result<bool> {
     });
     let ok = checks.iter().all(|check| check.status != Status::Error);
     if args.json {
-        let (abi, bpf) = (support.landlock.ok(), support.bpf.is_ok());
+        let missing = Vec::from_iter(missing.iter().map(|feature| feature.name()));
         outln!(
             "{:#}",
-            serde_json::json!({ "ok": ok, "landlock_abi": abi, "bpf_lsm": bpf, "checks": checks })
+            serde_json::json!({
+                "ok": ok,
+                "landlock_abi": reported,
+                "landlock_missing": missing,
+                "bpf_lsm": support.bpf.is_ok(),
+                "checks": checks,
+            })
         );
         return Ok(ok);
     }
@@ -105,21 +112,31 @@ pub fn run(args: &Args) -> Result<bool> {
     Ok(ok)
 }
 
+/// The version decides nothing, because distributions backport features: RHEL 9 is Linux 5.14.
 fn kernel() -> Finding {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    match version_in(&release) {
-        Some(version) if version < [5, 19, 0] => {
-            problem(Status::Error, format!("Linux {release}"), "use Linux 5.19 or later")
-        }
-        _ => (format!("Linux {release}"), None),
-    }
+    (format!("Linux {}", rustix::system::uname().release().to_string_lossy()), None)
 }
 
-fn landlock(support: &Support, is_optional: bool) -> Finding {
-    match support.usable_landlock() {
-        Ok(abi) => (format!("ABI {abi}"), None),
-        Err(why) => explained(if is_optional { Status::Warning } else { Status::Error }, &why),
+fn landlock(support: &Support, reported: u32, missing: &[Feature], is_optional: bool) -> Finding {
+    let abi = match support.usable_landlock() {
+        Ok(abi) => abi,
+        Err(why) => {
+            return explained(if is_optional { Status::Warning } else { Status::Error }, &why);
+        }
+    };
+    if missing.is_empty() {
+        return (format!("ABI {abi}"), None);
     }
+    let names = Vec::from_iter(missing.iter().map(|feature| feature.name())).join(", ");
+    let effect = match abi < reported {
+        true => format!("rules are accepted as under ABI {abi}"),
+        false => "tasks run with the rest".into(),
+    };
+    problem(
+        Status::Warning,
+        format!("ABI {reported} without {names}, so {effect}"),
+        format!("for the whole of ABI {reported}, update the kernel"),
+    )
 }
 
 fn bpf_lsm(availability: &bpf::Availability) -> Finding {
@@ -182,7 +199,7 @@ fn cgroups() -> Finding {
 }
 
 fn containerd() -> Finding {
-    let Some(program) = find("containerd", Some(K3S_FOLDER)) else {
+    let Some(program) = find("containerd").or_else(install::bundled_containerd) else {
         return problem(Status::Error, "not on the PATH", "install containerd 1.6 or later");
     };
     let said = match output(&program, "--version") {
@@ -209,7 +226,7 @@ fn containerd() -> Finding {
 }
 
 fn shim() -> Finding {
-    let Some(program) = find(SHIM, None) else {
+    let Some(program) = find(SHIM) else {
         return problem(
             Status::Error,
             format!("{SHIM} is not on the PATH"),
@@ -237,10 +254,9 @@ fn shim() -> Finding {
     }
 }
 
-fn find(name: &str, also: Option<&str>) -> Option<PathBuf> {
+fn find(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let mut places =
-        std::env::split_paths(&path).chain(also.map(PathBuf::from)).map(|folder| folder.join(name));
+    let mut places = std::env::split_paths(&path).map(|folder| folder.join(name));
     places.find(|file| {
         file.metadata().is_ok_and(|own| own.is_file() && own.permissions().mode() & 0o111 != 0)
     })
@@ -261,7 +277,7 @@ fn output(program: &Path, flag: &str) -> Result<String, String> {
     Err(format!("{} does not run ({cause})", program.display()))
 }
 
-/// The numbers of `v1.6.20~ds1` or `6.1.0-13-amd64`.
+/// The numbers of a version such as `v1.6.20~ds1`.
 fn version_in(word: &str) -> Option<[u32; 3]> {
     let mut numbers = word
         .trim_start_matches('v')

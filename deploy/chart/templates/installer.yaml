@@ -52,6 +52,9 @@ spec:
         - name: install
           image: {{ .Values.installer.image }}
           command: [/opt/wasmlsm/install-node, {{ .Values.installer.target }}]
+          {{- with .Values.installer.dataDir }}
+          args: [--data-dir, {{ quote . }}]
+          {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:

@@ -1,120 +1,154 @@
-//! A containerd that reads `/etc/containerd/config.toml`.
+//! A containerd whose configuration is the operator's to edit.
 
-use std::ffi::OsString;
-use std::io;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use toml::{Table, Value};
-use wildmatch::WildMatch;
+use toml::Table;
 
 use super::change::{self, Change};
-use super::{Root, stanza};
+use super::root::{Root, matches};
+use super::stanza::{self, Stanza};
+use super::target::{Edit, Layout, Outcome, Target};
+use super::{microk8s, service};
 
 const CONFIG: &str = "/etc/containerd/config.toml";
+pub const SOCKET: &str = "/run/containerd/containerd.sock";
 
-pub fn add(root: &Root) -> Result<Vec<Change>> {
-    let main = root.at(CONFIG);
+/// One file of a configuration.
+struct File {
+    path: PathBuf,
+    text: String,
+    /// What it says without our part.
+    config: Table,
+}
+
+pub fn locate(root: &Root) -> Result<Layout> {
+    let unit = service::units(root, &["containerd"])?.pop().unwrap_or_default();
+    let config = PathBuf::from(unit.flag(&["config", "c"]).unwrap_or(CONFIG.into()));
+    let started =
+        unit.command.first().map(PathBuf::from).filter(|path| path.ends_with("containerd"));
+    let program =
+        started.filter(|path| path.is_absolute()).or_else(|| root.find_program("containerd"));
+    // A file that cannot be read or parsed is reported when it is to be changed.
+    let configured = || {
+        let settings: Table = root.read(&config).ok()??.parse().ok()?;
+        let server = || settings.get("plugins")?.get("io.containerd.server.v1.grpc");
+        let address = server().or(settings.get("grpc"))?.get("address")?.as_str()?;
+        (!address.is_empty()).then(|| address.into())
+    };
+    let socket = unit.flag(&["address", "a"]).or_else(configured).unwrap_or(SOCKET.into()).into();
+    let services = vec!["containerd".into()];
+    Ok(Layout { target: Target::Containerd, config, program, socket, services })
+}
+
+pub fn add(root: &Root, main: &Path) -> Result<Edit> {
+    let path = root.at(main);
     // Every containerd from 1.6 on reads version 2.
-    let mut text = change::read(&main)?.unwrap_or_else(|| stanza::MADE.into());
-    if stanza::parse(&main, &text)?.is_empty() {
+    let mut text = change::read(&path)?.unwrap_or_else(|| stanza::MADE.into());
+    if stanza::parse(&path, &text)?.is_empty() {
         text += if text.is_empty() || text.ends_with('\n') {
             "version = 2\n"
         } else {
             "\nversion = 2\n"
         };
     }
-    let config = stanza::parse(&main, &stanza::strip(&text))?;
-    let version = stanza::version_of(&config);
-    let disabled = config.get("disabled_plugins").and_then(Value::as_array).into_iter().flatten();
-    if disabled.filter_map(Value::as_str).any(|name| name == "cri" || name == stanza::plugin(2)) {
-        outln!("{} disables the CRI, and ctr and nerdctl need no configuration.", main.display());
-        return Ok(Vec::new());
+    let files = load(root, main, text)?;
+    if let Some(File { path, .. }) = files.iter().find(|file| stanza::disables_cri(&file.config)) {
+        outln!("{} disables the CRI, and ctr and nerdctl need no configuration.", path.display());
+        return Ok(Edit::new([], Outcome::WithoutCri));
     }
     ensure!(
-        version >= 2,
+        stanza::version_of(&files[0].config) >= 2,
         "{} is of version 1; replace it by what `containerd config dump` prints",
-        main.display()
+        path.display()
     );
 
-    let mut files = vec![(main, text, config.clone())];
-    for path in imported(root, &config)? {
-        let text = change::read(&path)?.unwrap_or_default();
-        files.push((path.clone(), text.clone(), stanza::parse(&path, &stanza::strip(&text))?));
-    }
-    for (path, _, config) in &files {
+    let mixed = place_among_mixed_versions(&files);
+    let version = stanza::version_of(&mixed.unwrap_or(&files[0]).config);
+    for File { path, config, .. } in &files {
         if stanza::is_configured(path, config, version)? {
-            return Ok(Vec::new());
+            return Ok(Edit::default());
         }
     }
 
     // containerd 1, which may be what reads version 2, lets an import replace a plugin's whole
     // section. So there a drop-in would undo the user's settings, and the last section is what counts.
-    let takes_drop_in = |pattern: &&Path| matches(pattern, stanza::DROP_IN);
-    let patterns: Vec<_> = stanza::imports_of(&config).map(absolute).collect();
-    if let Some(folder) = patterns
-        .iter()
-        .map(PathBuf::as_path)
-        .find(takes_drop_in)
-        .and_then(Path::parent)
-        .filter(|_| version > 2)
-        && stanza::strip(&files[0].1) == files[0].1
+    let mut patterns = stanza::imports_of(&files[0].config).map(|pattern| absolute(main, pattern));
+    if mixed.is_none()
+        && version > 2
+        && !stanza::is_in(&files[0].text)
+        && let Some(pattern) = patterns.find(|pattern| matches(pattern, stanza::DROP_IN))
     {
-        return Ok(vec![stanza::drop_in(root.at(folder.join(stanza::DROP_IN)), version)?]);
+        let drop_in =
+            Stanza::new(version).drop_in(root.at(pattern.with_file_name(stanza::DROP_IN)))?;
+        return Ok(Edit::new([drop_in], Outcome::Config));
     }
-    let has_section = |config: &Table| {
-        config.get("plugins").is_some_and(|plugins| plugins.get(stanza::plugin(2)).is_some())
+    let has_section = |file: &&File| {
+        let plugins = file.config.get("plugins");
+        version == 2 && plugins.is_some_and(|plugins| plugins.get(stanza::plugin(2)).is_some())
     };
-    let (path, text, config) =
-        files.iter().rfind(|(_, _, own)| version == 2 && has_section(own)).unwrap_or(&files[0]);
+    let File { path, text, config } =
+        mixed.or_else(|| files.iter().rfind(has_section)).unwrap_or(&files[0]);
     // It also forgets runc as soon as any runtime is listed.
-    let with_runc =
-        version == 2 && (stanza::runtimes_of(config, version).is_none() || stanza::has_runc(text));
-    let changed = stanza::add(text, version, with_runc);
+    let with_runc = version == 2
+        && (stanza::has_runc(text)
+            || (mixed.is_none() && stanza::runtimes_of(config, 2).is_none()));
+    let changed = Stanza { with_runc, ..Stanza::new(version) }.add_to(text);
     changed.parse::<Table>().with_context(|| {
         format!("{} has its runtimes in an inline table; write them as sections", path.display())
     })?;
-    Ok(vec![Change::text(path.clone(), changed)])
+    Ok(Edit::new([Change::text(path.clone(), changed)], Outcome::Config))
 }
 
-pub fn remove(root: &Root) -> Result<Vec<Change>> {
-    let main = root.at(CONFIG);
-    let config = stanza::parse(&main, &change::read(&main)?.unwrap_or_default())?;
-    stanza::remove_from(imported(root, &config)?.into_iter().chain([main]))
+pub fn remove(root: &Root, main: &Path) -> Result<Vec<Change>> {
+    let files = load(root, main, root.read(main)?.unwrap_or_default())?;
+    stanza::remove_from(files.into_iter().rev().map(|file| file.path))
 }
 
-fn absolute(pattern: &str) -> PathBuf {
-    Path::new(CONFIG).with_file_name("").join(pattern)
+/// The file for the runtime, if some files are of version 2 and others of a later one.
+///
+/// containerd 2.0 and 2.1 merge the files first, and take the version of the last for the whole.
+/// They convert version 2's runtimes only if that version is 2 and no file has later ones.
+fn place_among_mixed_versions(files: &[File]) -> Option<&File> {
+    let version = |file: &File| stanza::version_of(&file.config);
+    let is_mixed =
+        files.iter().any(|file| version(file) == 2) && files.iter().any(|file| version(file) > 2);
+    let has_new_runtimes =
+        |file: &&File| version(file) > 2 && stanza::runtimes_of(&file.config, 3).is_some();
+    let last = || files.iter().rfind(|file| version(file) >= 2);
+    files.iter().rfind(has_new_runtimes).or_else(last).filter(|_| is_mixed)
 }
 
-fn matches(pattern: &Path, name: &str) -> bool {
-    pattern.file_name().is_some_and(|own| WildMatch::new(&own.to_string_lossy()).matches(name))
-}
-
-/// The files that `config` imports, in containerd's order.
-fn imported(root: &Root, config: &Table) -> Result<Vec<PathBuf>> {
-    // containerd 1 does not look for a relative pattern beside its configuration.
-    let is_read = |pattern: &&str| {
-        stanza::version_of(config) > 2 || pattern.starts_with('/') || !pattern.contains('*')
+/// The file `main`, which has `text`, and all that it imports, in containerd's order.
+fn load(root: &Root, main: &Path, text: String) -> Result<Vec<File>> {
+    let parse = |path: PathBuf, text: String| {
+        stanza::parse(&path, &stanza::strip(&text)).map(|config| File { path, text, config })
     };
-    let mut files = Vec::new();
-    for pattern in stanza::imports_of(config).filter(is_read).map(absolute) {
-        let directory = root.at(pattern.parent().unwrap_or(&pattern));
-        let mut names = names_in(&directory).with_context(|| {
-            format!("cannot list {}, from which {CONFIG} imports", directory.display())
-        })?;
-        names.retain(|name| matches(&pattern, &name.to_string_lossy()));
-        names.sort();
-        files.extend(names.into_iter().map(|name| root.at(pattern.with_file_name(name))));
-    }
+    let (mut names, mut files) = (vec![main.to_owned()], vec![parse(root.at(main), text)?]);
+    // containerd 1 does not look for a relative pattern beside its configuration.
+    let is_new = stanza::version_of(&files[0].config) > 2;
+    let is_read =
+        |pattern: &&str| is_new || pattern.starts_with(['/', '$']) || !pattern.contains('*');
     // `containerd config dump` writes a file that imports itself.
-    files.retain(|file| *file != root.at(CONFIG));
+    let mut seen = BTreeSet::from([root.at(main)]);
+    let mut next = 0;
+    while let Some(file) = files.get(next) {
+        let patterns = stanza::imports_of(&file.config).filter(is_read);
+        for pattern in Vec::from_iter(patterns.map(|pattern| absolute(&names[next], pattern))) {
+            for name in root.glob(&pattern)? {
+                if seen.insert(root.at(&name)) {
+                    files.push(parse(root.at(&name), root.read(&name)?.unwrap_or_default())?);
+                    names.push(name);
+                }
+            }
+        }
+        next += 1;
+    }
     Ok(files)
 }
 
-fn names_in(directory: &Path) -> io::Result<Vec<OsString>> {
-    match directory.read_dir() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.file_name())).collect(),
-    }
+/// A pattern of `imports` in the file `importer`, which may be MicroK8s's template.
+fn absolute(importer: &Path, pattern: &str) -> PathBuf {
+    importer.with_file_name("").join(microk8s::render(pattern))
 }

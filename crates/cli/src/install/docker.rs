@@ -6,9 +6,21 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::change::{self, Change};
-use super::{HANDLER, RUNTIME, Root};
+use super::root::Root;
+use super::target::{Layout, Target};
+use super::{HANDLER, RUNTIME, containerd};
 
 const CONFIG: &str = "/etc/docker/daemon.json";
+
+pub fn locate() -> Layout {
+    Layout {
+        target: Target::Docker,
+        config: CONFIG.into(),
+        program: None,
+        socket: containerd::SOCKET.into(),
+        services: vec!["docker".into()],
+    }
+}
 
 fn read(path: &Path) -> Result<Map<String, Value>> {
     let text = change::read(path)?.unwrap_or_default();

@@ -156,6 +156,7 @@ fn a_file_that_cannot_be_changed_safely_stops_everything() {
     let cri = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd";
     for (target, name, text, message) in [
         ("containerd", MAIN, "version = ".into(), "is not valid TOML"),
+        ("containerd", MAIN, "version = '3'".into(), "write it without quotes"),
         ("containerd", MAIN, "root = '/x'".into(), "is of version 1"),
         ("containerd", MAIN, format!("{cri}]\nruntimes = {{ runc = {{}} }}"), "inline table"),
         (
@@ -221,4 +222,118 @@ fn imports_that_cannot_be_listed_are_an_error_and_missing_ones_are_not() {
     call(root.path(), "uninstall --target containerd").ok();
     std::os::unix::fs::symlink("conf.d", root.path().join("etc/containerd/conf.d")).unwrap();
     call(root.path(), "uninstall --target containerd").fails("cannot list");
+}
+
+#[test]
+fn the_data_dir_of_k3s_and_rke2_is_found_where_they_look_for_it() {
+    let (yaml, unit) = ("etc/rancher/k3s/config.yaml", "etc/systemd/system/k3s-edge.service");
+    let start = |flags| {
+        format!(
+            "[Service]\nEnvironmentFile=-/etc/default/%N\nExecStart=/bin/k3s \\\n  agent \\\n\t{flags}\n"
+        )
+    };
+    let other = "data-dir: /other";
+    for (target, files) in [
+        (
+            "k3s",
+            &[(
+                yaml,
+                "\u{feff}---\r\nnode-label: [a]\r\nnode-label: [b]\r\ndata-dir: \"/d 1/\" # mine\r\n",
+            )][..],
+        ),
+        (
+            "k3s",
+            &[
+                (yaml, other),
+                ("etc/rancher/k3s/config.yaml.d/a.YML", "d: /d 1"),
+                ("etc/rancher/k3s/config.yaml.d/b.bak", other),
+            ],
+        ),
+        ("k3s", &[(yaml, other), (unit, &start("'--data-dir' \\\n\t'/d 1' \\"))]),
+        ("k3s", &[(yaml, other), (unit, &start("-c=/etc/mine")), ("etc/mine", "data-dir: /d 1")]),
+        (
+            "k3s",
+            &[
+                (yaml, "# Nothing."),
+                (unit, &start("")),
+                ("etc/default/k3s-edge", "K3S_DATA_DIR='/d 1'"),
+            ],
+        ),
+        (
+            "k3s",
+            &[(unit, &start("$FLAGS")), ("etc/default/k3s-edge", "FLAGS=\"-d '/d 1' --debug\"")],
+        ),
+        ("k3s --data-dir", &[(yaml, "[")]),
+        ("rke2", &[(yaml, other), ("etc/rancher/rke2/config.yaml", "data-dir: /d 1")]),
+        (
+            "rke2",
+            &[
+                ("usr/lib/systemd/system/rke2-agent.service", "ExecStart=/bin/rke2 agent"),
+                (
+                    "usr/lib/systemd/system/rke2-server.service",
+                    "ExecStart=/bin/rke2 server -d /other",
+                ),
+                (
+                    "etc/systemd/system/rke2-server.service.d/a.conf",
+                    "ExecStart=\nExecStart=/bin/rke2 server \"--data-dir=/d 1\"",
+                ),
+            ],
+        ),
+    ] {
+        let root =
+            folder(&[files, &[("d 1/agent/etc/containerd/config.toml", "version = 3")]].concat());
+        let mut words = Vec::from_iter(
+            "install --dry-run --root . --target".split(' ').chain(target.split(' ')),
+        );
+        words.extend(target.ends_with("-dir").then_some("/d 1"));
+        let said = wasmlsm(root.path(), &words);
+        assert!(said.ok().contains("./d 1/agent/etc/containerd/config-v3.toml.tmpl"), "{files:?}");
+    }
+}
+
+#[test]
+fn a_target_that_is_unclear_or_wrong_is_refused_with_the_remedy() {
+    let rke2 = ("var/lib/rancher/rke2/agent/etc/containerd/config.toml", "version = 3");
+    let yaml = "etc/rancher/k3s/config.yaml";
+    let snap = [
+        ("var/snap/microk8s/current/args/containerd-template.toml", "version = 2"),
+        ("snap/microk8s/current/meta/snap.yaml", "confinement: strict"),
+    ];
+    for (target, files, message) in [
+        ("containerd", &[rke2][..], "use `--target rke2`"),
+        ("auto", &[rke2, ("etc/k0s/containerd.toml", "")], "both rke2 and k0s"),
+        ("k3s", &[(yaml, "data-dir: [")], "so give `--data-dir`"),
+        ("k3s", &[(yaml, "data-dir: data")], "`data` is not an absolute path"),
+        ("docker --data-dir /d", &[], "is for k3s, rke2 and k0s"),
+        ("k0s", &[], "start k0s once first"),
+        ("microk8s", &[], "install MicroK8s first"),
+        ("microk8s", &snap, "strictly confined"),
+    ] {
+        let root = folder(files);
+        call(root.path(), &format!("install --target {target}")).fails(message);
+        assert!(!root.path().join(SHIM).exists());
+    }
+}
+
+#[test]
+fn a_file_that_the_operator_has_chosen_or_taken_over_is_the_one_that_is_changed() {
+    let unit = (
+        "lib/systemd/system/containerd.service",
+        "ExecStart=/bin/containerd --config /etc/k0s/containerd.toml",
+    );
+    for target in ["containerd", "k0s"] {
+        let root = folder(&[unit, ("etc/k0s/containerd.toml", "version = 3")]);
+        let said = call(root.path(), &format!("install --target {target} --dry-run"));
+        assert!(said.ok().contains("Would write ./etc/k0s/containerd.toml "), "{said:?}");
+    }
+}
+
+#[test]
+fn our_part_is_still_ours_after_an_editor_has_changed_the_line_ends() {
+    let root = folder(&[(MAIN, "version = 3\n")]);
+    let root = root.path();
+    call(root, "install --target containerd").ok();
+    fs::write(root.join(MAIN), read(root, MAIN).replace('\n', "\r\n")).unwrap();
+    call(root, "uninstall --target containerd").ok();
+    assert_eq!(read(root, MAIN), "version = 3\r\n");
 }

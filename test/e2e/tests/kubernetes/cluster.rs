@@ -140,9 +140,8 @@ fn installer_image() -> Image {
             .map(|name| (format!("opt/wasmlsm/{name}"), paths::programs().join(name))),
     );
     let tools = ["/bin/sh", "/usr/sbin/chroot"].map(String::from).into_iter();
-    let tools = tools.chain(
-        ["cat", "curl", "dirname", "rm", "sleep", "touch"].map(|name| format!("/usr/bin/{name}")),
-    );
+    let tools =
+        tools.chain(["cat", "curl", "dirname", "sleep"].map(|name| format!("/usr/bin/{name}")));
     files.extend(tools.map(|path| (path[1..].to_owned(), PathBuf::from(path))));
     let needed =
         run(["ldd".as_ref()].into_iter().chain(files.iter().map(|(_, path)| path.as_os_str())))
