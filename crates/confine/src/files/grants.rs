@@ -136,7 +136,7 @@ impl Grants {
         if found.kind == FileKind::Socket && !rights.is_all() {
             return Err(Error::refused(
                 item,
-                "connecting to a socket takes no file right",
+                "any right on a socket allows connecting to it",
                 "deny `*`",
             ));
         }
