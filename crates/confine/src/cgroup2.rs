@@ -56,7 +56,7 @@ impl Hierarchy {
     }
 
     /// Gives `pid` a group that it shares with nobody and that can have no children, and returns
-    /// its id. On a hybrid node the container runtime has made none, so `name` is made.
+    /// its id. On a hybrid node, `name` is made if the container runtime has not made it.
     pub fn isolate(self, pid: i32, name: &Path) -> Result<u64> {
         let id = self.identify(pid, name)?;
         let group = self.group_of(pid)?;
@@ -72,6 +72,9 @@ impl Hierarchy {
             fs::write(group.join("cgroup.procs"), pid.to_string()).doing_to("join", &group)?;
         }
         let group = self.group_of(pid)?;
+        if self == Self::Hybrid {
+            self.move_parent_out(pid, &group)?;
+        }
         let members = fs::read_to_string(group.join("cgroup.procs")).doing_to("list", &group)?;
         let mut is_shared = group == self.root();
         for member in members.lines().filter(|member| *member != pid.to_string()) {
@@ -83,6 +86,23 @@ impl Hierarchy {
             return Err(Error::refused(item, "other processes are in it", "give the task its own"));
         }
         Ok(group.metadata().doing_to("identify", &group)?.ino())
+    }
+
+    /// The parent of `pid` may have joined `group` for its child to inherit, and be waiting there.
+    fn move_parent_out(self, pid: i32, group: &Path) -> Result<()> {
+        let path = PathBuf::from(format!("/proc/{pid}/status"));
+        let status = fs::read(&path).doing_to("read", &path)?;
+        let status = String::from_utf8_lossy(&status);
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")).map(str::trim);
+        let members = fs::read_to_string(group.join("cgroup.procs")).doing_to("list", group)?;
+        let Some(parent) = members.lines().find(|member| Some(*member) == parent) else {
+            return Ok(());
+        };
+        let outside = self.group_of(rustix::process::getpid().as_raw_pid())?;
+        match fs::write(outside.join("cgroup.procs"), parent) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            result => result.doing_to("move a process to", &outside),
+        }
     }
 
     /// Removes what [`Self::isolate`] made for `name`, once its processes are gone.

@@ -48,9 +48,10 @@ impl Job for Build {
         enter_bundle(&bundle)?;
         look_no_user_up()?;
         inside::privileges::leave_groups_and_keyring()?;
-        let _namespaces = bundle.rewrite_spec(|spec| {
+        let (limits, _namespaces) = bundle.rewrite_spec(|spec| {
             spec_fixups::apply(spec, &bundle)?;
-            userns::prepare(spec, &bundle)
+            let limits = bundle.cgroup.rewrite_resources(&mut spec["linux"]["resources"])?;
+            Ok((limits, userns::prepare(spec, &bundle)?))
         })?;
         let builder = ContainerBuilder::new(bundle.id.clone(), SyscallType::Linux)
             .with_root_path(Bundle::own_folder(&bundle.path).join("state"))?
@@ -58,13 +59,17 @@ impl Job for Build {
             .with_stdin(stdin)
             .with_stdout(stdout)
             .with_stderr(stderr);
-        let (path, is_systemd) = (bundle.path.clone(), bundle.cgroup.is_systemd());
+        let (path, cgroup) = (bundle.path.clone(), bundle.cgroup.clone());
         let init =
             Init { bundle, channel: channel.into_inner().into(), confined: RefCell::default() };
-        let builder =
-            builder.with_executor(Callbacks(Rc::new(init))).as_init(path).with_systemd(is_systemd);
+        let builder = builder
+            .with_executor(Callbacks(Rc::new(init)))
+            .as_init(path)
+            .with_systemd(cgroup.is_systemd());
+        cgroup.join_other_hierarchies()?;
         complaints::quoted(|| builder.build().map(drop).map_err(|error| causes(&error)))
-            .context("cannot build the container")
+            .context("cannot build the container")?;
+        cgroup.finish_limits(&limits)
     }
 }
 

@@ -329,9 +329,10 @@ impl containerd_shim::Task for Service {
         answer(|| {
             let bundle = &self.task(&request.id)?.bundle;
             if let Some(resources) = request.resources.as_ref() {
-                let resources = serde_json::from_slice(&resources.value)
-                    .context("cannot read the resources")?;
-                bundle.cgroup.update(resources, bundle.linux()?.resources().as_ref())?;
+                let original = serde_json::to_value(bundle.linux()?.resources())?;
+                let directory = Bundle::own_folder(&bundle.path);
+                let updated = bundle.cgroup.update(&resources.value, original, &directory);
+                updated.context("cannot update the task's limits")?;
             }
             Ok(Empty::new())
         })

@@ -22,9 +22,6 @@ const KNOWN_DIFFERENCES: &[(&str, &str)] = &[
     ("status NoNewPrivs", "`no_new_privs` is always set"),
     ("status Seccomp:", "There is always a seccomp filter"),
     ("device /dev/mqueue drwxrwxrwt 0:", "`/dev/mqueue` belongs to the root group"),
-    ("mount /sys/fs/cgroup/", "cgroup v1"),
-    ("cgroup :", "cgroup v1"),
-    ("cgroup name=systemd:", "cgroup v1"),
 ];
 
 /// Puts a current runc in the place of this machine's, and returns an archive of [`IMAGE`].
@@ -90,7 +87,12 @@ pub struct Comparison {
 impl Comparison {
     /// Compares two outputs of `/observe`. runc's must have each of `expected`, which shows that
     /// the case has the effect that it is meant to.
-    pub fn outputs(&mut self, case: &str, [runc, wasmlsm]: [&str; 2], expected: &[&str]) {
+    pub fn outputs(&mut self, case: &str, outputs: [&str; 2], expected: &[&str]) {
+        self.lines(case, outputs, &[expected, &["umask "]].concat());
+    }
+
+    /// The same for any two texts that have one fact on each line.
+    pub fn lines(&mut self, case: &str, [runc, wasmlsm]: [&str; 2], expected: &[&str]) {
         let manual = fs::read_to_string(paths::repository().join("docs/runc.md")).unwrap();
         let is_listed = |line: &&String| {
             KNOWN_DIFFERENCES
@@ -99,7 +101,7 @@ impl Comparison {
         };
         let (runc, wasmlsm) = (facts(runc), facts(wasmlsm));
         let mut lines = Vec::new();
-        for text in expected.iter().chain(&["umask "]) {
+        for text in expected {
             if !runc.iter().any(|line| line.contains(text)) {
                 lines.push(format!("runc lacks {text:?}"));
             }
@@ -111,7 +113,7 @@ impl Comparison {
         lines.iter().for_each(|line| self.note(case, line));
     }
 
-    /// The same for two runs, which must both succeed.
+    /// Compares two runs of `/observe`, which must both succeed.
     pub fn runs(&mut self, case: &str, [runc, wasmlsm]: &[Outcome; 2], expected: &[&str]) {
         if (runc.status, wasmlsm.status) == (0, 0) {
             self.outputs(case, [&runc.stdout, &wasmlsm.stdout], expected);

@@ -8,11 +8,11 @@ use libcgroups::common::CgroupManager;
 use libcgroups::stats::{BlkioDeviceStat, MemoryData, Stats};
 use prost::Message;
 
-use super::{Cgroup, is_unified};
+use super::Cgroup;
 
 impl Cgroup {
     pub fn metrics(&self) -> Result<Any> {
-        let (version, value) = if is_unified() {
+        let (version, value) = if self.is_unified {
             ("v2", self.version_2()?.encode_to_vec())
         } else {
             (

@@ -1,8 +1,11 @@
 //! A task's cgroups, of either version and under either driver.
 
+pub mod limits;
 mod metrics;
 pub mod mounts;
 pub mod oom;
+mod resources;
+mod systemd;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -23,12 +26,30 @@ pub const ROOT: &str = "/sys/fs/cgroup";
 /// How long killed processes may take to leave.
 const DEATH: Duration = Duration::from_secs(5);
 
-/// An absolute path, or `slice:prefix:name` if systemd is to make the group.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Cgroup(PathBuf);
+/// The cgroup v1 hierarchies in which libcgroups makes a task's groups.
+const MANAGED_HIERARCHIES: [&str; 12] = [
+    "blkio",
+    "cpu",
+    "cpuacct",
+    "cpuset",
+    "devices",
+    "freezer",
+    "hugetlb",
+    "memory",
+    "net_cls",
+    "net_prio",
+    "perf_event",
+    "pids",
+];
+/// The others of a cgroup v1 node in which runc makes them.
+const OTHER_HIERARCHIES: [&str; 4] = ["misc", "rdma", "systemd", "unified"];
 
-pub fn is_unified() -> bool {
-    Hierarchy::find() == Some(Hierarchy::Unified)
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cgroup {
+    /// An absolute path, or `slice:prefix:name` if systemd is to make the group.
+    path: PathBuf,
+    /// Whether the node has only cgroup v2.
+    is_unified: bool,
 }
 
 impl Cgroup {
@@ -36,8 +57,11 @@ impl Cgroup {
     pub fn new(named: Option<&Path>, namespace: &str, id: &str) -> Result<Self> {
         let default = Path::new(namespace).join(id);
         let named = named.filter(|named| !named.as_os_str().is_empty()).unwrap_or(&default);
+        let is_unified = Hierarchy::try_find()? == Some(Hierarchy::Unified);
         let path = match named.to_string_lossy().split(':').collect::<Vec<_>>()[..] {
-            [slice, _, _] if !slice.contains('/') && is_unified() => return Ok(Self(named.into())),
+            [slice, _, _] if !slice.contains('/') && is_unified => {
+                return Ok(Self { path: named.into(), is_unified });
+            }
             // Under cgroup v1, libcontainer does not talk to systemd. The group goes where its unit would.
             [slice, prefix, name] if !slice.contains('/') => {
                 slice_path(slice).join(format!("{prefix}-{name}.scope"))
@@ -46,38 +70,62 @@ impl Cgroup {
         };
         let path = wasmlsm_policy::path::absolute(Path::new("/"), &path);
         ensure!(path.parent().is_some(), "the task cannot have the root cgroup; name another");
-        Ok(Self(path))
+        Ok(Self { path, is_unified })
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn is_systemd(&self) -> bool {
-        self.0.is_relative()
+        self.path.is_relative()
     }
 
     fn manager(&self) -> Result<AnyCgroupManager> {
         let container_name =
-            self.0.to_string_lossy().rsplit([':', '/']).next().unwrap_or_default().into();
+            self.path.to_string_lossy().rsplit([':', '/']).next().unwrap_or_default().into();
         let config = CgroupConfig {
-            cgroup_path: self.0.clone(),
+            cgroup_path: self.path.clone(),
             systemd_cgroup: self.is_systemd(),
             container_name,
         };
         common::create_cgroup_manager(config)
-            .with_context(|| format!("cannot manage the cgroup {}", self.0.display()))
+            .with_context(|| format!("cannot manage the cgroup {}", self.path.display()))
+    }
+
+    /// The scope that systemd makes for the task, if it is the driver.
+    fn unit(&self) -> Option<String> {
+        let path = self.path.to_string_lossy();
+        let (_slice, name) = path.split_once(':').filter(|_| self.is_systemd())?;
+        Some(format!("{}.scope", name.replace(':', "-")))
+    }
+
+    /// The task's group in the cgroup v1 `hierarchy`, or its only one under cgroup v2.
+    fn directory_in(&self, hierarchy: &str) -> PathBuf {
+        let inside = match (self.path.to_string_lossy().split_once(':'), self.unit()) {
+            (Some((slice, _)), Some(unit)) => slice_path(slice).join(unit),
+            _ => self.path.iter().skip(1).collect(),
+        };
+        Path::new(ROOT).join(if self.is_unified { "" } else { hierarchy }).join(inside)
     }
 
     /// The folder whose `cgroup.procs` lists the task.
     fn folder(&self) -> PathBuf {
-        let inside = match self.0.to_string_lossy().split(':').collect::<Vec<_>>()[..] {
-            [slice, prefix, name] if self.is_systemd() => {
-                slice_path(slice).join(format!("{prefix}-{name}.scope"))
+        self.directory_in("devices")
+    }
+
+    /// Moves this worker to the task's groups of [`OTHER_HIERARCHIES`], so that init inherits them.
+    /// To move init later would be too late for its cgroup namespace.
+    pub fn join_other_hierarchies(&self) -> Result<()> {
+        for name in OTHER_HIERARCHIES.into_iter().filter(|_| !self.is_unified) {
+            if !is_gone(&Path::new(ROOT).join(name).join("cgroup.procs")) {
+                let group = self.directory_in(name);
+                fs::create_dir_all(&group)
+                    .with_context(|| format!("cannot make the cgroup {}", group.display()))?;
+                join(&group, rustix::process::getpid())?;
             }
-            _ => self.0.iter().skip(1).collect(),
-        };
-        Path::new(ROOT).join(if is_unified() { "" } else { "devices" }).join(inside)
+        }
+        Ok(())
     }
 
     pub fn pids(&self) -> Result<Vec<i32>> {
@@ -93,7 +141,7 @@ impl Cgroup {
         ensure!(
             self.pids()?.is_empty(),
             "the cgroup {} has processes in it; give the task its own",
-            self.0.display()
+            self.path.display()
         );
         Ok(())
     }
@@ -101,7 +149,7 @@ impl Cgroup {
     pub fn signal_all(&self, signal: Signal) -> Result<()> {
         // Only this cannot be outrun by forking.
         if signal == Signal::KILL
-            && is_unified()
+            && self.is_unified
             && fs::write(self.folder().join("cgroup.kill"), "1").is_ok()
         {
             return Ok(());
@@ -129,19 +177,12 @@ impl Cgroup {
     pub fn enclose(&self, pid: Pid, resources: &LinuxResources) -> Result<()> {
         let manager = self.manager()?;
         manager.add_task(nix::unistd::Pid::from_raw(pid.as_raw_pid()))?;
-        apply(&manager, resources)
-    }
-
-    pub fn update(
-        &self,
-        mut resources: LinuxResources,
-        original: Option<&LinuxResources>,
-    ) -> Result<()> {
-        // Under cgroup v2 every update replaces the device rules.
-        resources.set_devices(
-            original.filter(|_| is_unified()).and_then(|original| original.devices().clone()),
-        );
-        apply(&self.manager()?, &resources).context("cannot update the task's limits")
+        Ok(manager.apply(&ControllerOpt {
+            resources,
+            disable_oom_killer: false,
+            oom_score_adj: None,
+            freezer_state: None,
+        })?)
     }
 
     pub fn kill_and_remove(&self) -> Result<()> {
@@ -150,15 +191,15 @@ impl Cgroup {
             ensure!(
                 Instant::now() < deadline,
                 "processes in the cgroup {} do not die",
-                self.0.display()
+                self.path.display()
             );
             self.signal_all(Signal::KILL)?;
             let _ = self.freeze(false);
             std::thread::sleep(Duration::from_millis(2));
         }
         let mut folders = vec![self.folder()];
-        if !is_unified() {
-            let inside: PathBuf = self.0.iter().skip(1).collect();
+        if !self.is_unified {
+            let inside: PathBuf = self.path.iter().skip(1).collect();
             let hierarchies = Path::new(ROOT).read_dir()?.collect::<Result<Vec<_>, _>>()?;
             folders = hierarchies.iter().map(|root| root.path().join(&inside)).collect();
         }
@@ -172,9 +213,17 @@ impl Cgroup {
         };
         if is_left {
             let removed = self.manager()?.remove();
-            removed.with_context(|| format!("cannot remove the cgroup {}", self.0.display()))?;
+            removed.with_context(|| format!("cannot remove the cgroup {}", self.path.display()))?;
         }
-        Hierarchy::try_find()?.map_or(Ok(()), |hierarchy| Ok(hierarchy.release(&self.0)?))
+        // The manager does not know these. The worker that joined them may not have exited yet.
+        for name in OTHER_HIERARCHIES.into_iter().filter(|_| !self.is_unified) {
+            let group = self.directory_in(name);
+            while !remove_tree(&group) {
+                ensure!(Instant::now() < deadline, "cannot remove the cgroup {}", group.display());
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -207,15 +256,6 @@ fn remove_children(folder: &Path) {
     }
 }
 
-fn apply(manager: &AnyCgroupManager, resources: &LinuxResources) -> Result<()> {
-    Ok(manager.apply(&ControllerOpt {
-        resources,
-        disable_oom_killer: false,
-        oom_score_adj: None,
-        freezer_state: None,
-    })?)
-}
-
 /// `a-b.slice` is in `a.slice`.
 fn slice_path(slice: &str) -> PathBuf {
     let name = if slice.is_empty() { "system" } else { slice.trim_end_matches(".slice") };
@@ -227,10 +267,11 @@ fn slice_path(slice: &str) -> PathBuf {
 fn groups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
     let list = fs::read_to_string(format!("/proc/{pid}/cgroup"))
         .context("cannot read the task's cgroups")?;
+    let hierarchy = Hierarchy::try_find()?;
     let group = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
         let root = match controllers.trim_start_matches("name=") {
-            "" => Hierarchy::find()?.root().into(),
+            "" => hierarchy?.root().into(),
             name => Path::new(ROOT).join(name),
         };
         (!is_gone(&root)).then(|| (controllers.to_owned(), root.join(path)))
@@ -242,10 +283,14 @@ fn groups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
 pub fn follow(leader: i32, pid: Pid) -> Result<()> {
     let own = groups_of(pid.as_raw_pid())?;
     for (_, folder) in groups_of(leader)?.into_iter().filter(|group| !own.contains(group)) {
-        let joined = fs::write(folder.join("cgroup.procs"), pid.to_string());
-        joined.with_context(|| format!("cannot join the cgroup {}", folder.display()))?;
+        join(&folder, pid)?;
     }
     Ok(())
+}
+
+fn join(group: &Path, pid: Pid) -> Result<()> {
+    fs::write(group.join("cgroup.procs"), pid.to_string())
+        .with_context(|| format!("cannot join the cgroup {}", group.display()))
 }
 
 #[cfg(test)]

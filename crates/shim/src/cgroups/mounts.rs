@@ -1,38 +1,54 @@
-//! The spec's mount of type `cgroup`, where libcontainer would get it wrong.
+//! The spec's mount of type `cgroup` under cgroup v1.
+//!
+//! libcontainer makes every hierarchy writable whatever the spec says, so that a task could raise
+//! its own limits, and it fails in a pid namespace that the task has joined.
 
 use std::path::Path;
 
+use anyhow::{Context, Result};
+use oci_spec::runtime::LinuxNamespaceType;
 use serde_json::{Value, json};
 
-use crate::cgroups::{self, Cgroup};
+use super::{MANAGED_HIERARCHIES, OTHER_HIERARCHIES, ROOT};
+use crate::bundle::Bundle;
 
-/// The cgroup v1 controllers in which a program looks for its limits.
-const CONTROLLERS: [&str; 5] = ["cpu", "cpuacct", "cpuset", "memory", "pids"];
-
-pub fn rewrite(spec: &mut Value, cgroup: &Cgroup) {
-    // To mount cgroup v1 it looks its pid up in the node's /proc, which fails in a joined namespace.
-    let joins = |own: &Value| {
-        own["type"] == "pid" && own["path"].as_str().is_some_and(|path| !path.is_empty())
+/// Replaces each such mount with a tmpfs, and a bind mount of each of the task's cgroups in that.
+pub fn rewrite(spec: &mut Value, bundle: &Bundle) -> Result<()> {
+    let Some(mounts) = spec["mounts"].as_array_mut().filter(|_| !bundle.cgroup.is_unified) else {
+        return Ok(());
     };
-    if !cgroups::is_unified()
-        && spec["linux"]["namespaces"].as_array().is_some_and(|all| all.iter().any(joins))
-        && let Some(mounts) = spec.get_mut("mounts").and_then(Value::as_array_mut)
-    {
-        let replace = |mount: Value| {
-            if mount["type"] == "cgroup" { bound_cgroups(&mount, cgroup) } else { vec![mount] }
-        };
-        *mounts = mounts.drain(..).flat_map(replace).collect();
+    for mount in std::mem::take(mounts) {
+        if mount["type"] == "cgroup" {
+            mounts.extend(bound_cgroups(&mount, bundle)?);
+        } else {
+            mounts.push(mount);
+        }
     }
+    Ok(())
 }
 
-fn bound_cgroups(mount: &Value, cgroup: &Cgroup) -> Vec<Value> {
+fn bound_cgroups(mount: &Value, bundle: &Bundle) -> Result<Vec<Value>> {
     let at = mount["destination"].as_str().unwrap_or_default();
-    let folder = json!({ "destination": at, "type": "tmpfs", "source": "tmpfs", "options": ["nosuid", "nodev", "mode=755"] });
-    let mounted =
-        CONTROLLERS.into_iter().filter(|name| Path::new(cgroups::ROOT).join(name).exists());
-    let bind = |name| {
-        let source = format!("{}/{name}{}", cgroups::ROOT, cgroup.path().display());
-        json!({ "destination": format!("{at}/{name}"), "type": "bind", "source": source, "options": ["rbind", "ro"] })
-    };
-    [folder].into_iter().chain(mounted.map(bind)).collect()
+    let tmpfs_options = ["noexec", "nosuid", "nodev", "mode=755"];
+    let mut mounts = vec![
+        json!({ "destination": at, "type": "tmpfs", "source": "tmpfs", "options": tmpfs_options }),
+    ];
+    let mut options = vec![json!("rbind")];
+    options.extend(mount["options"].as_array().into_iter().flatten().cloned());
+    // In a cgroup namespace runc mounts the hierarchies anew, which shows the same directories.
+    if bundle.has_own(LinuxNamespaceType::Cgroup) {
+        options.extend(["rprivate", "noexec", "nosuid", "nodev"].map(Value::from));
+    }
+    for entry in Path::new(ROOT).read_dir().context("cannot list the node's cgroup hierarchies")? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        let is_joined =
+            |name| MANAGED_HIERARCHIES.contains(&name) || OTHER_HIERARCHIES.contains(&name);
+        if name != "unified" && name.split(',').any(is_joined) {
+            let (source, at) = (bundle.cgroup.directory_in(&name), format!("{at}/{name}"));
+            mounts.push(
+                json!({ "destination": at, "type": "bind", "source": source, "options": options }),
+            );
+        }
+    }
+    Ok(mounts)
 }

@@ -33,8 +33,7 @@ pub fn apply(spec: &mut Value, bundle: &Bundle) -> Result<()> {
     process::apply(&mut spec["process"], bundle.process()?)?;
     seccomp::swap_masks(&mut spec["linux"]["seccomp"]);
     root::take_out(spec, bundle);
-    crate::cgroups::mounts::rewrite(spec, &bundle.cgroup);
-    Ok(())
+    crate::cgroups::mounts::rewrite(spec, bundle)
 }
 
 /// The items of a JSON list, or none if `list` is something else.

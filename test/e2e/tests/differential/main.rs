@@ -2,6 +2,7 @@
 //!
 //! Docker's and the CRI's specs are compared in the suites that run those.
 
+mod cgroups;
 mod clients;
 mod mounts;
 mod process;

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::OnceLock;
 
 use serde_json::{Value, json};
-use wasmlsm_e2e::differential::{self, IMAGE, RUNTIMES, UNCONFINED};
+use wasmlsm_e2e::differential::{self, IMAGE, RUNC, RUNTIMES, UNCONFINED};
 use wasmlsm_e2e::{Outcome, Tree, eventually, must, node, paths, run};
 
 const ID: &str = "task-compared";
@@ -32,6 +32,19 @@ struct Root(Tree);
 impl Drop for Root {
     fn drop(&mut self) {
         run(["umount".as_ref(), self.0.root().as_os_str()]);
+    }
+}
+
+/// Deletes the task even if the test fails, since the next test uses the same id.
+struct Running;
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        eventually("the task is deleted", || {
+            let deleted = run(["ctr", "task", "delete", "--force", ID]);
+            deleted.status == 0 || deleted.stderr.contains("not found")
+        });
+        run(["ctr", "container", "delete", ID]);
     }
 }
 
@@ -95,7 +108,14 @@ impl Spec {
         must(&format!("mount --bind {0} {0}", root.root().display()));
         let spec = self.clone().set("/root/path", json!(root.root()));
         fs::write("/run/compared.json", spec.json.to_string()).unwrap();
-        (Root(root), format!("--runtime {runtime} --config /run/compared.json {ID}"))
+        // runc must be told to use systemd, and wasmlsm goes by the form of the path.
+        let driver = match spec.json["linux"]["cgroupsPath"].as_str() {
+            Some(path) if runtime == RUNC && path.contains(':') => {
+                format!("--runc-systemd-cgroup --cgroup {path} ")
+            }
+            _ => String::new(),
+        };
+        (Root(root), format!("{driver}--runtime {runtime} --config /run/compared.json {ID}"))
     }
 
     /// Runs it under runc, and then under wasmlsm.
@@ -110,17 +130,15 @@ impl Spec {
 
     /// Under each runtime, starts a task that sleeps and calls `act` with its id.
     pub fn while_running<T>(&self, act: impl Fn(&str) -> T) -> [T; 2] {
+        RUNTIMES.map(|runtime| self.while_running_under(runtime, &act))
+    }
+
+    pub fn while_running_under<T>(&self, runtime: &str, act: impl Fn(&str) -> T) -> T {
         let sleeping = self.clone().set("/process/args", json!(["/probe", "sleep 1000"]));
-        RUNTIMES.map(|runtime| {
-            let (_root, flags) = sleeping.write(runtime);
-            must(&format!("ctr run --detach --null-io {flags}"));
-            let outcome = act(ID);
-            eventually("the task is deleted", || {
-                run(["ctr", "task", "delete", "--force", ID]).status == 0
-            });
-            must(&format!("ctr container delete {ID}"));
-            outcome
-        })
+        let (_root, flags) = sleeping.write(runtime);
+        let _task = Running;
+        must(&format!("ctr run --detach --null-io {flags}"));
+        act(ID)
     }
 
     /// Under each runtime, runs `words` as a further process. `flags` are those of `ctr task exec`.
