@@ -1,4 +1,4 @@
-//! The spec's `linux.resources`, at Create and after updates, under each cgroup driver of the node.
+//! The spec's `linux.resources`, at Create and after updates, under the node's cgroup driver.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -43,7 +43,7 @@ fn has_hugetlb() -> bool {
         || Path::new(ROOT).join("hugetlb").exists()
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Driver {
     Cgroupfs,
     Systemd,
@@ -51,9 +51,8 @@ enum Driver {
 
 impl Driver {
     /// `hack/test` runs these tests without systemd, and beside it.
-    fn of_this_node() -> Vec<Self> {
-        let has_systemd = Path::new("/run/systemd/system").exists();
-        [Self::Cgroupfs].into_iter().chain(has_systemd.then_some(Self::Systemd)).collect()
+    fn of_this_node() -> Self {
+        if Path::new("/run/systemd/system").exists() { Self::Systemd } else { Self::Cgroupfs }
     }
 
     fn spec(self, resources: Value) -> Spec {
@@ -218,36 +217,35 @@ fn limits_are_the_same_at_create_and_after_each_update() {
         "240:1 cat: can't open '/dev/unassigned': No such device or address",
         "241:7 cat: can't open '/dev/unassigned': No such device or address",
     ];
-    for driver in Driver::of_this_node() {
-        let [runc, wasmlsm] = driver.spec(every_limit()).while_running(|id| {
-            let mut steps = Vec::new();
-            let mut note = |step: &str, more: String, expected: &[&'static str]| {
-                let lines = more + &driver.limits();
-                steps.push((format!("{driver:?}: {step}"), lines, expected.to_vec()));
-            };
-            let iops = ["blkio.throttle.write_iops_device", "wiops=500"][version];
-            note("Create", open_devices(id), &[&devices[..], &["pids.max 100", iops]].concat());
-            driver.reload();
-            note("a reload", String::new(), &["cpuset.cpus 0"]);
+    let driver = Driver::of_this_node();
+    let [runc, wasmlsm] = driver.spec(every_limit()).while_running(|id| {
+        let mut steps = Vec::new();
+        let mut note = |step: &str, more: String, expected: &[&'static str]| {
+            let lines = more + &driver.limits();
+            steps.push((step.to_owned(), lines, expected.to_vec()));
+        };
+        let iops = ["blkio.throttle.write_iops_device", "wiops=500"][version];
+        note("Create", open_devices(id), &[&devices[..], &["pids.max 100", iops]].concat());
+        driver.reload();
+        note("a reload", String::new(), &["cpuset.cpus 0"]);
 
-            must(&format!("{} update --cpu-shares 2048 {id}", nerdctl.display()));
-            note("nerdctl", String::new(), &[["cpu.shares 2048", "cpu.weight 174"][version]]);
-            for (resources, expected) in updates() {
-                let outcome = format!("the update worked: {}\n", update(id, &resources));
-                note(&resources.to_string(), outcome, &[expected[version]]);
-            }
-            driver.reload();
-            note("a reload after updates", open_devices(id), &devices);
-
-            let no_limits = json!({ "memory": { "limit": -1, "swap": -1, "reservation": -1 },
-                "cpu": { "quota": -1 }, "pids": { "limit": -1 } });
-            assert!(update(id, &no_limits));
-            note("no limits", String::new(), &["pids.max max"]);
-            steps
-        });
-        for ((step, runc, expected), (_, wasmlsm, _)) in runc.iter().zip(&wasmlsm) {
-            comparison.lines(step, [runc, wasmlsm], expected);
+        must(&format!("{} update --cpu-shares 2048 {id}", nerdctl.display()));
+        note("nerdctl", String::new(), &[["cpu.shares 2048", "cpu.weight 174"][version]]);
+        for (resources, expected) in updates() {
+            let outcome = format!("the update worked: {}\n", update(id, &resources));
+            note(&resources.to_string(), outcome, &[expected[version]]);
         }
+        driver.reload();
+        note("a reload after updates", open_devices(id), &devices);
+
+        let no_limits = json!({ "memory": { "limit": -1, "swap": -1, "reservation": -1 },
+            "cpu": { "quota": -1 }, "pids": { "limit": -1 } });
+        assert!(update(id, &no_limits));
+        note("no limits", String::new(), &["pids.max max"]);
+        steps
+    });
+    for ((step, runc, expected), (_, wasmlsm, _)) in runc.iter().zip(&wasmlsm) {
+        comparison.lines(step, [runc, wasmlsm], expected);
     }
     comparison.assert_same();
     node::assert_clean();
@@ -256,19 +254,18 @@ fn limits_are_the_same_at_create_and_after_each_update() {
 #[test]
 fn zeros_are_no_limits_and_no_device_rule_allows_only_the_default_devices() {
     let mut comparison = Comparison::default();
-    for driver in Driver::of_this_node() {
-        let spec = driver.spec(as_docker(&[("memory", "swap", json!(0))]));
-        let [runc, wasmlsm] = spec.while_running(|id| open_devices(id) + &driver.limits());
-        let denied = "241:7 cat: can't open '/dev/unassigned': Operation not permitted";
-        comparison.lines(&format!("{driver:?}"), [&runc, &wasmlsm], &[denied]);
-    }
+    let driver = Driver::of_this_node();
+    let spec = driver.spec(as_docker(&[("memory", "swap", json!(0))]));
+    let [runc, wasmlsm] = spec.while_running(|id| open_devices(id) + &driver.limits());
+    let denied = "241:7 cat: can't open '/dev/unassigned': Operation not permitted";
+    comparison.lines("zeros", [&runc, &wasmlsm], &[denied]);
     comparison.assert_same();
 }
 
 /// These are the differences that the manual lists.
 #[test]
 fn no_swap_survives_a_reload_and_a_pids_limit_of_zero_is_no_change() {
-    let driver = Driver::of_this_node().pop().unwrap();
+    let driver = Driver::of_this_node();
     let no_swap = |limit: i64| json!({ "memory": { "limit": limit, "swap": limit } });
     let spec = driver.spec(no_swap(64 * MIB)).set("/linux/resources/pids", json!({ "limit": 70 }));
     spec.while_running_under(wasmlsm_e2e::RUNTIME, |id| {
@@ -286,16 +283,21 @@ fn no_swap_survives_a_reload_and_a_pids_limit_of_zero_is_no_change() {
 
 #[test]
 fn a_limit_that_cannot_be_set_fails_create() {
-    let driver = Driver::of_this_node().pop().unwrap();
+    let driver = Driver::of_this_node();
     let no_such_disk = json!([{ "major": 240, "minor": 0, "rate": 100 }]);
     for (resources, words) in [
-        (json!({ "memory": { "limit": 128 * MIB, "swap": 64 * MIB } }), "swap"),
-        (json!({ "unified": { "memory.absent": "1" } }), "memory.absent"),
+        (
+            json!({ "memory": { "limit": 128 * MIB, "swap": 64 * MIB } }),
+            if is_unified() { "swap" } else { "67108864" },
+        ),
+        (
+            json!({ "unified": { "memory.absent": "1" } }),
+            if is_unified() { "memory.absent" } else { "unified" },
+        ),
         (json!({ "blockIO": { "throttleReadIOPSDevice": no_such_disk } }), "240:0"),
     ] {
         let [runc, wasmlsm] = driver.spec(resources).run();
-        assert_eq!(runc.status, wasmlsm.status, "{runc:#?}");
-        wasmlsm.fails(words);
+        assert_eq!(runc.fails(words).status, wasmlsm.fails(words).status);
     }
     node::assert_clean();
 }
