@@ -151,10 +151,10 @@ fn every_limit() -> Value {
     resources
 }
 
-/// What `docker update` sends: a zero for each of these that the user has not named.
+/// An update in Docker's manner, with a zero for each limit that the user has not named.
 fn as_docker(changes: &[(&str, &str, Value)]) -> Value {
     let mut resources = json!({
-        "memory": { "limit": 0, "reservation": 0, "kernel": 0 },
+        "memory": { "limit": 0, "swap": 0, "reservation": 0, "kernel": 0 },
         "cpu": { "shares": 0, "quota": 0, "period": 0, "cpus": "", "mems": "" },
         "blockIO": { "weight": 0 },
     });
@@ -255,7 +255,7 @@ fn limits_are_the_same_at_create_and_after_each_update() {
 fn zeros_are_no_limits_and_no_device_rule_allows_only_the_default_devices() {
     let mut comparison = Comparison::default();
     let driver = Driver::of_this_node();
-    let spec = driver.spec(as_docker(&[("memory", "swap", json!(0))]));
+    let spec = driver.spec(as_docker(&[]));
     let [runc, wasmlsm] = spec.while_running(|id| open_devices(id) + &driver.limits());
     let denied = "241:7 cat: can't open '/dev/unassigned': Operation not permitted";
     comparison.lines("zeros", [&runc, &wasmlsm], &[denied]);
