@@ -47,47 +47,98 @@ cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
 }
 
-# Builds those targets for release, linked statically, and sets $static to their folder.
+# Chooses the architecture that build_static builds for and that packages are made for: amd64, arm64,
+# or by default this machine's. $sysroot is empty unless that takes a cross compiler, and $dist is the
+# directory of the packages.
+# shellcheck disable=SC2034
+select_architecture() {
+    architecture=${1:-$(dpkg --print-architecture)}
+    case $architecture in
+    amd64) machine=x86_64 ;;
+    arm64) machine=aarch64 ;;
+    *) die "there is no build for $architecture; choose amd64 or arm64" ;;
+    esac
+    triple=$machine-unknown-linux-gnu
+    sysroot='' compiler=(cc) dist=$target/dist
+    [ "$architecture" != "$(dpkg --print-architecture)" ] || return 0
+    sysroot=$target/sysroot/$architecture dist=$target/dist-$architecture
+    # -B puts these libraries before any that came with the cross compiler.
+    compiler=("$machine-linux-gnu-gcc" "--sysroot=$sysroot" "-B$sysroot/usr/lib/$machine-linux-gnu")
+}
+
+need_cross_tools() {
+    [ -n "$sysroot" ] || return 0
+    need_packages "gcc-${machine/_/-}-linux-gnu" qemu-user
+    [ -d "$sysroot" ] || "$repo/hack/sysroot" "$architecture" "$sysroot"
+    [ -d "$(rustc --print target-libdir --target "$triple")" ] || rustup target add "$triple"
+}
+
+# Prints the linker's flags for the C libraries other than glibc.
+static_libraries() {
+    if [ -n "$sysroot" ]; then local -x PKG_CONFIG_LIBDIR=$sysroot/usr/lib/$machine-linux-gnu/pkgconfig; fi
+    pkg-config --static --libs-only-l libelf libseccomp
+}
+
+# Prints the archive that a flag such as -lelf stands for.
+static_archive() { realpath "$("${compiler[@]}" -print-file-name="lib${1#-l}.a")"; }
+
+# Builds those targets for release, linked statically, and sets $static to their directory.
 build_static() {
-    local archives=$target/archives host library flags
-    host=$(rustc --print host-tuple)
+    [ -n "${architecture:-}" ] || select_architecture ""
+    local archives=$target/$triple/archives library flags hashes cross=()
+    local options=(--locked --manifest-path "$repo/Cargo.toml" --profile static --target "$triple")
     # Crates ask for shared libraries by name, so the linker must find the archives first.
     flags="-C target-feature=+crt-static -L native=$archives"
     # A static program cannot look up getrandom(2) by name, and would open /dev/urandom instead,
     # which no policy has to allow.
     flags+=' --cfg getrandom_backend="linux_getrandom"'
     mkdir -p "$archives"
-    for library in $(pkg-config --static --libs-only-l libelf libseccomp); do
-        ln -sf "$(cc -print-file-name="lib${library#-l}.a")" "$archives"
+    for library in $(static_libraries); do
+        ln -sf "$(static_archive "$library")" "$archives"
         flags+=" -C link-arg=$library"
     done
-    # Packed relocations are quicker to apply, which a static program can from glibc 2.36 on.
-    if dpkg --compare-versions "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" ge 2.36; then
+    # Packed relocations are quicker to apply, which a static program can from glibc 2.36 on. Rust's
+    # static programs for arm64 are not position-independent, so they have no relocations to pack.
+    if [ "$architecture" = amd64 ] &&
+        dpkg --compare-versions "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" ge 2.36; then
         flags+=" -C link-arg=-Wl,-z,pack-relative-relocs"
     fi
-    RUSTFLAGS=$flags cargo build --locked --manifest-path "$repo/Cargo.toml" --profile static \
-        --target "$host" "$@"
+    if [ -n "$sysroot" ]; then
+        flags+=" -C linker=${compiler[0]}$(printf ' -C link-arg=%s' "${compiler[@]:1}")"
+        cross=("TARGET_CC=${compiler[0]}" "TARGET_CFLAGS=${compiler[*]:1}" "TARGET_PKG_CONFIG_SYSROOT_DIR=$sysroot"
+            "TARGET_PKG_CONFIG_LIBDIR=$sysroot/usr/lib/$machine-linux-gnu/pkgconfig")
+    fi
+    # Cargo does not notice a changed C library, so the programs are removed to have them linked anew.
+    hashes=$(sha256sum "$(static_archive -lc)" "$archives"/*.a)
+    if [ "$hashes" != "$(cat "$archives/hashes" 2>/dev/null)" ]; then
+        cargo clean --quiet "${options[@]}" --package wasmlsm --package containerd-shim-wasmlsm-v1
+        echo "$hashes" >"$archives/hashes"
+    fi
+    env "${cross[@]}" RUSTFLAGS="$flags" cargo build "${options[@]}" "$@"
     # shellcheck disable=SC2034
-    static=$target/$host/static
+    static=$target/$triple/static
 }
 
 # Prints the Debian packages whose archives build_static links in.
 static_packages() {
-    local library
-    for library in -lc $(pkg-config --static --libs-only-l libelf libseccomp); do
-        dpkg-query --search "$(realpath "$(cc -print-file-name="lib${library#-l}.a")")"
+    local library archive
+    for library in -lc $(static_libraries); do
+        archive=$(static_archive "$library")
+        dpkg-query --root "${sysroot:-/}" --search "${archive#"$sysroot"}"
     done | cut -d: -f1 | sort -u
 }
 
 # Prints SOURCE=VERSION for each of them.
 static_sources() {
     local package
-    for package in $(static_packages); do dpkg-query -Wf '${source:Package}=${source:Version}\n' "$package"; done
+    for package in $(static_packages); do
+        dpkg-query --root "${sysroot:-/}" -Wf '${source:Package}=${source:Version}\n' "$package:$architecture"
+    done
 }
 
 # Downloads those source packages, and sets $library_sources to its directory.
 fetch_library_sources() {
-    local home=$target/library-sources sources
+    local home=$target/library-sources/$architecture sources
     local options=(-o "Dir::Etc::SourceList=$home/sources.list" -o "Dir::Etc::SourceParts=$home/parts"
         -o "Dir::State::Lists=$home/lists" -o "Dir::Cache=$home" -o "APT::Sandbox::User=$(id -un)")
     sources=$(static_sources)
@@ -104,6 +155,23 @@ fetch_library_sources() {
     (cd "$home/new" && apt-get "${options[@]}" -qq source --download-only $sources) ||
         die "cannot download the source of ${sources//$'\n'/ }; run apt-get update and apt-get upgrade, and try again"
     mv "$home/new" "$library_sources"
+}
+
+# Prints Cargo's metadata for the selected architecture, with only the crates that are in the programs.
+linked_crates() {
+    local options=(--locked --manifest-path "$repo/Cargo.toml") linked
+    linked=$(cargo tree "${options[@]}" --target "$triple" --edges normal --prefix none --format '{p}' | cut -d' ' -f1,2)
+    cargo metadata "${options[@]}" --format-version 1 --filter-platform "$triple" |
+        jq --arg linked "$linked" '($linked | split("\n")) as $linked
+            | .packages |= map(select("\(.name) v\(.version)" | IN($linked[])))'
+}
+
+project_version() { sed -n '/^\[workspace.package\]/,/^$/ s/^version = "\(.*\)"$/\1/p' "$repo/Cargo.toml"; }
+
+# Writes SHA256SUMS for the other files of a directory, and prints it.
+write_checksums() {
+    rm -f "$1/SHA256SUMS"
+    (cd "$1" && files=(*) && sha256sum -- "${files[@]}" | tee SHA256SUMS)
 }
 
 # Starts the containerd that is on the PATH, on a node that hack/isolate has made.
