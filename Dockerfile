@@ -3,6 +3,16 @@
 ARG BUILDER=rust:1.95-bookworm
 ARG BASE=debian:bookworm-slim
 
+FROM ${BASE} AS base
+COPY hack/lib.sh /tmp/
+RUN bash -c '. /tmp/lib.sh && need_packages curl libelf1 libseccomp2' && rm -rf /tmp/lib.sh /var/lib/apt/lists/*
+ENTRYPOINT ["/opt/wasmlsm/wasmlsm"]
+
+# A release's image has the tarball's static programs, which hack/image puts in its context's deploy/.
+# Docker without BuildKit runs every earlier stage, so this one comes first and works in any context.
+FROM base AS release
+COPY deploy /opt/wasmlsm
+
 FROM ${BUILDER} AS build
 WORKDIR /src
 COPY hack/lib.sh hack/
@@ -12,8 +22,5 @@ RUN cargo build --locked --release && mkdir /out \
     && cp target/release/wasmlsm target/release/containerd-shim-wasmlsm-v1 deploy/install-node /out \
     && hack/notices /out/licences && cp LICENSE docs/licences.md /out
 
-FROM ${BASE} AS installer
-COPY hack/lib.sh /tmp/
-RUN bash -c '. /tmp/lib.sh && need_packages curl libelf1 libseccomp2' && rm -rf /tmp/lib.sh /var/lib/apt/lists/*
+FROM base AS installer
 COPY --from=build /out /opt/wasmlsm
-ENTRYPOINT ["/opt/wasmlsm/wasmlsm"]
