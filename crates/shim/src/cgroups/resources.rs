@@ -78,7 +78,9 @@ impl Cgroup {
         settings.extend(self.block_io(&limits));
         self.check_memory_use(&limits)?;
         if let Some(unit) = self.unit() {
+            let weights = self.io_weights()?;
             systemd::set_properties(&unit, &settings)?;
+            settings.splice(..0, weights);
         }
         self.write(&settings)?;
         let staged = directory.join(PAIRS).with_extension("new");
@@ -99,6 +101,20 @@ impl Cgroup {
         let again = Vec::from_iter(again);
         settings.extend(again);
         settings
+    }
+
+    /// The I/O weights as they are now. systemd resets them whenever any property changes.
+    fn io_weights(&self) -> Result<Vec<Setting>> {
+        let mut weights = Vec::new();
+        for file in ["io.weight", "io.bfq.weight"] {
+            match fs::read_to_string(self.file(file)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                value => {
+                    weights.push(Setting { file: file.into(), value: value?, is_optional: true })
+                }
+            }
+        }
+        Ok(weights)
     }
 
     /// Cgroup v1 refuses a limit below what the task uses. Cgroup v2 would kill the task.

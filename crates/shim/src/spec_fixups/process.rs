@@ -1,7 +1,11 @@
 //! The spec's `process`, for init and for exec.
 
 use anyhow::Result;
-use oci_spec::runtime::{Capabilities, Capability, LinuxCapabilities, Process};
+use oci_spec::runtime::{
+    Capabilities, Capability, LinuxCapabilities, PosixRlimitBuilder, PosixRlimitType, Process,
+};
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::CapabilitySet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -50,5 +54,23 @@ pub(super) fn apply(json: &mut Value, process: &Process) -> Result<()> {
     // Init makes its terminal itself, and enters its working directory once that has been made.
     json["terminal"] = false.into();
     json["cwd"] = "/".into();
+    keep_memlock_limit(json, process)
+}
+
+/// libcgroups sets `RLIMIT_MEMLOCK` to 128 MiB to load its device program, and init would inherit that.
+fn keep_memlock_limit(json: &mut Value, process: &Process) -> Result<()> {
+    let mut limits = process.rlimits().clone().unwrap_or_default();
+    let is_named = limits.iter().any(|limit| limit.typ() == PosixRlimitType::RlimitMemlock);
+    // Without this capability, a limit that has been lowered cannot be raised again.
+    let may_raise =
+        rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_RESOURCE);
+    if may_raise && !is_named {
+        let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Memlock);
+        let limit = PosixRlimitBuilder::default().typ(PosixRlimitType::RlimitMemlock);
+        limits.push(
+            limit.soft(current.unwrap_or(u64::MAX)).hard(maximum.unwrap_or(u64::MAX)).build()?,
+        );
+        json["rlimits"] = serde_json::to_value(limits)?;
+    }
     Ok(())
 }
