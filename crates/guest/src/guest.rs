@@ -1,4 +1,4 @@
-//! A Wasm guest: its mapped code, and the runtime that drives it through runwasi's `Sandbox`.
+//! Loads a Wasm guest's compiled code, and runs it through runwasi's `Sandbox` trait.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -11,78 +11,94 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use containerd_shim_wasm::sandbox::Sandbox;
 use tokio::runtime::{Builder, Runtime};
-use wasmlsm_audit::{Board, Judge};
+use wasmlsm_audit::{Board, Judge, Outlet};
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_confine::{bpf, landlock, seccomp};
 use wasmlsm_engine::lookup::Resolver;
 use wasmlsm_engine::{Code, Gate, Listener, Reporter, Roots, WasmSandbox, World, cache};
 use wasmlsm_policy::{Plan, printable};
 
-use crate::{Invocation, Lines, NOT_STARTED, Provisions, descriptors, exit, listener, signals};
+use crate::exit::{NOT_STARTED, exit};
+use crate::invocation::Invocation;
+use crate::network_config::NetworkConfig;
+use crate::{descriptors, listener, signals};
 
 /// The most threads that an HTTP server runs guests on.
-const SERVER_THREADS: usize = 8;
+const MAX_SERVER_THREADS: usize = 8;
 
-/// A guest of which nothing has run yet.
+/// The descriptors that connect a guest's process to the world outside its sandbox.
+pub struct GuestFds {
+    /// The directory of the cache entry that contains the compiled code.
+    pub code_directory: OwnedFd,
+    /// Where the gate sends its audit events.
+    pub events: Outlet,
+    /// The socket to [`crate::dns::serve`], if the policy allows lookups.
+    pub resolver: Option<OwnedFd>,
+    /// The socket on which the gate reserves disk space, if `wasmlsm run` holds the guest's changes
+    /// for review.
+    pub review: Option<UnixStream>,
+}
+
+/// A guest whose code is mapped, and none of which has run. Only [`crate::Confined`] can run it.
 pub struct Guest {
     sandbox: WasmSandbox,
-    gate: Arc<Gate>,
-    /// What the sandbox holds open.
+    /// The descriptors that the engine uses. All others are closed before the guest runs.
     descriptors: Vec<RawFd>,
     server: Option<Server>,
 }
 
 struct Server {
-    /// Tells it to stop.
-    stopper: UnixStream,
-    /// Counted before confinement, which hides the cgroup's limit.
+    /// Shutting this socket down tells the server to stop.
+    stop_socket: UnixStream,
+    /// This is computed before confinement, which hides the cgroup's CPU limit.
     threads: usize,
 }
 
 impl Guest {
-    /// Maps the code, and checks its entrypoint. No thread starts, and nothing of the guest runs.
-    ///
-    /// It leaves the process in another working directory.
+    /// Maps the code and checks its entrypoint, without starting a thread or running any of it.
+    /// The process's working directory is the cache entry afterwards.
     ///
     /// # Safety
     ///
-    /// `lines.entry` must be a folder that a [`cache::Cache`] has given, which no rule reaches.
-    pub unsafe fn map(
+    /// `code_directory` must be an entry of a [`cache::Cache`] that no guest can write to.
+    pub(crate) unsafe fn load(
         plan: &Plan,
         confinement: &Confinement,
-        provisions: Provisions,
-        Lines { entry, outlet, resolver, taint_ruleset }: Lines,
+        network: NetworkConfig,
+        GuestFds { code_directory, events, resolver, review }: GuestFds,
+        taint_ruleset: Option<OwnedFd>,
         invocation: &Invocation,
     ) -> Result<Self> {
         let policy = plan.policy();
         let cannot_run = || format!("cannot run {}", printable(invocation.file()));
-        rustix::process::fchdir(entry).context("cannot enter the code cache")?;
-        // SAFETY: only our own compile makes an entry, and none changes.
+        rustix::process::fchdir(code_directory).context("cannot enter the code cache")?;
+        // SAFETY: only our own compiler writes an entry, and an entry never changes.
         let mapped = unsafe { Code::map_for(Path::new(cache::CODE), policy) };
         let (code, functions) = mapped.with_context(cannot_run)?;
         let mut descriptors = descriptors::open_on(&rustix::fs::stat(cache::CODE)?);
-        let lines = resolver.iter().chain(&taint_ruleset).chain([&outlet.pipe]);
-        descriptors.extend(lines.map(AsRawFd::as_raw_fd));
+        let in_use = resolver.iter().chain(&taint_ruleset).chain([&events.pipe]);
+        descriptors.extend(in_use.map(AsRawFd::as_raw_fd));
+        descriptors.extend(review.as_ref().map(AsRawFd::as_raw_fd));
 
         let mut access = confinement.access.clone();
         if !plan.has_landlock() {
             access.set_lacks_landlock();
         }
-        let judge = Judge::new(policy, access, confinement.watched.clone());
-        let reporter = Reporter::new(policy, Some(File::from(outlet.pipe)));
-        let reporter = reporter.sharing(Board::map(outlet.board)?);
-        let gate = Gate::of(judge, functions, resolver.map(Resolver), reporter);
+        let evaluator = Judge::new(policy, access, confinement.watched.clone());
+        let reporter = Reporter::new(policy, Some(File::from(events.pipe)));
+        let reporter = reporter.sharing(Board::map(events.board)?);
+        let gate = Gate::of(evaluator, functions, resolver.map(Resolver), reporter);
         let in_bpf = plan.bpf_taints();
-        let gate = gate.when_tainted(move || tell_the_kernel(taint_ruleset.as_ref(), in_bpf));
+        let gate = gate.when_tainted(move || revoke_startup_rules(taint_ruleset.as_ref(), in_bpf));
 
         let (mut listener, mut server) = (None, None);
         if code.serves_http(invocation) {
-            let socket = listener::bind(invocation, &gate, provisions.on_node_network)?;
-            let (stop, stopper) = UnixStream::pair()?;
-            descriptors.extend([socket.as_raw_fd(), stop.as_raw_fd(), stopper.as_raw_fd()]);
+            let socket = listener::bind(invocation, &gate, network.on_node_network)?;
+            let (stop, stop_socket) = UnixStream::pair()?;
+            descriptors.extend([socket.as_raw_fd(), stop.as_raw_fd(), stop_socket.as_raw_fd()]);
             let threads = std::thread::available_parallelism().map_or(1, usize::from);
             listener = Some(Listener { socket, stop });
-            server = Some(Server { stopper, threads: threads.min(SERVER_THREADS) });
+            server = Some(Server { stop_socket, threads: threads.min(MAX_SERVER_THREADS) });
         } else {
             let stated = policy.stated();
             anyhow::ensure!(
@@ -94,63 +110,62 @@ impl Guest {
         }
 
         let (preopens, cwd) = (confinement.preopens.clone(), invocation.cwd.clone());
-        let roots = Roots::new(provisions.roots.into());
+        let roots = Roots::new(network.roots.into());
+        if let Some(socket) = review {
+            gate.reserve_from(socket);
+        }
         let gate = Arc::new(gate);
-        let world = World { gate: gate.clone(), preopens, cwd, roots };
-        let sandbox = WasmSandbox::new(code, world, listener).reusing(policy.http_reuse);
+        let context = World { gate, preopens, cwd, roots };
+        let sandbox = WasmSandbox::new(code, context, listener).reusing(policy.http_reuse);
         let checked =
             Builder::new_current_thread().build()?.block_on(sandbox.can_handle(invocation));
         checked.with_context(cannot_run)?;
-        Ok(Self { sandbox, gate, descriptors, server })
+        Ok(Self { sandbox, descriptors, server })
     }
 
-    /// Has the guest reserve disk space from the process that watches its review, over `socket`.
-    pub fn reserve_from(&mut self, socket: UnixStream) {
-        self.descriptors.push(socket.as_raw_fd());
-        self.gate.reserve_from(socket);
-    }
-
-    /// Leaves the process only the engine's descriptors and system calls, and runs the guest.
-    ///
-    /// Once it has closed anything, it does not return.
-    pub fn close_all_else_and_run(self, invocation: &Invocation) -> Result<Infallible> {
+    /// Closes every descriptor and forbids every system call that the engine does not need, and then
+    /// instantiates the guest. Once it has closed anything, it exits and does not return.
+    #[expect(clippy::disallowed_methods, reason = "this is the one place where a guest is run")]
+    pub(crate) fn instantiate_and_run(self, invocation: &Invocation) -> Result<Infallible> {
         rustix::thread::set_name(c"wasmlsm-guest")?;
-        let threads = self.server.map(|Server { stopper, threads }| {
-            signals::forward_sigterm(stopper);
+        let threads = self.server.map(|Server { stop_socket, threads }| {
+            signals::forward_sigterm(stop_socket);
             threads
         });
-        // SAFETY: their owners are further up the stack, and from here on this never returns.
+        // SAFETY: the owners of the closed descriptors are further up the stack, and from here on
+        // this function never returns to them.
         let closed = unsafe { descriptors::close_all_but(self.descriptors) };
         let status = closed.and_then(|()| {
             seccomp::allow_only_engine()?;
             crate::heap::trim();
             let runtime = runtime(threads)?;
             let status = runtime.block_on(self.sandbox.run_wasi(invocation));
-            // Dropping it would wait for whatever the guest has left running.
+            // Dropping the runtime would wait for the work that the guest has left running.
             std::mem::forget(runtime);
             status
         });
         let _ = std::io::stdout().flush();
-        exit(status.unwrap_or_else(|error| complain(&error)))
+        exit(status.unwrap_or_else(|error| report_failure(&error)))
     }
 }
 
-fn complain(error: &anyhow::Error) -> i32 {
+fn report_failure(error: &anyhow::Error) -> i32 {
     let _ = writeln!(std::io::stderr(), "wasmlsm: {error:#}");
     NOT_STARTED
 }
 
-/// Takes the `startup` rules away in each layer that has them, or ends the process.
-fn tell_the_kernel(ruleset: Option<&OwnedFd>, in_bpf: bool) {
-    let told = ruleset.map_or(Ok(()), |ruleset| landlock::restrict_all_threads(ruleset.as_fd()));
-    let told = told
+/// Removes the `startup` rules from Landlock and from the BPF LSM when the guest becomes tainted.
+/// If that fails, the process exits, because it must not go on with those rules.
+fn revoke_startup_rules(ruleset: Option<&OwnedFd>, in_bpf: bool) {
+    let revoked = ruleset.map_or(Ok(()), |ruleset| landlock::restrict_all_threads(ruleset.as_fd()));
+    let revoked = revoked
         .and_then(|()| if in_bpf { bpf::taint_self(std::io::stderr().as_fd()) } else { Ok(()) });
-    if let Err(error) = told {
-        exit(complain(&error.into()));
+    if let Err(error) = revoked {
+        exit(report_failure(&error.into()));
     }
 }
 
-/// A command runs on this thread, and so do its file calls.
+/// Builds the Tokio runtime. A command and its file calls run on the current thread.
 fn runtime(server_threads: Option<usize>) -> std::io::Result<Runtime> {
     match server_threads {
         None => Builder::new_current_thread().enable_all().build(),

@@ -1,13 +1,14 @@
-//! Keeps the C library's allocator from holding memory that an idle process has no use for.
+//! Keeps glibc's allocator from retaining memory that an idle process does not need.
 
-/// Has all threads allocate from one arena. It is for a process whose threads mostly wait.
+/// Makes all threads allocate from one arena. This suits a process whose threads are mostly idle.
 pub fn share_among_threads() {
-    // SAFETY: it takes two numbers, and the allocator's own lock.
+    // SAFETY: the call takes no pointer, and holds the allocator's own lock.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
-/// Gives the kernel back the pages that are free.
+/// Returns the heap's free pages to the kernel.
 pub fn trim() {
-    // SAFETY: it releases only what no allocation uses, under the allocator's own locks.
+    // SAFETY: the call releases only pages that no allocation uses, under the allocator's own
+    // locks.
     unsafe { libc::malloc_trim(0) };
 }

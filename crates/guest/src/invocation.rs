@@ -1,4 +1,4 @@
-//! A process's arguments and environment: runwasi's `RuntimeContext`.
+//! The arguments, environment and working directory of a process, as runwasi's `RuntimeContext`.
 
 use std::path::Path;
 
@@ -7,24 +7,24 @@ use containerd_shim_wasm::sandbox::context::{Entrypoint, RuntimeContext, Source}
 
 const DEFAULT_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// How a process is called.
+/// The command line and environment with which a process is started.
 pub struct Invocation {
-    /// Never empty.
+    /// The command and its arguments. This list is never empty.
     pub arguments: Vec<String>,
-    /// Each as `NAME=VALUE`.
+    /// The environment, with each variable in the form `NAME=VALUE`.
     pub variables: Vec<String>,
-    /// Its working directory.
+    /// The working directory.
     pub cwd: String,
 }
 
 impl Invocation {
-    /// Fails if there is no command.
+    /// Fails if there is no command or a variable is malformed.
     pub fn new(arguments: Vec<String>, environment: &[String], cwd: &Path) -> Result<Self> {
         ensure!(
             !arguments.is_empty(),
             "there is no command; give one, or set the image's entrypoint"
         );
-        // Of a variable that is given twice, the later counts.
+        // If a variable is given twice, the later value wins.
         let mut variables: Vec<String> = Vec::new();
         for pair in environment {
             let name = pair.split_inclusive('=').next().unwrap_or_default();
@@ -39,7 +39,7 @@ impl Invocation {
         Ok(Self { arguments, variables, cwd: cwd.to_string_lossy().into() })
     }
 
-    /// Sets the variable `name`, unless it has a value that is not empty.
+    /// Sets the variable `name` to `value`, unless it already has a value that is not empty.
     pub fn default_to(&mut self, name: &str, value: &str) {
         if self.variable(name).is_none_or(str::is_empty) {
             self.variables.retain(|pair| pair.strip_suffix('=') != Some(name));
@@ -51,17 +51,17 @@ impl Invocation {
         self.variables.iter().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Where a command with no `/` is looked for.
+    /// The directories in which a command without a `/` is looked for.
     pub fn search_path(&self) -> &str {
         self.variable("PATH").unwrap_or(DEFAULT_SEARCH_PATH)
     }
 
-    /// The two parts of `path#function`.
+    /// Splits the command `path#function` into its two parts.
     fn target(&self) -> (&str, &str) {
         self.arguments[0].split_once('#').unwrap_or((&self.arguments[0], "_start"))
     }
 
-    /// The command, less any `#function`.
+    /// The command without its `#function` suffix.
     pub fn file(&self) -> &str {
         self.target().0
     }
@@ -83,6 +83,52 @@ impl RuntimeContext for Invocation {
             name: Path::new(file).file_stem().map(|stem| stem.to_string_lossy().into()),
             arg0: Some(Path::new(&self.arguments[0])),
             source: Source::File(file.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn invocation(command: &str, environment: &[&str]) -> Result<Invocation> {
+        let environment = Vec::from_iter(environment.iter().map(ToString::to_string));
+        Invocation::new(vec![command.into()], &environment, Path::new("/"))
+    }
+
+    #[test]
+    fn the_later_of_two_values_wins_and_a_longer_name_is_another_variable() {
+        let invocation = invocation("app", &["A=1", "AB=2", "A=x=3"]).unwrap();
+        assert_eq!(invocation.variables, ["AB=2", "A=x=3"]);
+        assert_eq!(invocation.variable("A"), Some("x=3"));
+    }
+
+    #[test]
+    fn a_malformed_variable_or_a_missing_command_is_refused() {
+        assert!(invocation("app", &["A="]).is_ok());
+        for variable in ["A", "=1", "", "A=\0"] {
+            assert!(invocation("app", &[variable]).is_err(), "{variable:?}");
+        }
+        assert!(Invocation::new(Vec::new(), &[], Path::new("/")).is_err());
+    }
+
+    #[test]
+    fn a_default_replaces_only_an_absent_or_empty_value() {
+        for (given, expected) in [("B=1", "/root"), ("HOME=", "/root"), ("HOME=/app", "/app")] {
+            let mut invocation = invocation("app", &[given]).unwrap();
+            invocation.default_to("HOME", "/root");
+            assert_eq!(invocation.variable("HOME"), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_command_can_name_the_function_to_call() {
+        for (command, function) in [("/app.wasm", "_start"), ("/app.wasm#check", "check")] {
+            let invocation = invocation(command, &[]).unwrap();
+            assert_eq!(
+                (invocation.file(), &*invocation.entrypoint().func),
+                ("/app.wasm", function)
+            );
         }
     }
 }

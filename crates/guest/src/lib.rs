@@ -1,25 +1,27 @@
-//! The processes that handle hostile Wasm, as the shim and `wasmlsm run` both make them: the one
-//! that runs a [`Guest`], and the [`compiler`].
+//! The two processes that handle untrusted Wasm: the one that runs a [`Guest`], and the
+//! [`compiler`]. The shim and `wasmlsm run` share this code.
+//!
+//! Start reading at [`Sandbox`], which has the order in which a process confines itself.
 
 pub mod compiler;
+mod deprecated;
 pub mod descriptors;
+pub mod dns;
+mod exit;
 mod guest;
 pub mod heap;
 mod invocation;
 mod listener;
-pub mod names;
-mod provisions;
+mod network_config;
+mod sandbox;
 pub mod signals;
+#[cfg(test)]
+mod test_support;
 
-pub use guest::Guest;
+#[allow(deprecated)]
+pub use deprecated::{Lines, Provisions, names};
+pub use exit::{NOT_STARTED, exit};
+pub use guest::{Guest, GuestFds};
 pub use invocation::Invocation;
-pub use provisions::{Lines, Provisions};
-
-/// The exit status of a process whose workload could not be started.
-pub const NOT_STARTED: i32 = 128;
-
-/// Ends the process without running what its parent, of which it is a copy, has registered.
-pub fn exit(status: i32) -> ! {
-    // SAFETY: `_exit` has no precondition, and may be called from a signal handler.
-    unsafe { libc::_exit(status) }
-}
+pub use network_config::NetworkConfig;
+pub use sandbox::{Confined, Sandbox};

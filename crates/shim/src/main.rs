@@ -1,42 +1,44 @@
-//! `containerd-shim-wasmlsm-v1`: runs WebAssembly for containerd, under least privilege.
+//! `containerd-shim-wasmlsm-v1` runs WebAssembly for containerd under least privilege.
 //!
-//! Start reading at [`lifecycle`], which has the whole order from Create to the first guest code.
+//! This one program runs as several processes. Each directory below belongs to one process or does
+//! one job, and its `mod.rs` says which process runs it and with what privilege. A directory may
+//! import only from those that come later in the table.
+//!
+//! | Directory | Runs in | Job |
+//! |---|---|---|
+//! | [`start`] | The `start` action, as root | Finds or spawns the server of a pod |
+//! | [`server`] | The server, as root | Serves containerd's ttrpc requests |
+//! | [`delete`] | The `delete` action, as root | Cleans up after a server that has died |
+//! | [`task`] | The server | Creates, starts and deletes tasks and their processes |
+//! | [`audit`], [`code`], [`dns`], [`stdio`] | The server | Serve a task: its log, code, lookups, streams |
+//! | [`sandbox`] | Workers, as root | Turns a policy into mounts, Landlock rulesets and BPF rules |
+//! | [`runtime`] | Workers, as root | Builds the container as runc would |
+//! | [`init`] | The container, as the spec's user | Confines itself, then runs the workload |
+//! | [`protocol`] | The server and init | Carries the messages between the two |
+//! | [`worker`] | The server and workers | Runs a job in a single-threaded process |
+//! | [`oci`], [`cgroups`], [`containerd`], [`sys`] | Several | Provide shared support |
+//!
+//! The compiler is one more process, whose code is in [`wasmlsm_guest::compiler`].
+//!
+//! Start reading at `task/lifecycle.rs`, which has every step from Create to the first instruction
+//! of the workload.
 
-mod admission;
-mod bootstrap;
-mod bundle;
-mod bundle_lock;
+mod audit;
 mod cgroups;
-mod channel;
 mod code;
-mod complaints;
-mod container;
-mod daemon;
-mod equip;
-mod events;
-mod features;
-mod helper;
-mod hooks;
-mod image;
-mod inside;
-mod join;
-mod lifecycle;
-mod loopback;
-mod names;
-mod node_directories;
-mod process;
-mod reaper;
-mod recording;
-mod review;
-mod rootfs;
-mod service;
-mod socket;
-mod spec_fixups;
+mod containerd;
+mod delete;
+mod dns;
+mod init;
+mod oci;
+mod protocol;
+mod runtime;
+mod sandbox;
+mod server;
+mod start;
 mod stdio;
+mod sys;
 mod task;
-mod teardown;
-mod ttrpc_call;
-mod userns;
 mod worker;
 
 use std::io::Write;
@@ -46,9 +48,7 @@ use anyhow::{Result, bail};
 use containerd_shim::protos::protobuf::Message;
 use wasmlsm_guest::compiler;
 
-const RUNTIME: &str = "io.containerd.wasmlsm.v1";
-const NAME: &str = env!("CARGO_PKG_NAME");
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+use crate::containerd::{BINARY_NAME, VERSION, features, usage};
 
 fn main() -> ExitCode {
     match run() {
@@ -60,10 +60,6 @@ fn main() -> ExitCode {
     }
 }
 
-fn usage() -> String {
-    format!("{NAME} is started by containerd: use `ctr run --runtime {RUNTIME} …`")
-}
-
 fn run() -> Result<()> {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let flags = match containerd_shim::parse(&arguments) {
@@ -71,17 +67,17 @@ fn run() -> Result<()> {
         Err(error) => bail!("{error}\n{}", usage()),
     };
     if flags.version {
-        println!("{NAME} {VERSION} (Wasmtime {})", wasmlsm_engine::WASMTIME_VERSION);
+        println!("{BINARY_NAME} {VERSION} (Wasmtime {})", wasmlsm_engine::WASMTIME_VERSION);
     } else if flags.info {
         std::io::stdout().write_all(&features::runtime_info()?.write_to_bytes()?)?;
     } else if flags.action == compiler::ACTION {
         compiler::main()?;
     } else if flags.action == "start" {
-        daemon::start(&flags)?;
+        start::run(&flags)?;
     } else if flags.namespace.is_empty() {
         bail!(usage());
     } else {
-        daemon::run(&flags)?;
+        server::run(&flags)?;
     }
     Ok(())
 }

@@ -1,20 +1,22 @@
-//! The spec's `linux.resources` as runc reads it, and what that puts in each cgroup file.
+//! Parses the spec's `linux.resources` as runc does, and computes the value of each cgroup file.
 //!
-//! Clients send zero or an empty string for a limit that the user has not named. To runc that means
-//! "leave it alone", while libcgroups refuses some such values and lifts the limit for others.
+//! Clients send zero or an empty string for a limit that the user has not set. runc leaves such a
+//! limit unchanged, whereas libcgroups refuses some of these values and removes the limit for
+//! others.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The kernel's period of the CPU quota, in microseconds.
+/// The kernel's default period for the CPU quota, in microseconds.
 pub(super) const DEFAULT_PERIOD: i64 = 100_000;
 const MIN_SHARES: u64 = 2;
 const MAX_SHARES: u64 = 262_144;
 const UNLIMITED: i64 = -1;
 
-/// The limits of a Create or an update. Device rules are not among them: no update changes those.
+/// The limits of a Create or an Update. Device rules are not included, because no update changes
+/// them.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Limits {
@@ -31,7 +33,7 @@ pub struct Limits {
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Memory {
     pub limit: i64,
-    /// This counts memory and swap together.
+    /// The limit for memory and swap together.
     pub swap: Option<i64>,
     reservation: i64,
     swappiness: Option<u64>,
@@ -89,9 +91,9 @@ struct HugepageLimit {
     limit: u64,
 }
 
-/// The values that the kernel needs in pairs, of which an update may name only one.
+/// The limits that must be written in pairs, although an update may name only one half of a pair.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Pairs {
+pub(super) struct PairedLimits {
     memory: i64,
     swap: i64,
     quota: i64,
@@ -103,11 +105,11 @@ pub(super) struct Pairs {
 pub(super) struct Setting {
     pub file: String,
     pub value: String,
-    /// Whether nothing is lost if the kernel lacks the file.
+    /// Whether the setting may be skipped on a kernel that lacks the file.
     pub is_optional: bool,
 }
 
-/// Settings in the order in which to write them.
+/// A list of settings, in the order in which they must be written.
 #[derive(Default)]
 struct Settings(Vec<Setting>);
 
@@ -122,14 +124,14 @@ impl Settings {
     }
 }
 
-/// `value`, unless it is zero or empty.
-pub(super) fn given<T: Default + PartialEq>(value: T) -> Option<T> {
+/// Returns `value`, unless it is zero or empty.
+pub(super) fn non_zero<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
 
-/// The same in the words of cgroup v2, which has `max` for no limit.
-fn given_or_max(value: i64) -> Option<String> {
-    given(value).map(|value| if value == UNLIMITED { "max".into() } else { value.to_string() })
+/// Like [`non_zero`], but in the syntax of cgroup v2, where `max` means no limit.
+fn non_zero_or_max(value: i64) -> Option<String> {
+    non_zero(value).map(|value| if value == UNLIMITED { "max".into() } else { value.to_string() })
 }
 
 impl Limits {
@@ -147,22 +149,24 @@ impl Limits {
         Ok(limits)
     }
 
-    /// Completes each pair of which these limits have only one half, and notes the outcome in `pairs`.
-    pub(super) fn complete(&mut self, pairs: &mut Pairs) {
+    /// Where these limits have only one half of a pair, takes the other half from `pairs`. It also
+    /// stores the new values in `pairs`.
+    pub(super) fn complete_pairs(&mut self, pairs: &mut PairedLimits) {
         let (memory, cpu) = (&mut self.memory, &mut self.cpu);
-        pairs.memory = given(memory.limit).unwrap_or(pairs.memory);
+        pairs.memory = non_zero(memory.limit).unwrap_or(pairs.memory);
         pairs.swap = memory.swap.unwrap_or(pairs.swap);
-        if memory.limit != 0 || memory.swap.and_then(given).is_some() {
+        if memory.limit != 0 || memory.swap.and_then(non_zero).is_some() {
             (memory.limit, memory.swap) = (pairs.memory, Some(pairs.swap));
         }
-        pairs.quota = given(cpu.quota).unwrap_or(pairs.quota);
-        pairs.period = given(cpu.period).unwrap_or(pairs.period);
+        pairs.quota = non_zero(cpu.quota).unwrap_or(pairs.quota);
+        pairs.period = non_zero(cpu.period).unwrap_or(pairs.period);
         if cpu.quota != 0 || cpu.period != 0 {
             (cpu.quota, cpu.period) = (pairs.quota, pairs.period);
         }
     }
 
-    /// The limit of memory and swap together. Lifting the limit of memory alone lifts this too.
+    /// Returns the limit for memory and swap together. Removing the memory limit without naming
+    /// swap removes this limit too.
     pub(super) fn memory_and_swap(&self) -> Result<i64> {
         let (limit, swap) = (self.memory.limit, self.memory.swap.unwrap_or(0));
         ensure!(
@@ -173,7 +177,7 @@ impl Limits {
     }
 
     fn pids_max(&self) -> Option<String> {
-        given_or_max(self.pids.limit.max(UNLIMITED))
+        non_zero_or_max(self.pids.limit.max(UNLIMITED))
     }
 
     fn add_hugepages(&self, settings: &mut Settings, suffix: &str) {
@@ -183,62 +187,62 @@ impl Limits {
         }
     }
 
-    /// The settings of cgroup v1, without those of block devices.
-    pub(super) fn version_1(&self) -> Result<Vec<Setting>> {
+    /// Returns the settings for cgroup v1, except those of block devices.
+    pub(super) fn v1_settings(&self) -> Result<Vec<Setting>> {
         let Self { memory, cpu, .. } = self;
         if let Some(file) = self.unified.keys().next() {
             anyhow::bail!("{file:?} under `unified` needs cgroup v2, and this node has cgroup v1");
         }
-        // The kernel would take the nearest value without a word.
+        // The kernel would silently use the nearest valid value.
         ensure!(
-            given(cpu.shares).is_none_or(|shares| (MIN_SHARES..=MAX_SHARES).contains(&shares)),
+            non_zero(cpu.shares).is_none_or(|shares| (MIN_SHARES..=MAX_SHARES).contains(&shares)),
             "CPU shares must be from {MIN_SHARES} to {MAX_SHARES}"
         );
         let mut settings = Settings::default();
         let swap = self.memory_and_swap()?;
-        settings.add("memory.limit_in_bytes", given(memory.limit));
-        settings.add_with("memory.memsw.limit_in_bytes", given(swap), swap == UNLIMITED);
-        settings.add("memory.soft_limit_in_bytes", given(memory.reservation));
+        settings.add("memory.limit_in_bytes", non_zero(memory.limit));
+        settings.add_with("memory.memsw.limit_in_bytes", non_zero(swap), swap == UNLIMITED);
+        settings.add("memory.soft_limit_in_bytes", non_zero(memory.reservation));
         settings.add("memory.oom_control", memory.disable_oom_killer.then_some(1));
-        // Clients send -1, as an unsigned number, for the node's swappiness.
+        // Clients send -1, as an unsigned number, to keep the node's swappiness.
         settings.add("memory.swappiness", memory.swappiness.filter(|value| *value != u64::MAX));
-        settings.add("cpu.shares", given(cpu.shares));
-        settings.add("cpu.cfs_period_us", given(cpu.period));
-        settings.add("cpu.cfs_quota_us", given(cpu.quota));
+        settings.add("cpu.shares", non_zero(cpu.shares));
+        settings.add("cpu.cfs_period_us", non_zero(cpu.period));
+        settings.add("cpu.cfs_quota_us", non_zero(cpu.quota));
         settings.add_with("cpu.cfs_burst_us", cpu.burst, true);
         settings.add("cpu.idle", cpu.idle);
-        settings.add("cpu.rt_period_us", given(cpu.realtime_period));
-        settings.add("cpu.rt_runtime_us", given(cpu.realtime_runtime));
-        settings.add("cpuset.cpus", given(cpu.cpus.as_str()));
-        settings.add("cpuset.mems", given(cpu.mems.as_str()));
+        settings.add("cpu.rt_period_us", non_zero(cpu.realtime_period));
+        settings.add("cpu.rt_runtime_us", non_zero(cpu.realtime_runtime));
+        settings.add("cpuset.cpus", non_zero(cpu.cpus.as_str()));
+        settings.add("cpuset.mems", non_zero(cpu.mems.as_str()));
         settings.add("pids.max", self.pids_max());
         self.add_hugepages(&mut settings, "limit_in_bytes");
         Ok(settings.0)
     }
 
-    /// The settings of cgroup v2, without those of block devices.
-    pub(super) fn version_2(&self, is_systemd: bool) -> Result<Vec<Setting>> {
+    /// Returns the settings for cgroup v2, except those of block devices.
+    pub(super) fn v2_settings(&self, is_systemd: bool) -> Result<Vec<Setting>> {
         let Self { memory, cpu, .. } = self;
         let mut settings = Settings::default();
         let swap = match (self.memory_and_swap()?, memory.limit) {
-            (swap @ ..=0, _) | (swap, UNLIMITED) => given_or_max(swap),
+            (swap @ ..=0, _) | (swap, UNLIMITED) => non_zero_or_max(swap),
             (_, ..=0) => anyhow::bail!("a swap limit needs a memory limit; set both"),
             (swap, limit) => Some((swap - limit).to_string()),
         };
-        // A kernel that has no swap keeps either of these.
+        // A kernel without swap satisfies both of these values, although it lacks the file.
         let is_optional = matches!(swap.as_deref(), Some("0" | "max"));
         settings.add_with("memory.swap.max", swap, is_optional);
-        settings.add("memory.max", given_or_max(memory.limit));
-        settings.add("memory.low", given_or_max(memory.reservation));
+        settings.add("memory.max", non_zero_or_max(memory.limit));
+        settings.add("memory.low", non_zero_or_max(memory.reservation));
         settings.add("cpu.idle", cpu.idle);
-        // An idle group has no weight, and the kernel refuses one.
+        // An idle cgroup has no weight, and the kernel refuses to set one.
         let is_idle =
             cpu.idle == Some(1) || self.unified.get("cpu.idle").is_some_and(|on| on == "1");
-        settings.add("cpu.weight", given(cpu.shares).filter(|_| !is_idle).map(weight_of_shares));
+        settings.add("cpu.weight", non_zero(cpu.shares).filter(|_| !is_idle).map(weight_of_shares));
         settings.add("cpu.max", cpu.max(is_systemd));
         settings.add("cpu.max.burst", cpu.burst);
-        settings.add("cpuset.cpus", given(cpu.cpus.as_str()));
-        settings.add("cpuset.mems", given(cpu.mems.as_str()));
+        settings.add("cpuset.cpus", non_zero(cpu.cpus.as_str()));
+        settings.add("cpuset.mems", non_zero(cpu.mems.as_str()));
         settings.add("pids.max", self.pids_max());
         self.add_hugepages(&mut settings, "max");
 
@@ -249,7 +253,7 @@ impl Limits {
         Ok(settings.0)
     }
 
-    /// The settings of block devices. These depend on which files the cgroup `has`.
+    /// Returns the settings of block devices. They depend on which files the cgroup `has`.
     pub(super) fn block_io(&self, is_unified: bool, has: impl Fn(&str) -> bool) -> Vec<Setting> {
         let (io, mut settings) = (&self.block_io, Settings::default());
         let weights = || match is_unified {
@@ -263,14 +267,14 @@ impl Limits {
             "io.weight" => 1 + (i64::from(weight) - 10) * 9999 / 990,
             _ => weight.into(),
         };
-        if let Some(weight) = given(io.weight) {
+        if let Some(weight) = non_zero(io.weight) {
             let (file, _) = weights();
             settings.add(file, Some(scaled(file, weight)));
         }
         for DeviceLimit { major, minor, weight, .. } in &io.weight_device {
             let (_, file) = weights();
             let line = |weight| format!("{major}:{minor} {}", scaled(file, weight));
-            settings.add(file, given(*weight).map(line));
+            settings.add(file, non_zero(*weight).map(line));
         }
         for (devices, name, key) in [
             (&io.throttle_read_bps_device, "read_bps", "rbps"),
@@ -292,13 +296,14 @@ impl Limits {
 }
 
 impl Cpu {
-    /// The text of `cpu.max`.
+    /// Returns the value for `cpu.max`.
     fn max(&self, is_systemd: bool) -> Option<String> {
-        given(self.quota).or(given(self.period))?;
-        let period = given(self.period).unwrap_or(DEFAULT_PERIOD);
+        non_zero(self.quota).or(non_zero(self.period))?;
+        let period = non_zero(self.period).unwrap_or(DEFAULT_PERIOD);
         let quota = match self.quota {
             ..=0 => "max".into(),
-            // systemd stores whole percents. A finer quota would change when it reloads.
+            // systemd stores the quota in whole percent, so a finer value would change when systemd
+            // reloads.
             quota if is_systemd => (percent(quota, period) * i128::from(period) / 100).to_string(),
             quota => quota.to_string(),
         };
@@ -306,19 +311,20 @@ impl Cpu {
     }
 }
 
-/// How many percent of one processor a quota is, rounded up. `period` must not be zero.
+/// Returns a quota as a percentage of one processor, rounded up. `period` must not be zero.
 pub(super) fn percent(quota: i64, period: i64) -> i128 {
     (i128::from(quota) * 100 + i128::from(period) - 1) / i128::from(period)
 }
 
-/// runc's curve, which maps the least, the default and the most shares to those of `cpu.weight`.
+/// Converts CPU shares to `cpu.weight` with runc's formula, which maps the minimum, the default and
+/// the maximum onto each other.
 fn weight_of_shares(shares: u64) -> String {
     let power = f64::from(u32::try_from(shares).unwrap_or(u32::MAX)).log2();
     let weight = 10_f64.powf((power * power + 125.0 * power) / 612.0 - 7.0 / 34.0);
     if shares <= MIN_SHARES { 1.0 } else { weight.ceil().min(10_000.0) }.to_string()
 }
 
-/// Go reads `null` as an absent field.
+/// Removes the fields that are `null`, because Go treats them as absent.
 fn remove_nulls(value: &mut serde_json::Value) {
     if let Some(fields) = value.as_object_mut() {
         fields.retain(|_, field| !field.is_null());
@@ -333,16 +339,47 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_least_default_and_most_shares_are_the_least_default_and_most_weight() {
+    fn the_minimum_default_and_maximum_shares_map_to_the_same_weights_as_under_runc() {
         let shares = [1, 2, 1024, MAX_SHARES, u64::MAX];
         assert_eq!(shares.map(weight_of_shares), ["1", "1", "100", "10000", "10000"]);
     }
 
     #[test]
-    fn a_limit_names_no_file_outside_the_cgroup() {
+    fn a_limit_cannot_name_a_file_outside_the_cgroup() {
         assert!(Limits::parse(json!({ "unified": { "pids.max": "1" } })).is_ok());
         assert!(Limits::parse(json!({ "unified": { "../pids.max": "1" } })).is_err());
         let hugepages = json!({ "hugepageLimits": [{ "pageSize": "/../a", "limit": 1 }] });
         assert!(Limits::parse(hugepages).is_err());
+    }
+
+    fn v2_files(limits: &Limits) -> Vec<String> {
+        let settings = limits.v2_settings(false).unwrap();
+        settings.iter().map(|setting| format!("{}={}", setting.file, setting.value)).collect()
+    }
+
+    #[test]
+    fn a_limit_of_zero_or_null_changes_no_file() {
+        let unset = json!({ "memory": { "limit": 0 }, "cpu": { "cpus": "", "quota": null } });
+        assert_eq!(v2_files(&Limits::parse(unset).unwrap()), [""; 0]);
+        let removed = json!({ "pids": { "limit": -1 } });
+        assert_eq!(v2_files(&Limits::parse(removed).unwrap()), ["pids.max=max"]);
+    }
+
+    #[test]
+    fn the_swap_limit_of_cgroup_v2_excludes_memory() {
+        let limits =
+            |swap| Limits::parse(json!({ "memory": { "limit": 100, "swap": swap } })).unwrap();
+        assert_eq!(v2_files(&limits(150)), ["memory.swap.max=50", "memory.max=100"]);
+        assert!(limits(99).v2_settings(false).is_err());
+    }
+
+    #[test]
+    fn an_update_of_the_quota_keeps_the_period() {
+        let mut pairs = PairedLimits::default();
+        let original = json!({ "cpu": { "quota": 1000, "period": 5000 } });
+        Limits::parse(original).unwrap().complete_pairs(&mut pairs);
+        let mut update = Limits::parse(json!({ "cpu": { "quota": 2000 } })).unwrap();
+        update.complete_pairs(&mut pairs);
+        assert_eq!(v2_files(&update), ["cpu.max=2000 5000"]);
     }
 }

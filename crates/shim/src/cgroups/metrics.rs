@@ -1,4 +1,5 @@
-//! A task's use of resources, in the messages that containerd has for each cgroup version.
+//! Reads a task's resource usage into the protobuf message that containerd expects for each cgroup
+//! version.
 
 use anyhow::{Context, Result};
 use containerd_shim::protos::cgroups::metrics as v1;
@@ -13,11 +14,11 @@ use super::Cgroup;
 impl Cgroup {
     pub fn metrics(&self) -> Result<Any> {
         let (version, value) = if self.is_unified {
-            ("v2", self.version_2()?.encode_to_vec())
+            ("v2", self.v2_metrics()?.encode_to_vec())
         } else {
             (
                 "v1",
-                version_1(&self.manager()?.stats().context("cannot read the task's cgroups")?)
+                v1_metrics(&self.manager()?.stats().context("cannot read the task's cgroups")?)
                     .write_to_bytes()?,
             )
         };
@@ -28,10 +29,10 @@ impl Cgroup {
         })
     }
 
-    /// A controller that the group lacks reads as zero.
-    fn version_2(&self) -> Result<Metrics> {
-        let folder = self.folder();
-        let read = |name| match std::fs::read_to_string(folder.join(name)) {
+    /// Reads the cgroup v2 metrics. The values of a controller that is not enabled are zero.
+    fn v2_metrics(&self) -> Result<Metrics> {
+        let directory = self.directory();
+        let read = |name| match std::fs::read_to_string(directory.join(name)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(String::new()),
             text => text.with_context(|| format!("cannot read the task's {name}")),
         };
@@ -40,7 +41,7 @@ impl Cgroup {
             "max" => Ok(u64::MAX),
             number => number.parse().with_context(|| format!("cannot read the task's {name}")),
         };
-        let cpu = std::fs::read_to_string(folder.join("cpu.stat"))
+        let cpu = std::fs::read_to_string(directory.join("cpu.stat"))
             .context("cannot read the task's cgroup")?;
         let (memory, events) = (read("memory.stat")?, read("memory.events")?);
         let device = |line: &str| {
@@ -69,20 +70,20 @@ impl Cgroup {
     }
 }
 
-fn version_1(stats: &Stats) -> v1::Metrics {
+fn v1_metrics(stats: &Stats) -> v1::Metrics {
     let Stats { cpu, pids, blkio, memory, .. } = stats;
     let entry = |data: &MemoryData| {
         let MemoryData { usage, max_usage: max, fail_count: failcnt, limit } = *data;
         MessageField::some(v1::MemoryEntry { limit, usage, max, failcnt, ..Default::default() })
     };
     let devices = |list: &[BlkioDeviceStat]| {
-        let device = |own: &BlkioDeviceStat| {
-            let op = own.op_type.clone().unwrap_or_default();
+        let device = |stat: &BlkioDeviceStat| {
+            let op = stat.op_type.clone().unwrap_or_default();
             v1::BlkIOEntry {
                 op,
-                major: own.major,
-                minor: own.minor,
-                value: own.value,
+                major: stat.major,
+                minor: stat.minor,
+                value: stat.value,
                 ..Default::default()
             }
         };
@@ -91,19 +92,19 @@ fn version_1(stats: &Stats) -> v1::Metrics {
     let count = |name: &str| memory.stats.get(name).copied().unwrap_or(0);
 
     let mut metrics = v1::Metrics::new();
-    let own = metrics.mut_pids();
-    (own.current, own.limit) = (pids.current, pids.limit);
-    let own = metrics.mut_cpu().mut_usage();
+    let pids_metrics = metrics.mut_pids();
+    (pids_metrics.current, pids_metrics.limit) = (pids.current, pids.limit);
+    let usage = metrics.mut_cpu().mut_usage();
     // The kernel gives these two in hundredths of a second.
-    (own.user, own.kernel) =
+    (usage.user, usage.kernel) =
         (cpu.usage.usage_user * 10_000_000, cpu.usage.usage_kernel * 10_000_000);
-    (own.total, own.per_cpu) = (cpu.usage.usage_total, cpu.usage.per_core_usage_total.clone());
-    let own = metrics.mut_cpu().mut_throttling();
-    (own.periods, own.throttled_periods) =
+    (usage.total, usage.per_cpu) = (cpu.usage.usage_total, cpu.usage.per_core_usage_total.clone());
+    let throttling = metrics.mut_cpu().mut_throttling();
+    (throttling.periods, throttling.throttled_periods) =
         (cpu.throttling.periods, cpu.throttling.throttled_periods);
-    own.throttled_time = cpu.throttling.throttled_time;
-    let own = metrics.mut_blkio();
-    (own.io_service_bytes_recursive, own.io_serviced_recursive) =
+    throttling.throttled_time = cpu.throttling.throttled_time;
+    let blkio_metrics = metrics.mut_blkio();
+    (blkio_metrics.io_service_bytes_recursive, blkio_metrics.io_serviced_recursive) =
         (devices(&blkio.service_bytes), devices(&blkio.serviced));
     metrics.set_memory(v1::MemoryStat {
         cache: count("cache"),
@@ -129,8 +130,9 @@ fn version_1(stats: &Stats) -> v1::Metrics {
     metrics
 }
 
-/// Declares messages of `io.containerd.cgroups.v2`, which `containerd-shim` 0.8 lacks, that hold
-/// only numbers. `read` takes each from the line of a cgroup file that has its name.
+/// Declares those messages of `io.containerd.cgroups.v2` that contain only numbers, because
+/// `containerd-shim` 0.8 lacks them. The generated `read` takes each field from the line of a
+/// cgroup file that starts with the field's name.
 macro_rules! counters {
     ($($name:ident { $($field:ident = $tag:literal),* $(,)? })*) => {$(
         #[derive(Clone, PartialEq, Message)]

@@ -1,8 +1,10 @@
-//! A task's cgroups, of either version and under either driver.
+//! Manages a task's cgroups, under cgroup v1 and v2 and with the cgroupfs and systemd drivers.
+//!
+//! The server, its workers and the `delete` action run this code, all as root. It may call only
+//! [`crate::sys`].
 
 pub mod limits;
 mod metrics;
-pub mod mounts;
 pub mod oom;
 mod resources;
 mod systemd;
@@ -23,11 +25,11 @@ use serde::{Deserialize, Serialize};
 use wasmlsm_confine::cgroup2::Hierarchy;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
-/// How long killed processes may take to leave.
-const DEATH: Duration = Duration::from_secs(5);
+/// How long killed processes may take to leave their cgroup.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The cgroup v1 hierarchies in which libcgroups makes a task's groups.
-const MANAGED_HIERARCHIES: [&str; 12] = [
+/// The cgroup v1 hierarchies in which libcgroups creates a task's cgroups.
+pub const MANAGED_HIERARCHIES: [&str; 12] = [
     "blkio",
     "cpu",
     "cpuacct",
@@ -41,19 +43,21 @@ const MANAGED_HIERARCHIES: [&str; 12] = [
     "perf_event",
     "pids",
 ];
-/// The others of a cgroup v1 node in which runc makes them.
-const OTHER_HIERARCHIES: [&str; 4] = ["misc", "rdma", "systemd", "unified"];
+/// The other hierarchies of a cgroup v1 node in which runc creates them.
+pub const OTHER_HIERARCHIES: [&str; 4] = ["misc", "rdma", "systemd", "unified"];
 
+/// The location of a task's cgroup, which need not exist yet.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup {
-    /// An absolute path, or `slice:prefix:name` if systemd is to make the group.
+    /// An absolute path, or `slice:prefix:name` if systemd creates the cgroup.
     path: PathBuf,
     /// Whether the node has only cgroup v2.
     is_unified: bool,
 }
 
 impl Cgroup {
-    /// The group that a spec has `named`. Clients say which driver they use only by its form.
+    /// Returns the cgroup for the spec's `cgroupsPath`, which is `named`. The form of that path is
+    /// the only sign of which driver the client uses.
     pub fn new(named: Option<&Path>, namespace: &str, id: &str) -> Result<Self> {
         let default = Path::new(namespace).join(id);
         let named = named.filter(|named| !named.as_os_str().is_empty()).unwrap_or(&default);
@@ -62,7 +66,8 @@ impl Cgroup {
             [slice, _, _] if !slice.contains('/') && is_unified => {
                 return Ok(Self { path: named.into(), is_unified });
             }
-            // Under cgroup v1, libcontainer does not talk to systemd. The group goes where its unit would.
+            // Under cgroup v1, libcontainer does not talk to systemd. The cgroup is placed where
+            // systemd would put the unit.
             [slice, prefix, name] if !slice.contains('/') => {
                 slice_path(slice).join(format!("{prefix}-{name}.scope"))
             }
@@ -75,6 +80,10 @@ impl Cgroup {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn is_unified(&self) -> bool {
+        self.is_unified
     }
 
     pub fn is_systemd(&self) -> bool {
@@ -93,29 +102,31 @@ impl Cgroup {
             .with_context(|| format!("cannot manage the cgroup {}", self.path.display()))
     }
 
-    /// The scope that systemd makes for the task, if it is the driver.
+    /// The name of the task's scope unit, if systemd is the driver.
     fn unit(&self) -> Option<String> {
         let path = self.path.to_string_lossy();
         let (_slice, name) = path.split_once(':').filter(|_| self.is_systemd())?;
         Some(format!("{}.scope", name.replace(':', "-")))
     }
 
-    /// The task's group in the cgroup v1 `hierarchy`, or its only one under cgroup v2.
-    fn directory_in(&self, hierarchy: &str) -> PathBuf {
-        let inside = match (self.path.to_string_lossy().split_once(':'), self.unit()) {
+    /// The directory of the task's cgroup in the cgroup v1 `hierarchy`, or of its only cgroup under
+    /// cgroup v2.
+    pub fn directory_in(&self, hierarchy: &str) -> PathBuf {
+        let relative = match (self.path.to_string_lossy().split_once(':'), self.unit()) {
             (Some((slice, _)), Some(unit)) => slice_path(slice).join(unit),
             _ => self.path.iter().skip(1).collect(),
         };
-        Path::new(ROOT).join(if self.is_unified { "" } else { hierarchy }).join(inside)
+        Path::new(ROOT).join(if self.is_unified { "" } else { hierarchy }).join(relative)
     }
 
-    /// The folder whose `cgroup.procs` lists the task.
-    fn folder(&self) -> PathBuf {
+    /// The directory whose `cgroup.procs` lists the task's processes.
+    fn directory(&self) -> PathBuf {
         self.directory_in("devices")
     }
 
-    /// Moves this worker to the task's groups of [`OTHER_HIERARCHIES`], so that init inherits them.
-    /// To move init later would be too late for its cgroup namespace.
+    /// Moves this worker to the task's cgroups in [`OTHER_HIERARCHIES`], so that init inherits
+    /// them. Init cannot be moved afterwards, because its cgroup namespace is rooted at the cgroups
+    /// that it starts in.
     pub fn join_other_hierarchies(&self) -> Result<()> {
         for name in OTHER_HIERARCHIES.into_iter().filter(|_| !self.is_unified) {
             if !is_gone(&Path::new(ROOT).join(name).join("cgroup.procs")) {
@@ -129,15 +140,16 @@ impl Cgroup {
     }
 
     pub fn pids(&self) -> Result<Vec<i32>> {
-        let folder = self.folder();
-        match common::get_all_pids(&folder) {
-            Err(_) if is_gone(&folder) => Ok(Vec::new()),
+        let directory = self.directory();
+        match common::get_all_pids(&directory) {
+            Err(_) if is_gone(&directory) => Ok(Vec::new()),
             pids => Ok(pids?.into_iter().map(|pid| pid.as_raw()).collect()),
         }
     }
 
-    /// Whatever is in the group is killed with the task, and shares its rules.
-    pub fn check_vacant(&self) -> Result<()> {
+    /// Fails if the cgroup has processes. They would be killed with the task and be subject to its
+    /// rules.
+    pub fn check_empty(&self) -> Result<()> {
         ensure!(
             self.pids()?.is_empty(),
             "the cgroup {} has processes in it; give the task its own",
@@ -147,17 +159,17 @@ impl Cgroup {
     }
 
     pub fn signal_all(&self, signal: Signal) -> Result<()> {
-        // Only this cannot be outrun by forking.
+        // `cgroup.kill` is the only way to kill that a process cannot escape by forking.
         if signal == Signal::KILL
             && self.is_unified
-            && fs::write(self.folder().join("cgroup.kill"), "1").is_ok()
+            && fs::write(self.directory().join("cgroup.kill"), "1").is_ok()
         {
             return Ok(());
         }
         let mut outcome = Ok(());
         for pid in self.pids()?.into_iter().filter_map(Pid::from_raw) {
             match rustix::process::kill_process(pid, signal) {
-                // It may have ended meanwhile.
+                // The process may have exited since it was listed.
                 Ok(()) | Err(Errno::SRCH) => {}
                 Err(error) => outcome = Err(error).context(format!("cannot signal process {pid}")),
             }
@@ -173,8 +185,8 @@ impl Cgroup {
         })?)
     }
 
-    /// Makes the group with `resources`, and moves `pid` into it.
-    pub fn enclose(&self, pid: Pid, resources: &LinuxResources) -> Result<()> {
+    /// Creates the cgroup with the limits in `resources`, and moves `pid` into it.
+    pub fn create_with_process(&self, pid: Pid, resources: &LinuxResources) -> Result<()> {
         let manager = self.manager()?;
         manager.add_task(nix::unistd::Pid::from_raw(pid.as_raw_pid()))?;
         Ok(manager.apply(&ControllerOpt {
@@ -186,7 +198,7 @@ impl Cgroup {
     }
 
     pub fn kill_and_remove(&self) -> Result<()> {
-        let deadline = Instant::now() + DEATH;
+        let deadline = Instant::now() + KILL_TIMEOUT;
         while !self.pids()?.is_empty() {
             ensure!(
                 Instant::now() < deadline,
@@ -197,25 +209,27 @@ impl Cgroup {
             let _ = self.freeze(false);
             std::thread::sleep(Duration::from_millis(2));
         }
-        let mut folders = vec![self.folder()];
+        let mut directories = vec![self.directory()];
         if !self.is_unified {
-            let inside: PathBuf = self.path.iter().skip(1).collect();
+            let relative: PathBuf = self.path.iter().skip(1).collect();
             let hierarchies = Path::new(ROOT).read_dir()?.collect::<Result<Vec<_>, _>>()?;
-            folders = hierarchies.iter().map(|root| root.path().join(&inside)).collect();
+            directories = hierarchies.iter().map(|root| root.path().join(&relative)).collect();
         }
-        // The manager is slow, but it stops a scope, and waits for a group that is still busy.
+        // libcgroups is slow, so it is used only for what is left: it stops a systemd scope, and
+        // waits for a cgroup that is still busy.
         let is_left = match self.is_systemd() {
-            true => folders
+            true => directories
                 .iter()
-                .inspect(|folder| remove_children(folder))
-                .any(|folder| !is_gone(folder)),
-            false => folders.iter().filter(|folder| !remove_tree(folder)).count() > 0,
+                .inspect(|directory| remove_children(directory))
+                .any(|directory| !is_gone(directory)),
+            false => directories.iter().filter(|directory| !remove_tree(directory)).count() > 0,
         };
         if is_left {
             let removed = self.manager()?.remove();
             removed.with_context(|| format!("cannot remove the cgroup {}", self.path.display()))?;
         }
-        // The manager does not know these. The worker that joined them may not have exited yet.
+        // libcgroups does not know these hierarchies. The worker that joined them may not have
+        // exited yet.
         for name in OTHER_HIERARCHIES.into_iter().filter(|_| !self.is_unified) {
             let group = self.directory_in(name);
             while !remove_tree(&group) {
@@ -227,24 +241,26 @@ impl Cgroup {
     }
 }
 
-/// Unlike `!path.exists()`, this does not take a lookup that fails for an absent file.
+/// Whether `path` does not exist. Unlike `!path.exists()`, this is false when the lookup fails for
+/// another reason.
 fn is_gone(path: &Path) -> bool {
     path.metadata()
         .is_err_and(|error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
 }
 
-/// Returns whether it is gone.
-fn remove_tree(folder: &Path) -> bool {
-    let remove = || fs::remove_dir(folder).is_ok() || is_gone(folder);
+/// Removes a cgroup and its descendants, and returns whether it is gone.
+fn remove_tree(directory: &Path) -> bool {
+    let remove = || fs::remove_dir(directory).is_ok() || is_gone(directory);
     remove() || {
-        remove_children(folder);
+        remove_children(directory);
         remove()
     }
 }
 
-/// A privileged task can make groups within its own. If one stays, removing that one says so.
-fn remove_children(folder: &Path) {
-    for child in folder
+/// Removes the cgroups that a privileged task has created within its own. Errors are ignored here,
+/// because removing the parent then fails.
+fn remove_children(directory: &Path) {
+    for child in directory
         .read_dir()
         .into_iter()
         .flatten()
@@ -256,15 +272,16 @@ fn remove_children(folder: &Path) {
     }
 }
 
-/// `a-b.slice` is in `a.slice`.
+/// Returns the path of a systemd slice. For example, `a-b.slice` is inside `a.slice`.
 fn slice_path(slice: &str) -> PathBuf {
     let name = if slice.is_empty() { "system" } else { slice.trim_end_matches(".slice") };
     let ends = name.match_indices('-').map(|(at, _)| at).chain([name.len()]);
     ends.filter(|_| name != "-").map(|end| format!("{}.slice", &name[..end])).collect()
 }
 
-/// The folders of the groups that `pid` is in, each with its controllers (none for cgroup v2).
-fn groups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
+/// Returns each cgroup of `pid` as its list of controllers and its directory. The list is empty for
+/// cgroup v2.
+fn cgroups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
     let list = fs::read_to_string(format!("/proc/{pid}/cgroup"))
         .context("cannot read the task's cgroups")?;
     let hierarchy = Hierarchy::try_find()?;
@@ -279,11 +296,11 @@ fn groups_of(pid: i32) -> Result<Vec<(String, PathBuf)>> {
     Ok(list.lines().filter_map(group).collect())
 }
 
-/// Moves `pid` into every group that `leader` is in.
-pub fn follow(leader: i32, pid: Pid) -> Result<()> {
-    let own = groups_of(pid.as_raw_pid())?;
-    for (_, folder) in groups_of(leader)?.into_iter().filter(|group| !own.contains(group)) {
-        join(&folder, pid)?;
+/// Moves `pid` into every cgroup that `leader` is in.
+pub fn join_cgroups_of(leader: i32, pid: Pid) -> Result<()> {
+    let current = cgroups_of(pid.as_raw_pid())?;
+    for (_, directory) in cgroups_of(leader)?.into_iter().filter(|group| !current.contains(group)) {
+        join(&directory, pid)?;
     }
     Ok(())
 }

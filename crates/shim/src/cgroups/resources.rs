@@ -1,4 +1,4 @@
-//! Sets a task's limits, at Create and on an update.
+//! Writes a task's limits to its cgroups, at Create and at Update.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -8,40 +8,41 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use super::limits::{Limits, Pairs, Setting, given};
+use super::limits::{Limits, PairedLimits, Setting, non_zero};
 use super::{Cgroup, systemd};
-use crate::spec_fixups::items;
+use crate::sys::json::items;
 
-/// The file in which an update leaves its [`Pairs`] for the next.
-const PAIRS: &str = "limits.json";
+/// The file in which an update stores its [`PairedLimits`] for the next update.
+const PAIRED_LIMITS_FILE: &str = "limits.json";
 
 impl Cgroup {
-    /// Rewrites `resources` to what libcontainer gets right before init runs. The limits that are
-    /// returned are for [`Self::finish_limits`].
+    /// Reduces `resources` to the limits that libcontainer sets correctly before init runs. The
+    /// returned limits must be passed to [`Self::finish_limits`] afterwards.
     pub fn rewrite_resources(&self, resources: &mut Value) -> Result<Limits> {
         let limits = Limits::parse(resources.clone()).context("cannot read `linux.resources`")?;
         let (settings, swap) = (self.settings(&limits)?, limits.memory_and_swap()?);
         let mut early = json!({ "devices": device_rules(resources["devices"].take()) });
         if self.is_unified {
-            // Under either driver, libcgroups writes the files of `unified` as they are.
+            // Under both drivers, libcgroups writes the entries of `unified` without changing them.
             let (optional, required): (Vec<_>, Vec<_>) =
                 settings.into_iter().partition(|setting| setting.is_optional);
             let files = required.into_iter().map(|setting| (setting.file, setting.value.into()));
             early["unified"] = Map::from_iter(files).into();
-            // In this form systemd learns of the swap limit, and the kernel may lack its file.
+            // In this form the swap limit reaches systemd, and libcgroups tolerates a kernel that
+            // lacks the file.
             if optional.iter().any(|setting| setting.file == "memory.swap.max") {
-                early["memory"] = json!({ "limit": given(limits.memory.limit), "swap": swap });
+                early["memory"] = json!({ "limit": non_zero(limits.memory.limit), "swap": swap });
             }
         } else {
-            // These bound what init takes while it loads the workload.
+            // These limits must apply while init loads the workload.
             let cpu = &limits.cpu;
             early["memory"] =
-                given(limits.memory.limit).map(|limit| json!({ "limit": limit })).into();
+                non_zero(limits.memory.limit).map(|limit| json!({ "limit": limit })).into();
             early["cpu"] = json!({
-                "quota": given(cpu.quota),
-                "period": given(cpu.period),
-                "cpus": given(cpu.cpus.as_str()),
-                "mems": given(cpu.mems.as_str()),
+                "quota": non_zero(cpu.quota),
+                "period": non_zero(cpu.period),
+                "cpus": non_zero(cpu.cpus.as_str()),
+                "mems": non_zero(cpu.mems.as_str()),
             });
             early["network"] = resources["network"].take();
         }
@@ -49,7 +50,8 @@ impl Cgroup {
         Ok(limits)
     }
 
-    /// Sets the rest of `limits`, once libcontainer has made the cgroup and before the task starts.
+    /// Writes the remaining `limits`, after libcontainer has created the cgroup and before the task
+    /// starts.
     pub fn finish_limits(&self, limits: &Limits) -> Result<()> {
         let mut settings = self.settings(limits)?;
         settings.retain(|setting| !self.is_unified || setting.is_optional);
@@ -57,23 +59,23 @@ impl Cgroup {
         self.write(&settings)
     }
 
-    /// Changes the limits that the JSON `resources` names. The task started with `original`, and
-    /// `directory` is one that is removed with it.
+    /// Changes the limits that the JSON `resources` names. `original` has the limits that the task
+    /// started with, and `directory` is a directory that is removed with the task.
     ///
-    /// libcgroups is not used here, since it would replace every device program of the cgroup.
+    /// libcgroups is not used here, because it would replace every device program of the cgroup.
     pub fn update(&self, resources: &[u8], original: Value, directory: &Path) -> Result<()> {
         static UPDATING: Mutex<()> = Mutex::new(());
         let _one_at_a_time = UPDATING.lock().unwrap_or_else(PoisonError::into_inner);
 
         let mut limits = Limits::parse(serde_json::from_slice(resources)?)?;
-        let mut pairs = Pairs::default();
-        match fs::read(directory.join(PAIRS)) {
+        let mut pairs = PairedLimits::default();
+        match fs::read(directory.join(PAIRED_LIMITS_FILE)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                Limits::parse(original)?.complete(&mut pairs);
+                Limits::parse(original)?.complete_pairs(&mut pairs);
             }
             stored => pairs = serde_json::from_slice(&stored?)?,
         }
-        limits.complete(&mut pairs);
+        limits.complete_pairs(&mut pairs);
         let mut settings = self.settings(&limits)?;
         settings.extend(self.block_io(&limits));
         self.check_memory_use(&limits)?;
@@ -83,18 +85,18 @@ impl Cgroup {
             settings.splice(..0, weights);
         }
         self.write(&settings)?;
-        let staged = directory.join(PAIRS).with_extension("new");
+        let staged = directory.join(PAIRED_LIMITS_FILE).with_extension("new");
         fs::write(&staged, serde_json::to_vec(&pairs)?)?;
-        Ok(fs::rename(staged, directory.join(PAIRS))?)
+        Ok(fs::rename(staged, directory.join(PAIRED_LIMITS_FILE))?)
     }
 
     fn settings(&self, limits: &Limits) -> Result<Vec<Setting>> {
-        if self.is_unified { limits.version_2(self.is_systemd()) } else { limits.version_1() }
+        if self.is_unified { limits.v2_settings(self.is_systemd()) } else { limits.v1_settings() }
     }
 
     fn block_io(&self, limits: &Limits) -> Vec<Setting> {
         let mut settings = limits.block_io(self.is_unified, |file| self.file(file).exists());
-        // What `unified` says of a file has the last word, so it is written again after these.
+        // An entry of `unified` takes precedence, so it is written again after these settings.
         let is_written = |file: &String| settings.iter().any(|setting| setting.file == *file);
         let again = limits.unified.clone().into_iter().filter(|(file, _)| is_written(file));
         let again = again.map(|(file, value)| Setting { file, value, is_optional: false });
@@ -103,7 +105,7 @@ impl Cgroup {
         settings
     }
 
-    /// The I/O weights as they are now. systemd resets them whenever any property changes.
+    /// Reads the current I/O weights, because systemd resets them whenever any property changes.
     fn io_weights(&self) -> Result<Vec<Setting>> {
         let mut weights = Vec::new();
         for file in ["io.weight", "io.bfq.weight"] {
@@ -117,7 +119,8 @@ impl Cgroup {
         Ok(weights)
     }
 
-    /// Cgroup v1 refuses a limit below what the task uses. Cgroup v2 would kill the task.
+    /// Refuses a memory limit below the task's current use, if the request asks for that check.
+    /// Cgroup v1 refuses such a limit itself, whereas cgroup v2 would kill the task.
     fn check_memory_use(&self, limits: &Limits) -> Result<()> {
         let limit = limits.memory.limit;
         if self.is_unified && limits.memory.check_before_update && limit > 0 {
@@ -127,7 +130,8 @@ impl Cgroup {
         Ok(())
     }
 
-    /// The path of a file such as `memory.max`, whose name starts with its controller.
+    /// Returns the path of a cgroup file such as `memory.max`. The first part of the name is its
+    /// controller.
     fn file(&self, name: &str) -> PathBuf {
         self.directory_in(name.split('.').next().unwrap_or_default()).join(name)
     }
@@ -138,13 +142,14 @@ impl Cgroup {
                 Err(error) if *is_optional && error.kind() == ErrorKind::NotFound => return Ok(()),
                 file => file?,
             };
-            // The kernel takes one line from each write.
+            // The kernel accepts only one line in each write.
             value.split_inclusive('\n').try_for_each(|line| file.write_all(line.as_bytes()))
         };
         let cannot =
             |setting: &Setting| format!("cannot set {:?} to {:?}", setting.file, setting.value);
         // The kernel checks some values against others, such as memory against swap and the quota
-        // against the burst, so one that it refuses may be right once the rest have been written.
+        // against the burst. A value that it refuses is therefore tried again after the others have
+        // been written.
         let mut refused = Vec::new();
         for setting in settings {
             match write(setting) {
@@ -156,13 +161,14 @@ impl Cgroup {
     }
 }
 
-/// The spec's device `rules`, for libcgroups, which appends those of the default devices.
+/// Converts the spec's device `rules` for libcgroups, which appends the rules for the default
+/// devices.
 fn device_rules(mut rules: Value) -> Vec<Value> {
     for rule in items(&mut rules).iter_mut().filter_map(Value::as_object_mut) {
-        // To runc, -1 is any number and an empty type is any type.
+        // For runc, -1 means any device number, and an empty type means any type.
         rule.retain(|name, value| *value != -1 && (name != "type" || *value != ""));
     }
-    // runc starts from no device, and a new cgroup from all.
+    // runc starts with all devices denied, whereas a new cgroup allows them all.
     let mut all = vec![json!({ "allow": false, "access": "rwm" })];
     all.extend_from_slice(items(&mut rules));
     all

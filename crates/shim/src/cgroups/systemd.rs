@@ -1,6 +1,8 @@
-//! Tells systemd of a unit's new limits, so that it does not write the old ones back on a reload.
+//! Tells systemd about a unit's new limits, so that it does not restore the old ones when it
+//! reloads.
 //!
-//! libcgroups can do that only together with new device rules, and keeps its D-Bus client private.
+//! This runs `systemctl`, because libcgroups can set properties only together with new device
+//! rules, and keeps its D-Bus client private.
 
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -9,9 +11,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
 use super::limits::{DEFAULT_PERIOD, Setting, percent};
-use crate::reaper::{self, Exits};
+use crate::sys::reaper::{self, ExitMonitor};
 
-/// The cgroup files that systemd writes from one property each.
+/// The cgroup files that correspond to exactly one systemd property.
 const PROPERTIES: [(&str, &str); 9] = [
     ("cpu.weight", "CPUWeight"),
     ("cpuset.cpus", "AllowedCPUs"),
@@ -40,14 +42,14 @@ pub(super) fn set_properties(unit: &str, settings: &[Setting]) -> Result<()> {
     if !assignments.is_empty() {
         systemctl(unit, &assignments)?;
     }
-    // Before version 252, systemd has no such weight and leaves `cpu.idle` alone.
+    // Before version 252, systemd does not know this weight, and does not touch `cpu.idle` either.
     if is_idle && let Err(error) = systemctl(unit, &["CPUWeight=idle".into()]) {
         log::warn!("{error:#}");
     }
     Ok(())
 }
 
-/// The assignments for a text of `cpu.max`.
+/// Converts a value of `cpu.max` to property assignments.
 fn cpu_quota(text: &str) -> Option<Vec<String>> {
     let positive = |word: &str| word.trim().parse::<i64>().ok().filter(|number| *number > 0);
     let (quota, period) = match text.split_once(' ') {
@@ -66,7 +68,7 @@ fn systemctl(unit: &str, assignments: &[String]) -> Result<()> {
     let mut command = Command::new("systemctl");
     command.args(["set-property", "--runtime", "--", unit]).args(assignments);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-    let exits = Exits::from_now()?;
+    let exits = ExitMonitor::subscribe()?;
     let (mut child, _) = reaper::spawn(&mut command)
         .context("cannot run systemctl, which must be on containerd's PATH")?;
     let mut errors = Vec::new();

@@ -1,4 +1,5 @@
-//! What compiling may take of the node. It is the operator's to pay, not the task's.
+//! Limits the compilers on a node. Their memory and CPU time are charged to the node, and not to
+//! the task.
 
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
@@ -10,31 +11,33 @@ use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{
     LinuxCpuBuilder, LinuxMemoryBuilder, LinuxResources, LinuxResourcesBuilder,
 };
-
 use wasmlsm_policy::node::Compile;
 
 use crate::cgroups::Cgroup;
 
-const LOCKS: &str = "/run/wasmlsm";
-const SLOT: &str = "wasmlsm-compile-";
+const LOCK_DIRECTORY: &str = "/run/wasmlsm";
+const SLOT_PREFIX: &str = "wasmlsm-compile-";
 const PERIOD_MICROS: u32 = 100_000;
 
+/// The `[compile]` limits of the node's configuration.
 pub struct Budget(pub Compile);
 
-/// The right to run one compile. Its cgroup is named for it, so a killed shim leaves none for long.
+/// Permission to run one compiler. The slot's cgroup is named after the slot, so a cgroup that a
+/// killed shim leaves behind is removed when the slot is next used.
 pub struct Slot {
     pub cgroup: Cgroup,
     _lock: File,
 }
 
 impl Budget {
-    /// Waits until fewer compiles run on the node than may.
+    /// Waits until fewer compilers are running on the node than the limit allows.
     pub fn take_slot(&self, cancelled: &AtomicBool) -> Result<Slot> {
-        fs::create_dir_all(LOCKS).with_context(|| format!("cannot make {LOCKS}"))?;
+        fs::create_dir_all(LOCK_DIRECTORY)
+            .with_context(|| format!("cannot make {LOCK_DIRECTORY}"))?;
         loop {
             ensure!(!cancelled.load(Ordering::SeqCst), wasmlsm_guest::compiler::CANCELLED);
             for number in 0..self.0.concurrency {
-                if let Some(slot) = Slot::try_take(&format!("{SLOT}{number}"))? {
+                if let Some(slot) = Slot::try_take(&format!("{SLOT_PREFIX}{number}"))? {
                     return Ok(slot);
                 }
             }
@@ -52,23 +55,24 @@ impl Budget {
 
 impl Slot {
     fn try_take(name: &str) -> Result<Option<Self>> {
-        let lock = File::create(Path::new(LOCKS).join(name))?;
+        let lock = File::create(Path::new(LOCK_DIRECTORY).join(name))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(None),
-            locked => locked.with_context(|| format!("cannot lock {LOCKS}/{name}"))?,
+            locked => locked.with_context(|| format!("cannot lock {LOCK_DIRECTORY}/{name}"))?,
         }
         Ok(Some(Self { cgroup: Cgroup::new(Some(Path::new(name)), "", "")?, _lock: lock }))
     }
 }
 
-/// Removes the cgroup of each slot that nobody holds.
+/// Removes the cgroup of each slot that is not locked.
 pub fn clear_free_slots() -> Result<()> {
-    let entries = match fs::read_dir(LOCKS) {
+    let entries = match fs::read_dir(LOCK_DIRECTORY) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        entries => entries.with_context(|| format!("cannot list {LOCKS}"))?,
+        entries => entries.with_context(|| format!("cannot list {LOCK_DIRECTORY}"))?,
     };
     for entry in entries {
-        if let Some(name) = entry?.file_name().to_str().filter(|name| name.starts_with(SLOT)) {
+        if let Some(name) = entry?.file_name().to_str().filter(|name| name.starts_with(SLOT_PREFIX))
+        {
             Slot::try_take(name)?;
         }
     }

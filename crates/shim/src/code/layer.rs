@@ -1,4 +1,4 @@
-//! When a command that names no file of the container stands for the image's Wasm layer.
+//! Decides whether a command that is not a file of the container refers to the image's Wasm layer.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -7,19 +7,21 @@ use anyhow::{Result, anyhow, ensure};
 use wasmlsm_guest::Invocation;
 use wasmlsm_policy::{path, printable};
 
-use crate::image::{Image, Layer};
+use crate::containerd::image::{Image, Layer};
 
-/// The names of one task's Wasm layer.
+/// The commands by which the processes of one task may run its Wasm layer.
 #[derive(Default)]
 pub struct LayerNames {
-    /// The command of init and its absolute form, if init runs the layer.
-    of_init: OnceLock<(String, PathBuf)>,
+    /// The command of init and its absolute path, if init runs the layer.
+    init_command: OnceLock<(String, PathBuf)>,
 }
 
 impl LayerNames {
-    /// Init may call the layer anything, since a Wasm artifact has no entrypoint. An exec'd process
-    /// must call it what init or the image does. Otherwise a probe such as `cat /ready` would run
-    /// the application a second time, and succeed.
+    /// Returns the layer that `invocation` refers to.
+    ///
+    /// Init may use any name for the layer, because a Wasm artifact has no entrypoint. An exec'd
+    /// process must use the name that init or the image uses. Otherwise a probe such as `cat
+    /// /ready` would run the application a second time and succeed.
     pub fn resolve<'a>(
         &self,
         image: &'a Image,
@@ -32,12 +34,15 @@ impl LayerNames {
             let layer = image.wasm_layer()?;
             let command = (name.to_owned(), absolute(name));
             if is_init {
-                self.of_init.get_or_init(|| command);
-            } else if !self.of_init.get().is_some_and(|init| init.0 == name || init.1 == command.1)
+                self.init_command.get_or_init(|| command);
+            } else if !self
+                .init_command
+                .get()
+                .is_some_and(|init| init.0 == name || init.1 == command.1)
             {
                 let entrypoint = image.command_of(layer)?;
                 let file = entrypoint.as_deref().and_then(|command| command.split('#').next());
-                let known = file.or(self.of_init.get().map(|init| &*init.0));
+                let known = file.or(self.init_command.get().map(|init| &*init.0));
                 ensure!(
                     file.is_some_and(|file| file == name || command.1 == Path::new(file)),
                     "its image's Wasm layer is called {}",
@@ -50,7 +55,8 @@ impl LayerNames {
     }
 }
 
-/// In the parentheses are runc's words, by which Docker knows to exit with 127.
+/// The message for a missing command. The part in parentheses is runc's wording, which Docker looks
+/// for in order to exit with 127.
 fn missing(name: &str) -> String {
     let cause = match name.contains('/') {
         true => format!("stat {}: no such file or directory", printable(name)),

@@ -1,4 +1,9 @@
-//! From a module, in the container or in a layer of its image, to its compiled code.
+//! Finds or compiles the machine code of a module, which is a file of the container or a layer of
+//! its image.
+//!
+//! This code runs in the server, as root. It hashes a module and passes it on, but never parses it:
+//! that is left to the confined compiler process in [`wasmlsm_guest::compiler`]. It may call
+//! [`crate::cgroups`], [`crate::containerd`] and [`crate::sys`].
 
 mod budget;
 mod compile;
@@ -18,35 +23,36 @@ use wasmlsm_confine::mount;
 use wasmlsm_confine::node::{self, PolicyFolder};
 use wasmlsm_engine::cache::{self, Cache, Digest, HeldEntry};
 use wasmlsm_guest::Invocation;
-use wasmlsm_guest::compiler::{LARGEST_MODULE, check_size};
+use wasmlsm_guest::compiler::{MAX_MODULE_SIZE, check_size};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::printable;
 
-use crate::image::{Image, Layer};
+use crate::containerd::image::{Image, Layer};
 
-/// The node's code cache, and what a compile may use.
-pub struct Store {
-    /// `None` if its disk has no room for so much as its folder.
+/// The node's code cache, together with the limits for compiling into it.
+pub struct CodeStore {
+    /// This is `None` if the cache's directory cannot be created because its disk is full or
+    /// read-only.
     root: Option<PathBuf>,
     max_size: u64,
     budget: Budget,
 }
 
-/// A module's compiled code. Keep it until the process has mapped the code.
-pub struct Compiled {
-    /// A read-only mount of the directory that has the code.
+/// A module's compiled code. This value must be kept until the process has mapped the code.
+pub struct CompiledCode {
+    /// A read-only mount of the directory that contains the code.
     pub mount: OwnedFd,
     _entry: Option<HeldEntry>,
 }
 
-impl Store {
+impl CodeStore {
     pub fn open(config: &Config) -> Result<Self> {
-        let is_the_disks = |error: &anyhow::Error| {
+        let is_disk_error = |error: &anyhow::Error| {
             let kind = error.downcast_ref().map(io::Error::kind);
-            matches!(kind, Some(kind) if crate::node_directories::is_unwritable(kind))
+            matches!(kind, Some(kind) if crate::sys::is_unwritable(kind))
         };
         let root = match Cache::prepare(&config.cache) {
-            Err(error) if is_the_disks(&error) => {
+            Err(error) if is_disk_error(&error) => {
                 log::warn!("{error:#}");
                 None
             }
@@ -55,41 +61,46 @@ impl Store {
         Ok(Self { root, max_size: config.cache_size, budget: Budget(config.compile) })
     }
 
-    /// The code for the module with `digest`. If the cache has none, `read` must give the module.
+    /// Returns the code for the module with `digest`. If the cache lacks it, `read` is called for
+    /// the module's bytes.
     fn code(
         &self,
         digest: &Digest,
         read: impl FnOnce() -> Result<Vec<u8>>,
         cancelled: &Arc<AtomicBool>,
-    ) -> Result<Compiled> {
-        let compile = |module: &[u8]| compile::confined(module, &self.budget, cancelled);
+    ) -> Result<CompiledCode> {
+        let compile = |module: &[u8]| compile::in_confined_process(module, &self.budget, cancelled);
         let in_memory = |code: &[u8]| {
-            Ok(Compiled { mount: mount::detached_with_file(cache::CODE, code)?, _entry: None })
+            Ok(CompiledCode { mount: mount::detached_with_file(cache::CODE, code)?, _entry: None })
         };
         let cached = |entry: HeldEntry| {
-            Ok(Compiled { mount: mount::detached_read_only(&entry.path())?, _entry: Some(entry) })
+            Ok(CompiledCode {
+                mount: mount::detached_read_only(&entry.path())?,
+                _entry: Some(entry),
+            })
         };
         let Some(root) = &self.root else { return in_memory(&compile(&read()?)?) };
         let cache = Cache::open(root)?.within(self.max_size).cancelled_by(cancelled.clone());
         if let Some(entry) = cache.hold(digest) {
             return cached(entry);
         }
-        // The file may have changed since it was hashed. The key is that of the very bytes compiled.
+        // The file may have changed since it was hashed, so the key is computed again from the
+        // bytes that are compiled.
         let module = read()?;
         cache.hold_or(
             &Digest::of(&*module)?,
             || compile(&module),
             cached,
-            |code, why| {
-                log::warn!("the code is kept for this task alone: {why:#}");
+            |code, reason| {
+                log::warn!("the code is kept for this task alone: {reason:#}");
                 in_memory(code)
             },
         )
     }
 }
 
-/// Removes what a shim that was killed during a compile has left. In a cache that only a
-/// `ConfigPath` names, the next compile does that.
+/// Removes what a shim that was killed during a compile has left behind. A cache that only a
+/// runtime's `ConfigPath` names is not known here, and the next compile cleans that one.
 pub fn clear_abandoned() -> Result<()> {
     let slots = budget::clear_free_slots();
     let config = node::load(None, &PolicyFolder::default())?;
@@ -97,52 +108,53 @@ pub fn clear_abandoned() -> Result<()> {
     slots
 }
 
-/// Where one task's modules come from.
-pub struct Source {
+/// Provides the compiled code for the processes of one task.
+pub struct CodeSource {
     image: Image,
-    store: Store,
+    store: CodeStore,
     layer_names: LayerNames,
 }
 
-impl Source {
-    pub fn new(image: Image, store: Store) -> Self {
+impl CodeSource {
+    pub fn new(image: Image, store: CodeStore) -> Self {
         Self { image, store, layer_names: LayerNames::default() }
     }
 
-    /// The code for the command of `invocation`, which is `file` or else the image's Wasm layer.
+    /// Returns the code for the command of `invocation`. The module is `file`, or the image's Wasm
+    /// layer if there is no file.
     pub fn code(
         &self,
         invocation: &Invocation,
         file: Option<File>,
         is_init: bool,
         cancelled: &Arc<AtomicBool>,
-    ) -> Result<Compiled> {
+    ) -> Result<CompiledCode> {
         let code = match file {
-            Some(file) => self.of_file(file, cancelled),
+            Some(file) => self.compile_file(file, cancelled),
             None => self
                 .layer_names
                 .resolve(&self.image, invocation, is_init)
-                .and_then(|layer| self.of_layer(layer, cancelled)),
+                .and_then(|layer| self.compile_layer(layer, cancelled)),
         };
         code.with_context(|| format!("cannot run {}", printable(invocation.file())))
     }
 
-    fn of_file(&self, mut file: File, cancelled: &Arc<AtomicBool>) -> Result<Compiled> {
+    fn compile_file(&self, mut file: File, cancelled: &Arc<AtomicBool>) -> Result<CompiledCode> {
         check_size(file.metadata()?.len())?;
-        let digest = Digest::of((&file).take(LARGEST_MODULE))?;
+        let digest = Digest::of((&file).take(MAX_MODULE_SIZE))?;
         let read = || {
             let mut module = Vec::new();
             file.rewind()?;
-            file.take(LARGEST_MODULE).read_to_end(&mut module)?;
+            file.take(MAX_MODULE_SIZE).read_to_end(&mut module)?;
             Ok(module)
         };
         self.store.code(&digest, read, cancelled)
     }
 
-    fn of_layer(&self, layer: &Layer, cancelled: &Arc<AtomicBool>) -> Result<Compiled> {
-        check_size(layer.blob.size)?;
-        let digest =
-            Digest::from_oci(&layer.blob.digest).context("its layer has no SHA-256 digest")?;
-        self.store.code(&digest, || self.image.read(layer, LARGEST_MODULE), cancelled)
+    fn compile_layer(&self, layer: &Layer, cancelled: &Arc<AtomicBool>) -> Result<CompiledCode> {
+        check_size(layer.blob.size())?;
+        let digest = Digest::from_oci(layer.blob.digest().as_ref())
+            .context("its layer has no SHA-256 digest")?;
+        self.store.code(&digest, || self.image.read(layer, MAX_MODULE_SIZE), cancelled)
     }
 }

@@ -1,6 +1,7 @@
-//! A process's stdin, stdout and stderr.
+//! Connects a process's stdin, stdout and stderr to the FIFOs or logs that containerd names.
 //!
-//! The process gets pipes or a terminal, never a file of the node. Threads copy to and from those.
+//! This code runs in the server, as root, and may call only [`crate::sys`]. The process gets pipes
+//! or a terminal, and never a file of the node. Threads of the server copy between the two.
 
 mod logger;
 mod sinks;
@@ -17,73 +18,71 @@ use anyhow::{Context, Result};
 use logger::Logger;
 use rustix::event::{PollFd, PollFlags};
 use rustix::termios::Winsize;
+pub use sinks::StdioPaths;
 
-use crate::process::lock;
+use crate::sys::lock;
 
-/// How long Delete waits for a client to take the last of the output.
-const DRAIN: Duration = Duration::from_secs(10);
+/// How long Delete waits for a client to read the remaining output.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Where containerd wants the streams: FIFOs, or the URIs of logs. Empty for nowhere.
-#[derive(Debug, Clone)]
-pub struct Addresses {
-    pub stdin: String,
-    pub stdout: String,
-    pub stderr: String,
-    pub terminal: bool,
-}
-
+/// The streams of one process.
 #[derive(Default)]
-pub struct Streams(Mutex<State>);
+pub struct ProcessIo(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Each of the three, as the client's side and our end of the process's pipe, until copying starts.
+    /// For stdin, stdout and stderr, the client's file and our end of the process's pipe. They are
+    /// kept here until copying starts.
     pending: [Option<(File, File)>; 3],
-    /// While we hold this writer, a client that detaches does not end stdin.
-    stdin_holder: Option<File>,
+    /// A writer of the stdin FIFO. While it is open, a client that detaches does not end the
+    /// process's stdin.
+    stdin_writer: Option<File>,
     stdin_closed: bool,
     terminal: Option<File>,
-    /// Disconnects when the last of the output has been copied.
+    /// This channel disconnects when all output has been copied.
     copied: Option<mpsc::Receiver<()>>,
     logger: Option<Logger>,
 }
 
-impl Streams {
-    /// Opens `addresses`, and returns the ends for the process, which `owner` may open again.
+impl ProcessIo {
+    /// Opens `paths`, and returns the process's ends of its three pipes. The pipes belong to the
+    /// uid `owner`, so that the process can reopen them through `/dev/stdout`.
     pub fn open(
         &self,
-        addresses: &Addresses,
+        paths: &StdioPaths,
         namespace: &str,
         id: &str,
         owner: u32,
     ) -> Result<[OwnedFd; 3]> {
-        let (stdout, stderr, logger) = sinks::open(addresses, namespace, id)?;
+        let (stdout, stderr, logger) = sinks::open(paths, namespace, id)?;
         let mut state = lock(&self.0);
         state.logger = logger;
         let mut stdin = None;
-        if !addresses.stdin.is_empty() {
+        if !paths.stdin.is_empty() {
             let open = |options: &mut OpenOptions| {
-                options.custom_flags(libc::O_NONBLOCK).open(&addresses.stdin)
+                options.custom_flags(libc::O_NONBLOCK).open(&paths.stdin)
             };
-            let failed = || format!("cannot open stdin at {}", addresses.stdin);
+            let failed = || format!("cannot open stdin at {}", paths.stdin);
             stdin = Some(open(File::options().read(true)).with_context(failed)?);
-            let holder = open(File::options().write(true)).with_context(failed)?;
-            state.stdin_holder = Some(holder).filter(|_| !state.stdin_closed);
+            let writer = open(File::options().write(true)).with_context(failed)?;
+            state.stdin_writer = Some(writer).filter(|_| !state.stdin_closed);
         }
 
         let mut pipe_for = |index: usize, client: Option<File>| -> Result<OwnedFd> {
-            let nowhere = || File::options().read(true).write(true).open("/dev/null");
-            let client = client.map_or_else(nowhere, Ok)?;
+            let dev_null = || File::options().read(true).write(true).open("/dev/null");
+            let client = client.map_or_else(dev_null, Ok)?;
             let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
             std::os::unix::fs::fchown(&reader, Some(owner), None)?;
-            let (ours, theirs) = if index == 0 { (writer, reader) } else { (reader, writer) };
-            state.pending[index] = Some((client, ours.into()));
-            Ok(theirs)
+            let (server_end, process_end) =
+                if index == 0 { (writer, reader) } else { (reader, writer) };
+            state.pending[index] = Some((client, server_end.into()));
+            Ok(process_end)
         };
         Ok([pipe_for(0, stdin)?, pipe_for(1, stdout)?, pipe_for(2, stderr)?])
     }
 
-    /// Starts copying: from and to `terminal`, if the process has made itself one.
+    /// Starts the threads that copy. If the process has created a `terminal`, they use it in place
+    /// of the pipes.
     pub fn connect(&self, terminal: Option<OwnedFd>) -> Result<()> {
         let mut state = lock(&self.0);
         let [mut stdin, mut stdout, mut stderr] = std::mem::take(&mut state.pending);
@@ -116,7 +115,7 @@ impl Streams {
     }
 
     pub fn resize(&self, width: u32, height: u32) -> Result<()> {
-        let [ws_row, ws_col] = [height, width].map(|own| own.try_into().unwrap_or(u16::MAX));
+        let [ws_row, ws_col] = [height, width].map(|size| size.try_into().unwrap_or(u16::MAX));
         if let Some(terminal) = &lock(&self.0).terminal {
             rustix::termios::tcsetwinsize(
                 terminal,
@@ -126,18 +125,19 @@ impl Streams {
         Ok(())
     }
 
-    /// Lets stdin end once the client has closed its side.
+    /// Lets stdin reach its end once the client has closed its side.
     pub fn close_stdin(&self) {
         let mut state = lock(&self.0);
-        (state.stdin_holder, state.stdin_closed) = (None, true);
+        (state.stdin_writer, state.stdin_closed) = (None, true);
     }
 
-    /// Waits for the output of a process that has ended, and closes everything.
+    /// Waits until the output of an exited process has been copied, and closes all streams.
     pub fn close(&self) {
         let State { pending, copied, logger, .. } = std::mem::take(&mut *lock(&self.0));
         drop(pending);
-        if copied.is_some_and(|copied| copied.recv_timeout(DRAIN) == Err(RecvTimeoutError::Timeout))
-        {
+        if copied.is_some_and(|copied| {
+            copied.recv_timeout(DRAIN_TIMEOUT) == Err(RecvTimeoutError::Timeout)
+        }) {
             log::warn!("the client has not taken the last of a process's output");
         }
         if let Some(logger) = logger {
@@ -146,12 +146,12 @@ impl Streams {
     }
 }
 
-/// A terminal whose other side has been closed gives this error.
+/// Whether `error` is the one that a terminal returns after its other side has been closed.
 fn is_hangup(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EIO)
 }
 
-/// Copies until the client has closed its side, or the process its own.
+/// Copies until the client or the process closes its side.
 fn copy_input(mut client: File, mut process: File) -> io::Result<()> {
     let mut buffer = [0; 8192];
     loop {
@@ -159,12 +159,12 @@ fn copy_input(mut client: File, mut process: File) -> io::Result<()> {
             Ok(0) => return Ok(()),
             Ok(length) => process.write_all(&buffer[..length])?,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                let mut both = [
+                let mut poll_fds = [
                     PollFd::new(&client, PollFlags::IN),
                     PollFd::new(&process, PollFlags::empty()),
                 ];
-                rustix::io::retry_on_intr(|| rustix::event::poll(&mut both, None))?;
-                if !both[1].revents().is_empty() {
+                rustix::io::retry_on_intr(|| rustix::event::poll(&mut poll_fds, None))?;
+                if !poll_fds[1].revents().is_empty() {
                     return Ok(());
                 }
             }
@@ -174,7 +174,8 @@ fn copy_input(mut client: File, mut process: File) -> io::Result<()> {
     }
 }
 
-/// Copies until the process closes its side. A log that fails is no reason to stop the process.
+/// Copies until the process closes its side. If writing to the client fails, the output is
+/// discarded, so that a broken log does not block the process.
 fn copy_output(mut process: File, mut client: File) {
     let mut buffer = [0; 16384];
     let mut has_failed = false;

@@ -1,4 +1,4 @@
-//! Opens the places that stdout and stderr go to.
+//! Opens the FIFOs, files and logging binaries that stdout and stderr go to.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,19 +8,29 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use url::Url;
 
-use super::Addresses;
 use super::logger::Logger;
 
-/// How long a FIFO may be without its first reader before the task goes on.
-const LATE_READER: Duration = Duration::from_secs(1);
+/// How long to wait for the first reader of a FIFO before the task starts without one.
+const READER_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The FIFO paths or log URIs that containerd names for a process. An empty string means that the
+/// stream is not connected.
+#[derive(Debug, Clone)]
+pub struct StdioPaths {
+    pub stdin: String,
+    pub stdout: String,
+    pub stderr: String,
+    pub terminal: bool,
+}
+
+/// Returns the files for stdout and stderr, and the logging binary if there is one.
 pub fn open(
-    addresses: &Addresses,
+    paths: &StdioPaths,
     namespace: &str,
     id: &str,
 ) -> Result<(Option<File>, Option<File>, Option<Logger>)> {
     let is_logger = |url: &Url| matches!(url.scheme(), "binary" | "binary-v2");
-    if let Some(url) = Url::parse(&addresses.stdout).ok().filter(is_logger) {
+    if let Some(url) = Url::parse(&paths.stdout).ok().filter(is_logger) {
         let started = Logger::start(&path_of(&url)?, &url, namespace, id);
         let (logger, [stdout, stderr]) =
             started.with_context(|| format!("cannot start the logger {}", url.path()))?;
@@ -30,12 +40,8 @@ pub fn open(
         let opened = (!address.is_empty()).then(|| open_one(address)).transpose();
         opened.with_context(|| format!("cannot open the output at {address}"))
     };
-    // With a terminal, some clients name a FIFO for stderr and never make it.
-    Ok((
-        sink(&addresses.stdout)?,
-        sink(if addresses.terminal { "" } else { &addresses.stderr })?,
-        None,
-    ))
+    // When there is a terminal, some clients name a FIFO for stderr but never create it.
+    Ok((sink(&paths.stdout)?, sink(if paths.terminal { "" } else { &paths.stderr })?, None))
 }
 
 fn open_one(address: &str) -> Result<File> {
@@ -53,14 +59,17 @@ fn open_one(address: &str) -> Result<File> {
     }
 }
 
-/// Opens a FIFO as a reader too, so that a client may go away and come back.
+/// Opens a FIFO for both writing and reading, so that writes do not fail while the client is
+/// detached.
 fn fifo(path: &Path) -> Result<File> {
-    // Clients open their end in the background, and give that up once the task has ended.
+    // Clients open their end in the background and give up once the task has exited. Without this
+    // wait, the output of a short task could be lost.
     let began = Instant::now();
     let _writer = loop {
         let opened = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path);
-        let is_unread = opened.as_ref().is_err_and(|own| own.raw_os_error() == Some(libc::ENXIO));
-        if !is_unread || began.elapsed() > LATE_READER {
+        let is_unread =
+            opened.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENXIO));
+        if !is_unread || began.elapsed() > READER_TIMEOUT {
             break opened;
         }
         std::thread::sleep(Duration::from_millis(1));
@@ -80,8 +89,8 @@ mod tests {
 
     #[test]
     fn a_late_reader_gets_all_output_and_a_missing_one_stops_nothing() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("stdout");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("stdout");
         rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
         std::thread::scope(|scope| {
             let task = scope.spawn(|| fifo(&path).unwrap().write_all(b"all").unwrap());

@@ -1,0 +1,117 @@
+//! The loop of a task's audit thread. Every denial that reaches the audit log or containerd's log
+//! passes through [`AuditLoop::handle`].
+
+use std::fs::File;
+use std::io::{PipeReader, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use wasmlsm_audit::{Event, Inbox, Layer, Op, Recorder, Teller};
+use wasmlsm_policy::Policy;
+
+use super::kernel::KernelEvents;
+use super::trace_socket::TraceSocket;
+
+/// The number of reads that it takes to empty a full event pipe.
+const MAX_READS: usize = 64;
+
+pub struct AuditLoop {
+    id: String,
+    recorder: Recorder,
+    /// Writes each denial to containerd's log.
+    node_logger: Teller,
+    /// Writes the denials that the kernel reports to the task's stderr. The gate prints its own
+    /// denials there.
+    task_logger: Option<(Teller, File)>,
+}
+
+impl AuditLoop {
+    pub fn new(id: &str, policy: &Policy, recorder: Recorder, stderr: Option<File>) -> Self {
+        let task_logger = stderr.map(|stderr| (Teller::new(policy), stderr));
+        Self { id: id.into(), recorder, node_logger: Teller::for_node(policy), task_logger }
+    }
+
+    /// Records events until `stop` becomes readable.
+    pub fn run(
+        mut self,
+        mut receiver: Inbox,
+        mut kernel: KernelEvents,
+        mut trace_socket: TraceSocket,
+        stop: &PipeReader,
+    ) {
+        loop {
+            let sources = [receiver.as_fd()]
+                .into_iter()
+                .chain(kernel.descriptor())
+                .chain(trace_socket.descriptors());
+            let due = self.recorder.due().into_iter().chain(kernel.due()).min();
+            if wait(stop, sources, due.map(|due| due.saturating_duration_since(Instant::now()))) {
+                break;
+            }
+            let began = Instant::now();
+            receiver.read(|event| self.handle(event));
+            kernel.read(receiver.board(), false, |event| self.handle(event));
+            trace_socket.handle_clients(|is_tracing| {
+                // The events from before the switch are recorded first, so that they are not mixed
+                // into the trace.
+                let _ = (0..MAX_READS).all(|_| receiver.read(|event| self.handle(event)));
+                kernel.read(receiver.board(), true, |event| self.handle(event));
+                kernel.trace(is_tracing)?;
+                let log = self.recorder.create()?.to_owned();
+                self.recorder.forget();
+                receiver.board().set_tracing(is_tracing);
+                Ok(log)
+            });
+            let pause = self.recorder.settle(began);
+            if !pause.is_zero() && wait(stop, [], Some(pause)) {
+                break;
+            }
+        }
+        kernel.read(receiver.board(), true, |event| self.handle(event));
+        receiver.finish(|event| self.handle(event));
+        self.node_logger.finish(|line| write_to_shim_log(&self.id, line));
+        if let Some((logger, stderr)) = &mut self.task_logger {
+            logger.finish(|line| _ = write_to_stderr(stderr, line));
+        }
+        self.recorder.finish();
+    }
+
+    /// Logs `event` if it is a denial, and appends it to the audit log.
+    fn handle(&mut self, event: Event) {
+        self.node_logger.tell(&event, |line| write_to_shim_log(&self.id, line));
+        if let Some((logger, stderr)) =
+            self.task_logger.as_mut().filter(|_| event.layer != Some(Layer::Gate))
+        {
+            let mut lost = if event.op == Op::Drop { event.count } else { 0 };
+            logger.tell(&event, |line| lost += u64::from(!write_to_stderr(stderr, line)));
+            logger.missed(lost);
+        }
+        self.recorder.record(event);
+    }
+}
+
+fn write_to_shim_log(id: &str, line: &str) {
+    log::warn!("task {id}: wasmlsm: {line}");
+}
+
+fn write_to_stderr(mut stderr: &File, line: &str) -> bool {
+    stderr.write_all(format!("wasmlsm: {line}\n").as_bytes()).is_ok()
+}
+
+/// Waits until one of `sources` is readable or `timeout` has passed, and returns whether `stop` is
+/// readable.
+fn wait<'a>(
+    stop: &'a PipeReader,
+    sources: impl IntoIterator<Item = BorrowedFd<'a>>,
+    timeout: Option<Duration>,
+) -> bool {
+    let poll_fds = [stop.as_fd()].into_iter().chain(sources);
+    let mut poll_fds: Vec<_> =
+        poll_fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    let _ = rustix::event::poll(
+        &mut poll_fds,
+        timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref(),
+    );
+    !poll_fds[0].revents().is_empty()
+}

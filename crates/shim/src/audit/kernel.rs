@@ -1,0 +1,216 @@
+//! Receives the BPF programs' reports about native programs and escaped guests, and converts them
+//! to audit events.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+use wasmlsm_audit::{Board, Event, Judge, Witness};
+use wasmlsm_confine::bpf::Availability;
+use wasmlsm_confine::bpf::watch::{Interest, Seen, Sight, Ticket, Watch, Watchers};
+use wasmlsm_confine::cgroup2::Hierarchy;
+use wasmlsm_confine::files::Confinement;
+use wasmlsm_policy::{BpfMode, NetAccess, Plan, Policy, Rights, Workload};
+
+use crate::oci::bundle::Bundle;
+use crate::worker::Job;
+
+/// How long the kernel counts the repeats of a report before the counts are fetched.
+const REPEAT_WINDOW: Duration = Duration::from_secs(1);
+/// The number of batches that it takes to empty a full ring buffer.
+const MAX_BATCHES: usize = 512;
+
+/// One task's subscription to the kernel's reports.
+pub struct KernelEvents {
+    subscribe: Subscribe,
+    /// This is `None` if the task can never need the kernel's reports.
+    mapper: Option<Witness>,
+    reporting: Reporting,
+    watch: Option<(Ticket, Watch)>,
+    /// The reports whose repeats the kernel is counting, each with the event that it was converted
+    /// to.
+    repeating: Vec<(Sight, Option<Event>)>,
+    due: Option<Instant>,
+}
+
+/// Which of the kernel's reports a task needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reporting {
+    /// The task has `bpf=off`, or is a Wasm guest, whose denials the gate reports.
+    Never,
+    /// The policy denies nothing, so reports are needed only while `wasmlsm trace` is connected.
+    OnlyToTrace,
+    /// Denials are recorded if this kernel can report them.
+    Denials,
+    /// Every access must be recorded, and the task does not start on a kernel that cannot report
+    /// them.
+    Everything,
+}
+
+/// Whether `policy` needs reports about allowed accesses as well as denied ones.
+pub fn needs_allowed_accesses(policy: &Policy) -> bool {
+    policy.records_what_is_allowed() || !policy.taint.is_empty()
+}
+
+impl KernelEvents {
+    pub fn new(bundle: &Bundle, init: Pid, plan: &Plan, confinement: &Confinement) -> Self {
+        let (policy, is_native) = (plan.policy(), plan.workload() == Workload::Native);
+        let is_open = NetAccess::of(policy).is_open();
+        let denies_nothing = is_open
+            && policy.deny.is_empty()
+            && confinement.access.granted("/".as_ref()) == Rights::all();
+        let reporting = match policy.bpf {
+            _ if is_native && needs_allowed_accesses(policy) => Reporting::Everything,
+            BpfMode::Required => Reporting::Denials,
+            BpfMode::Auto if is_native && denies_nothing => Reporting::OnlyToTrace,
+            BpfMode::Auto if is_native => Reporting::Denials,
+            BpfMode::Auto | BpfMode::Off => Reporting::Never,
+        };
+        let interest = Interest {
+            everything: reporting == Reporting::Everything,
+            network: !policy.allow.net.is_empty() || !policy.startup.net.is_empty(),
+            ipc: policy.has_ipc_rules(),
+        };
+        let subscribe = Subscribe {
+            init: init.as_raw_pid(),
+            cgroup: bundle.cgroup.path().into(),
+            interest,
+            is_native,
+            is_bpf_off: policy.bpf == BpfMode::Off,
+        };
+        let mapper = (reporting != Reporting::Never).then(|| {
+            Witness::new(
+                Judge::new(policy, confinement.access.clone(), confinement.watched.clone()),
+                plan.is_registered(),
+            )
+        });
+        Self { subscribe, mapper, reporting, watch: None, repeating: Vec::new(), due: None }
+    }
+
+    /// Subscribes to the reports that the task needs from its start.
+    pub fn subscribe_if_needed(&mut self) -> Result<()> {
+        match self.reporting {
+            Reporting::Never | Reporting::OnlyToTrace => {}
+            Reporting::Denials => match self.try_open() {
+                Ok(Ok(())) => {}
+                Ok(Err(reason)) => log::debug!("the kernel reports no denial: {reason}"),
+                Err(error) => log::warn!("this task's denials will not be recorded: {error:#}"),
+            },
+            Reporting::Everything => self.open().context(
+                "for a native program, audit mode and `audit` and `taint` rules need the kernel's reports",
+            )?,
+        }
+        Ok(())
+    }
+
+    fn open(&mut self) -> Result<()> {
+        self.try_open()?.map_err(|reason| anyhow!(reason))
+    }
+
+    fn try_open(&mut self) -> Result<Availability> {
+        match self.subscribe.clone().run_in_worker()? {
+            Ok(subscription) => self.watch = Some((subscription, Watch::open(subscription)?)),
+            Err(reason) => return Ok(Err(reason)),
+        }
+        Ok(Ok(()))
+    }
+
+    pub fn is_watching(&self) -> bool {
+        self.watch.is_some()
+    }
+
+    pub fn reports_all_accesses(&self) -> bool {
+        self.reporting == Reporting::Everything
+    }
+
+    /// Turns the reports about a native task's allowed accesses on or off.
+    pub fn trace(&mut self, is_tracing: bool) -> Result<()> {
+        if !self.subscribe.is_native || self.reports_all_accesses() {
+            return Ok(());
+        }
+        if is_tracing
+            && !self.watch.as_ref().is_some_and(|(subscription, _)| subscription.can_see_everything)
+        {
+            self.subscribe.interest.everything = true;
+            self.open().context("tracing a native program needs the kernel's reports")?;
+        }
+        self.watch.iter().try_for_each(|(_, watch)| Ok(watch.see_everything(is_tracing)?))
+    }
+
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.watch.as_ref().map(|(_, watch)| watch.as_fd())
+    }
+
+    /// The time at which the counts of repeats must next be fetched.
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// Passes one batch of reports to `each`. With `all`, it passes every pending report and every
+    /// count of repeats.
+    pub fn read(&mut self, board: &Board, all: bool, mut each: impl FnMut(Event)) {
+        let (Some((_, watch)), Some(mapper)) = (&mut self.watch, &self.mapper) else { return };
+        let mut handle_report = |report: Sight| {
+            let (event, taint) = match &report.seen {
+                Seen::File(file) => mapper.file(
+                    file.operation(|path| mapper.right_to_append(path)),
+                    report.error,
+                    board,
+                ),
+                Seen::Net(operation, protocol, address) => {
+                    mapper.address(*operation, *protocol, *address, report.error, board)
+                }
+                Seen::Ipc(kind) => (Witness::ipc(*kind), None),
+            };
+            event.iter().cloned().chain(taint).for_each(&mut each);
+            self.repeating.push((report, event));
+        };
+        let _ = (0..if all { MAX_BATCHES } else { 1 }).all(|_| watch.read(&mut handle_report));
+        let mut is_due =
+            || *self.due.get_or_insert_with(|| Instant::now() + REPEAT_WINDOW) <= Instant::now();
+        if !all && (self.repeating.is_empty() || !is_due()) {
+            return;
+        }
+        self.due = None;
+        for (report, event) in std::mem::take(&mut self.repeating) {
+            let count = watch.take_repeats(&report);
+            event
+                .filter(|_| count > 0)
+                .into_iter()
+                .for_each(|event| each(Event { count, ..event }));
+        }
+        match watch.take_dropped() {
+            0 => {}
+            lost => each(Event::dropped(lost)),
+        }
+    }
+}
+
+/// The job that subscribes to the kernel's reports about the cgroup of a task's init.
+#[derive(Clone, Serialize, Deserialize)]
+struct Subscribe {
+    init: i32,
+    cgroup: PathBuf,
+    interest: Interest,
+    is_native: bool,
+    is_bpf_off: bool,
+}
+
+impl Job for Subscribe {
+    type Output = Availability<Ticket>;
+
+    fn execute(self) -> Result<Self::Output> {
+        anyhow::ensure!(!self.is_bpf_off, "`bpf=off` turns them off; remove that annotation");
+        let watchers = match Watchers::try_attach(self.interest)? {
+            Ok(watchers) => watchers,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        let cgroup = Hierarchy::try_find()?
+            .context("cgroup v2 is gone")?
+            .identify(self.init, &self.cgroup)?;
+        Ok(Ok(watchers.enlist(cgroup, self.interest.everything)?))
+    }
+}

@@ -1,0 +1,10 @@
+//! The OCI bundle, and the parts of the runtime spec that more than one process interprets.
+//!
+//! The server and its workers run this code as root, and init runs it as the spec's user. It may
+//! call [`crate::cgroups`] and [`crate::sys`].
+
+pub mod bundle;
+pub mod bundle_lock;
+pub mod hooks;
+pub mod process;
+pub mod seccomp;

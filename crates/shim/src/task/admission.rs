@@ -1,0 +1,86 @@
+//! Computes a task's policy from its annotations and the node's configuration.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use containerd_shim::protos::protobuf::well_known_types::any::Any;
+use prost::Message;
+use wasmlsm_confine::node::{self, PolicyFolder};
+use wasmlsm_policy::node::Config;
+use wasmlsm_policy::{Policy, Request};
+
+use crate::containerd::image::Image;
+use crate::oci::bundle::Bundle;
+
+/// The type of the options that containerd sends to a runtime that it has no special support for.
+const OPTIONS_TYPE: &str = "runtimeoptions.v1.Options";
+
+#[derive(Clone, PartialEq, Message)]
+struct Options {
+    #[prost(string, tag = "2")]
+    config_path: String,
+}
+
+/// Returns the node's configuration and the task's policy, or refuses the task. The configuration
+/// is read again for each task, so that a change needs no restart.
+pub fn admit(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<(Config, Policy)> {
+    let options = options.filter(|options| options.type_url.ends_with(OPTIONS_TYPE));
+    let options = options
+        .map(|options| Options::decode(&*options.value))
+        .transpose()
+        .context("cannot read the runtime's options")?;
+    let path =
+        options.as_ref().map(|options| Path::new(&options.config_path)).filter(|path| *path != "");
+    let policies = PolicyFolder::default();
+    let config = node::load(path, &policies).context("the node's configuration is broken")?;
+
+    let request = Request::parse(bundle.annotations(), Some(bundle.process()?.cwd()), &policies)?;
+    anyhow::ensure!(
+        !request.is_pause() || bundle.pod() == Some(&bundle.id),
+        "an annotation calls this task a pod's pause container, which it is not; remove that annotation"
+    );
+    // A container whose image cannot be determined is not exempt.
+    let digest = || {
+        let digest = image.proven_digest();
+        digest
+            .inspect_err(|error| log::info!("task {}: it is not exempt: {error:#}", bundle.id))
+            .ok()
+    };
+    let digest = config.has_exemptions().then(digest).flatten();
+    let policy = config.admit(request, digest.as_deref())?;
+    Ok((config, policy))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::containerd::Containerd;
+
+    /// Admits a task on a node whose configuration file contains `config`.
+    fn admit_with(config: &str, annotations: Value) -> Result<Policy> {
+        let file = tempfile::NamedTempFile::with_suffix(".toml").unwrap();
+        std::fs::write(file.path(), config).unwrap();
+        let value = Options { config_path: file.path().display().to_string() }.encode_to_vec();
+        let options = Any { type_url: OPTIONS_TYPE.into(), value, ..Any::default() };
+        let containerd = Containerd { address: String::new(), namespace: String::new() };
+        let bundle = Bundle::for_test(json!({ "annotations": annotations }));
+        Ok(admit(&Image::of(&containerd, "task"), &bundle, Some(&options))?.1)
+    }
+
+    #[test]
+    fn a_broken_configuration_stops_every_task() {
+        assert!(admit_with("version = 1", json!({})).is_ok());
+        let error = admit_with("version = [", json!({})).unwrap_err();
+        assert_eq!(error.to_string(), "the node's configuration is broken");
+    }
+
+    #[test]
+    fn only_a_pods_own_pause_container_may_call_itself_one() {
+        let pause_of = |pod| json!({ "io.kubernetes.cri.container-type": "sandbox", "io.kubernetes.cri.sandbox-id": pod });
+        assert!(admit_with("version = 1", pause_of("task")).is_ok());
+        let error = admit_with("version = 1", pause_of("other")).unwrap_err();
+        assert!(error.to_string().contains("pause container"));
+    }
+}
