@@ -1,5 +1,5 @@
-# Builds the two programs, and the image that installs them on a Kubernetes node.
-# Both bases are of Debian's kind. A node's glibc must be no older than the builder's.
+# Builds `wasmlsm` and the shim, and the image that installs them on a Kubernetes node.
+# Both base images must be Debian-based. A node's glibc must be at least as new as the builder's.
 ARG BUILDER=rust:1.95-bookworm
 ARG BASE=debian:bookworm-slim
 
@@ -8,8 +8,9 @@ COPY hack/lib.sh /tmp/
 RUN bash -c '. /tmp/lib.sh && need_packages curl libelf1 libseccomp2' && rm -rf /tmp/lib.sh /var/lib/apt/lists/*
 ENTRYPOINT ["/opt/wasmlsm/wasmlsm"]
 
-# A release's image has the tarball's static programs, which hack/image puts in its context's deploy/.
-# Docker without BuildKit runs every earlier stage, so this one comes first and works in any context.
+# A release image contains the tarball's static programs, which hack/image puts in deploy/ of the
+# build context. Docker without BuildKit runs every earlier stage, so this stage comes before
+# `build` and must work in any context.
 FROM base AS release
 COPY deploy /opt/wasmlsm
 

@@ -47,7 +47,7 @@ spec:
     spec:
       serviceAccountName: wasmlsm-installer
       hostNetwork: true
-      # For systemctl.
+      # systemctl needs the host's PID namespace.
       hostPID: true
       nodeSelector:
         kubernetes.io/os: linux
@@ -67,7 +67,7 @@ spec:
           volumeMounts:
             - name: node
               mountPath: /node
-      # A DaemonSet needs a container that stays. This one has no privilege.
+      # A DaemonSet needs a container that keeps running. This one is unprivileged.
       containers:
         - name: done
           image: example.com/wasmlsm-installer:0.1.0
@@ -128,8 +128,8 @@ spec:
       message: "containerd passes on only annotations that start with `wasmlsm.io/` in lower case"
     - expression: >-
         oldObject != null || variables.keys.all(key, size(key.split('.')) < 3
-        || object.spec.containers.exists(own, key.endsWith('.' + own.name))
-        || object.spec.?initContainers.orValue([]).exists(own, key.endsWith('.' + own.name)))
+        || object.spec.containers.exists(container, key.endsWith('.' + container.name))
+        || object.spec.?initContainers.orValue([]).exists(container, key.endsWith('.' + container.name)))
       message: "a wasmlsm.io/KEY.CONTAINER annotation names no container of this pod"
     - expression: >-
         variables.keys.all(key, key in variables.before && variables.before[key] == variables.now[key])

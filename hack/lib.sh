@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the scripts in this folder share.
+# Functions and variables that the scripts in this directory share.
 set -euo pipefail
 
 repo=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
@@ -16,7 +16,7 @@ as_root() {
     if [ "$EUID" = 0 ]; then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
 }
 
-# Installs those of the named packages that are missing.
+# Installs whichever of the named Debian packages are missing.
 need_packages() {
     local missing=() package
     for package; do
@@ -42,14 +42,15 @@ need_test_packages() {
     python3 -m pip --version &>/dev/null || need_packages python3-pip
 }
 
-# Every build has the same members and targets, so that dependencies are compiled only once.
+# Runs a Cargo command with the same members and targets each time, so that dependencies are
+# compiled only once.
 cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
 }
 
-# Chooses the architecture that build_static builds for and that packages are made for: amd64, arm64,
-# or by default this machine's. $sysroot is empty unless that takes a cross compiler, and $dist is the
-# directory of the packages.
+# Selects the architecture for build_static and for packaging: amd64, arm64, or by default this
+# machine's. Sets $sysroot, which is empty unless a cross compiler is needed, and $dist, the output
+# directory for packages.
 # shellcheck disable=SC2034
 select_architecture() {
     architecture=${1:-$(dpkg --print-architecture)}
@@ -62,7 +63,7 @@ select_architecture() {
     sysroot='' compiler=(cc) dist=$target/dist
     [ "$architecture" != "$(dpkg --print-architecture)" ] || return 0
     sysroot=$target/sysroot/$architecture dist=$target/dist-$architecture
-    # -B puts these libraries before any that came with the cross compiler.
+    # -B gives these libraries precedence over any that came with the cross compiler.
     compiler=("$machine-linux-gnu-gcc" "--sysroot=$sysroot" "-B$sysroot/usr/lib/$machine-linux-gnu")
 }
 
@@ -79,26 +80,28 @@ static_libraries() {
     pkg-config --static --libs-only-l libelf libseccomp
 }
 
-# Prints the archive that a flag such as -lelf stands for.
+# Prints the path of the static archive for a linker flag such as -lelf.
 static_archive() { realpath "$("${compiler[@]}" -print-file-name="lib${1#-l}.a")"; }
 
-# Builds those targets for release, linked statically, and sets $static to their directory.
+# Builds the given Cargo targets for release, statically linked, and sets $static to their
+# directory.
 build_static() {
     [ -n "${architecture:-}" ] || select_architecture ""
     local archives=$target/$triple/archives library flags hashes cross=()
     local options=(--locked --manifest-path "$repo/Cargo.toml" --profile static --target "$triple")
     # Crates ask for shared libraries by name, so the linker must find the archives first.
     flags="-C target-feature=+crt-static -L native=$archives"
-    # A static program cannot look up getrandom(2) by name, and would open /dev/urandom instead,
-    # which no policy has to allow.
+    # A static program cannot look up getrandom(2) by name and would open /dev/urandom instead,
+    # which a policy may deny.
     flags+=' --cfg getrandom_backend="linux_getrandom"'
     mkdir -p "$archives"
     for library in $(static_libraries); do
         ln -sf "$(static_archive "$library")" "$archives"
         flags+=" -C link-arg=$library"
     done
-    # Packed relocations are quicker to apply, which a static program can from glibc 2.36 on. Rust's
-    # static programs for arm64 are not position-independent, so they have no relocations to pack.
+    # Packed relocations are faster to apply, and static programs support them from glibc 2.36.
+    # Rust's static programs for arm64 are not position-independent, so they have no relocations to
+    # pack.
     if [ "$architecture" = amd64 ] &&
         dpkg --compare-versions "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" ge 2.36; then
         flags+=" -C link-arg=-Wl,-z,pack-relative-relocs"
@@ -108,7 +111,7 @@ build_static() {
         cross=("TARGET_CC=${compiler[0]}" "TARGET_CFLAGS=${compiler[*]:1}" "TARGET_PKG_CONFIG_SYSROOT_DIR=$sysroot"
             "TARGET_PKG_CONFIG_LIBDIR=$sysroot/usr/lib/$machine-linux-gnu/pkgconfig")
     fi
-    # Cargo does not notice a changed C library, so the programs are removed to have them linked anew.
+    # Cargo does not notice a changed C library, so the programs are removed to force a relink.
     hashes=$(sha256sum "$(static_archive -lc)" "$archives"/*.a)
     if [ "$hashes" != "$(cat "$archives/hashes" 2>/dev/null)" ]; then
         cargo clean --quiet "${options[@]}" --package wasmlsm --package containerd-shim-wasmlsm-v1
@@ -128,7 +131,7 @@ static_packages() {
     done | cut -d: -f1 | sort -u
 }
 
-# Prints SOURCE=VERSION for each of them.
+# Prints SOURCE=VERSION for each package of static_packages.
 static_sources() {
     local package
     for package in $(static_packages); do
@@ -136,7 +139,7 @@ static_sources() {
     done
 }
 
-# Downloads those source packages, and sets $library_sources to its directory.
+# Downloads the source packages of static_sources, and sets $library_sources to their directory.
 fetch_library_sources() {
     local home=$target/library-sources/$architecture sources
     local options=(-o "Dir::Etc::SourceList=$home/sources.list" -o "Dir::Etc::SourceParts=$home/parts"
@@ -146,7 +149,8 @@ fetch_library_sources() {
     [ ! -d "$library_sources" ] || return 0
     rm -rf "$home"
     mkdir -p "$home"/{lists/partial,parts,new}
-    # apt gets lists of its own, for the repositories that offer those packages to this machine.
+    # apt gets private package lists, for the repositories from which this machine gets those
+    # packages.
     # shellcheck disable=SC2046
     apt-cache madison $(static_packages) | awk -F' [|] ' '{ split($3, word, "[ ]"); suite = word[2]
         sub("/[^/]*$", "", suite); print "deb-src", word[1], suite, "main" }' | sort -u >"$home/sources.list"
@@ -157,7 +161,8 @@ fetch_library_sources() {
     mv "$home/new" "$library_sources"
 }
 
-# Prints Cargo's metadata for the selected architecture, with only the crates that are in the programs.
+# Prints Cargo's metadata for the selected architecture, limited to the crates that are linked into
+# the programs.
 linked_crates() {
     local options=(--locked --manifest-path "$repo/Cargo.toml") linked
     linked=$(cargo tree "${options[@]}" --target "$triple" --edges normal --prefix none --format '{p}' | cut -d' ' -f1,2)
@@ -174,7 +179,8 @@ write_checksums() {
     (cd "$1" && files=(*) && sha256sum -- "${files[@]}" | tee SHA256SUMS)
 }
 
-# Starts the containerd that is on the PATH, on a node that hack/isolate has made.
+# Starts the containerd that is on the PATH. It runs only on a test node that hack/isolate has
+# created.
 start_containerd() {
     [ -n "${WASMLSM_OWN_NODE:-}" ] || die "containerd is started only within hack/isolate"
     printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' >/run/containerd.toml

@@ -1,6 +1,6 @@
 name: Advisories
 
-# An advisory can appear on any day, so this does not wait for a commit.
+# A new advisory can appear on any day, so this workflow runs daily and not only on changes.
 on:
   schedule:
     - cron: "17 5 * * *"

@@ -1,6 +1,6 @@
 name: Release
 
-# A tag makes a draft release. A run by hand builds the same files, and publishes nothing.
+# Pushing a tag creates a draft release. A manual run builds the same files but publishes nothing.
 on:
   push:
     tags: ["v*"]
@@ -19,7 +19,7 @@ jobs:
       matrix:
         architecture: [amd64, arm64]
     runs-on: ubuntu-24.04
-    # The C libraries that are linked in, and whose source is shipped, are Debian 12's.
+    # The release links Debian 12's C libraries statically and ships their source.
     container: rust:1.95-bookworm
     timeout-minutes: 120
     env:
@@ -34,7 +34,7 @@ jobs:
           . hack/lib.sh
           [ "$GITHUB_REF_NAME" = "v$(project_version)" ] || die "the tag must be v$(project_version)"
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      # Debian keeps the source of only the current version of a library.
+      # Debian offers source only for the current version of a library, so upgrade first.
       - run: apt-get -qq update && DEBIAN_FRONTEND=noninteractive apt-get -qq upgrade
       - run: hack/package "$ARCHITECTURE" && mv target/dist* packages
       - uses: actions/upload-artifact@v4
@@ -44,7 +44,7 @@ jobs:
           if-no-files-found: error
           retention-days: 1
 
-  # Each architecture's packages are tried, and its image is built, on a machine of that architecture.
+  # The packages are tested, and the image is built, on a machine of the target architecture.
   image:
     needs: package
     strategy:
@@ -92,7 +92,7 @@ jobs:
           path: release
           if-no-files-found: error
 
-  # Only this job can write, and it runs none of the project's code.
+  # Only this job has write permission, and it runs none of the project's code.
   publish:
     if: github.event_name == 'push'
     needs: collect

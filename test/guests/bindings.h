@@ -1,4 +1,4 @@
-// What wit-bindgen has made of the world that this component is built for.
+// Includes the wit-bindgen bindings of the world that this component is built for.
 #pragma once
 
 #ifdef SERVER

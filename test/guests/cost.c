@@ -1,4 +1,4 @@
-// Times calls, for hack/bpf-cost.
+// Times system calls for hack/bpf-cost.
 #include "probe.h"
 
 #include <arpa/inet.h>
@@ -15,24 +15,24 @@ static long now(void) {
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-// open|connect|send. Shows the nanoseconds of one call, in the round that was disturbed least.
+// cost open|connect|send: outputs the nanoseconds per call in the fastest round.
 OPERATION(cost) {
     struct sockaddr_in address = {AF_INET, htons(9), {htonl(INADDR_LOOPBACK)}};
     struct sockaddr *peer = (void *)&address;
-    int own = socket(AF_INET, SOCK_DGRAM, 0);
-    long least = -1;
+    int sock = socket(AF_INET, SOCK_DGRAM, 0);
+    long minimum = -1;
     for (int round = 0; round < ROUNDS; round++) {
         long start = now();
         for (int call = 0; call < CALLS; call++) {
-            int result = *first == 'o'   ? closing(open("/etc/passwd", O_RDONLY))
-                         : *first == 'c' ? connect(own, peer, sizeof(address))
-                                         : sendto(own, "x", 1, 0, peer, sizeof(address));
+            int result = *first == 'o'   ? close_if_open(open("/etc/passwd", O_RDONLY))
+                         : *first == 'c' ? connect(sock, peer, sizeof(address))
+                                         : sendto(sock, "x", 1, 0, peer, sizeof(address));
             if (result < 0)
                 return -1;
         }
-        long spent = (now() - start) / CALLS;
-        least = least < 0 || spent < least ? spent : least;
+        long elapsed = (now() - start) / CALLS;
+        minimum = minimum < 0 || elapsed < minimum ? elapsed : minimum;
     }
-    close(own);
-    return SHOW("%ld", least);
+    close(sock);
+    return OUTPUT("%ld", minimum);
 }

@@ -1,4 +1,4 @@
-// For an HTTP component that reads its key before any request.
+// Makes the HTTP component read a key during start-up, before any request.
 #include "probe.h"
 
 #include <fcntl.h>
@@ -12,7 +12,7 @@ __attribute__((constructor)) static void read_key(void) {
         close(file);
 }
 
-// Shows what it has read.
+// Outputs the key that was read during start-up.
 OPERATION(early) {
-    return SHOW("%s", key);
+    return OUTPUT("%s", key);
 }

@@ -1,4 +1,4 @@
-// File operations that WASI has too.
+// File operations that work both under WASI and natively.
 #include "probe.h"
 
 #include <dirent.h>
@@ -6,60 +6,60 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int put(const char *path, int flags, const char *text) {
+static int write_file(const char *path, int flags, const char *text) {
     int file = open(path, O_WRONLY | flags, 0666);
     if (file < 0 || write(file, text, strlen(text)) < 0)
         return -1;
     return close(file);
 }
 
-static int held = -1;
+static int kept_file = -1;
 
 // Opens a file, and keeps it open.
 OPERATION(hold) {
-    return held = open(first, O_RDONLY);
+    return kept_file = open(first, O_RDONLY);
 }
 
-// Shows the start of that file.
+// Outputs the start of the file that `hold` opened.
 OPERATION(read_held) {
     char start[16] = {0};
-    return pread(held, start, sizeof(start) - 1, 0) < 0 ? -1 : SHOW("%s", start);
+    return pread(kept_file, start, sizeof(start) - 1, 0) < 0 ? -1 : OUTPUT("%s", start);
 }
 
-// Shows the first line.
+// Outputs the first line of a file.
 OPERATION(read) {
     int file = open(first, O_RDONLY);
-    int length = file < 0 ? -1 : read(file, shown, sizeof(shown) - 1);
+    int length = file < 0 ? -1 : read(file, output, sizeof(output) - 1);
     if (length < 0)
         return -1;
-    shown[length] = 0;
-    shown[strcspn(shown, "\n")] = 0;
+    output[length] = 0;
+    output[strcspn(output, "\n")] = 0;
     return close(file);
 }
 
 OPERATION(open) {
-    return closing(open(first, strcmp(second, "rw") ? O_RDONLY : O_RDWR));
+    return close_if_open(open(first, strcmp(second, "rw") ? O_RDONLY : O_RDWR));
 }
 
 OPERATION(write) {
-    return put(first, 0, second);
+    return write_file(first, 0, second);
 }
 
 OPERATION(create) {
-    return put(first, O_CREAT | O_EXCL, second);
+    return write_file(first, O_CREAT | O_EXCL, second);
 }
 
 OPERATION(append) {
-    return put(first, O_APPEND, second);
+    return write_file(first, O_APPEND, second);
 }
 
 OPERATION(replace) {
-    return put(first, O_TRUNC, second);
+    return write_file(first, O_TRUNC, second);
 }
 
-// Linux truncates even for an open that asks only to read.
+// Linux honours O_TRUNC even for a read-only open.
 OPERATION(read_truncating) {
-    return closing(open(first, O_RDONLY | O_TRUNC));
+    return close_if_open(open(first, O_RDONLY | O_TRUNC));
 }
 
 OPERATION(truncate) {
@@ -71,16 +71,16 @@ OPERATION(touch) {
     return utimensat(AT_FDCWD, first, times, 0);
 }
 
-// Shows how many names there are.
+// Outputs the number of directory entries whose names do not start with a dot.
 OPERATION(list) {
-    DIR *folder = opendir(first);
-    if (!folder)
+    DIR *directory = opendir(first);
+    if (!directory)
         return -1;
     int names = 0;
-    for (struct dirent *entry; (entry = readdir(folder));)
+    for (struct dirent *entry; (entry = readdir(directory));)
         names += entry->d_name[0] != '.';
-    closedir(folder);
-    return SHOW("%d", names);
+    closedir(directory);
+    return OUTPUT("%d", names);
 }
 
 OPERATION(stat) {
@@ -112,8 +112,8 @@ OPERATION(rename) {
     return rename(first, second);
 }
 
-// Opens the file `leaf` beneath that many directories with names of that length. With O_CREAT it
-// makes them all.
+// Opens the file `leaf` beneath `levels` nested directories whose names have `length` bytes. With
+// O_CREAT it creates the directories too.
 static int open_deep(const char *top, int levels, unsigned char length, int flags) {
     char name[256] = {0};
     memset(name, 'x', length);
@@ -128,18 +128,18 @@ static int open_deep(const char *top, int levels, unsigned char length, int flag
     return directory < 0 ? -1 : openat(directory, "leaf", flags, 0666);
 }
 
-// PATH LEVELS LENGTH. Makes such a file.
+// deep PATH LEVELS LENGTH: creates a deeply nested file with open_deep().
 OPERATION(deep) {
     int file = open_deep(first, atoi(second), atoi(third), O_WRONLY | O_CREAT);
     return file < 0 || write(file, "deep", 4) < 0 ? -1 : close(file);
 }
 
-// The same arguments. Opens it.
+// read_deep PATH LEVELS LENGTH: opens the file that `deep` created.
 OPERATION(read_deep) {
-    return closing(open_deep(first, atoi(second), atoi(third), O_RDONLY));
+    return close_if_open(open_deep(first, atoi(second), atoi(third), O_RDONLY));
 }
 
-// Writes that many MiB to a file that it has already deleted.
+// fill_unlinked PATH MIB: creates and unlinks a file, and then writes MIB mebibytes to it.
 OPERATION(fill_unlinked) {
     static char block[1 << 16];
     int file = open(first, O_WRONLY | O_CREAT, 0666);
@@ -154,13 +154,13 @@ OPERATION(fill_unlinked) {
 #ifdef __wasi__
 #include <wasi/api.h>
 
-// Shows the name of the preopen with that descriptor.
+// preopen DESCRIPTOR: outputs the name of that preopened directory.
 OPERATION(preopen) {
     __wasi_prestat_t status;
     errno = __wasi_fd_prestat_get(atoi(first), &status);
     if (errno)
         return -1;
-    shown[status.u.dir.pr_name_len] = 0;
-    return -__wasi_fd_prestat_dir_name(atoi(first), (uint8_t *)shown, status.u.dir.pr_name_len);
+    output[status.u.dir.pr_name_len] = 0;
+    return -__wasi_fd_prestat_dir_name(atoi(first), (uint8_t *)output, status.u.dir.pr_name_len);
 }
 #endif

@@ -1,4 +1,4 @@
-// What the HTTP server and client share.
+// Functions for writing HTTP bodies, shared by the server and the client.
 #pragma once
 
 #include "bindings.h"
@@ -6,6 +6,7 @@
 // Writes `text` to `body`.
 void write_body(wasi_http_types_own_outgoing_body_t body, const char *text);
 
-// Writes "first" to `body`, waits until the file `signal` exists, and then does what `ending` says:
-// `finish` or `drop` the body, `return` with it left open, or any operation, such as `abort`.
+// Writes "first" to `body` and waits until the file `signal` exists. Then acts on `ending`:
+// `finish` finishes the body, `drop` drops it, `return` leaves it open, and any other word is run
+// as an operation, such as `abort`.
 int write_and_end(wasi_http_types_own_outgoing_body_t body, const char *signal, char *ending);

@@ -1,4 +1,4 @@
-// Outgoing HTTP, for the component probe.
+// Outgoing HTTP operations of the component probe.
 #include "probe.h"
 
 #include <unistd.h>
@@ -34,11 +34,11 @@ int write_and_end(wasi_http_types_own_outgoing_body_t body, const char *signal, 
     if (!strcmp(ending, "drop"))
         wasi_http_types_outgoing_body_drop_own(body);
     else if (strcmp(ending, "return"))
-        perform(ending);
+        run_operation(ending);
     return 0;
 }
 
-// Starts a GET, or a POST if there is a place for its `body`.
+// Starts a GET request, or a POST request if `body` is not NULL.
 static int send_request(const char *scheme_name, const char *authority,
                         wasi_http_types_own_outgoing_body_t *body,
                         wasi_http_types_own_future_incoming_response_t *pending) {
@@ -60,7 +60,7 @@ static int send_request(const char *scheme_name, const char *authority,
     return wasi_http_outgoing_handler_handle(owned, NULL, pending, &error) ? 0 : fail(&error);
 }
 
-// Shows the status and the start of the body. If `to_end`, it fails unless the body is complete.
+// Outputs the status and the start of the body. With `to_end`, fails unless the body is complete.
 static int show_response(wasi_http_types_own_future_incoming_response_t pending, bool to_end) {
     wasi_http_types_borrow_future_incoming_response_t future =
         wasi_http_types_borrow_future_incoming_response(pending);
@@ -91,17 +91,17 @@ static int show_response(wasi_http_types_own_future_incoming_response_t pending,
         errno = EINVAL;
         return -1;
     }
-    return SHOW("%d %.*s", wasi_http_types_method_incoming_response_status(response),
-                (int)start.len, start.ptr);
+    return OUTPUT("%d %.*s", wasi_http_types_method_incoming_response_status(response),
+                  (int)start.len, start.ptr);
 }
 
-// http|https HOST:PORT [all]
+// get http|https HOST:PORT [all]: with `all`, the whole body is read.
 OPERATION(get) {
     wasi_http_types_own_future_incoming_response_t pending;
     return send_request(first, second, NULL, &pending) ?: show_response(pending, *third);
 }
 
-// HOST:PORT SIGNAL ENDING. The last two are those of write_and_end().
+// post HOST:PORT SIGNAL ENDING: the last two arguments go to write_and_end().
 OPERATION(post) {
     wasi_http_types_own_future_incoming_response_t pending;
     wasi_http_types_own_outgoing_body_t body;

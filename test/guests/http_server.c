@@ -3,11 +3,11 @@
 
 #include "http_body.h"
 
-// That of the current request, until its response has been set.
+// The response outparam of the current request, or NULL once the response has been set.
 static wasi_http_types_own_response_outparam_t *outparam;
 
 // Sets the response, with `length` as its content-length unless that is "-". The body is opened
-// only if there is a place for it.
+// only if `body` is not NULL.
 static void respond(const char *length, wasi_http_types_own_outgoing_body_t *body) {
     wasi_http_types_own_fields_t headers = wasi_http_types_constructor_fields();
     if (strcmp(length, "-")) {
@@ -26,30 +26,31 @@ static void respond(const char *length, wasi_http_types_own_outgoing_body_t *bod
     outparam = NULL;
 }
 
-// LENGTH SIGNAL ENDING. The last two are those of write_and_end().
+// stream LENGTH SIGNAL ENDING: the last two arguments go to write_and_end().
 OPERATION(stream) {
     wasi_http_types_own_outgoing_body_t body;
     respond(first, &body);
     return write_and_end(body, second, third);
 }
 
-// LENGTH. Responds with that content-length and no body.
+// announce LENGTH: responds with that content-length and no body.
 OPERATION(announce) {
     respond(first, NULL);
     return 0;
 }
 
-// Shows how many requests this instance has had.
+// Outputs how many `count` requests this instance has served.
 OPERATION(count) {
     static int requests;
-    return SHOW("%d", ++requests);
+    return OUTPUT("%d", ++requests);
 }
 
-// Performs another operation with a file open, by which instances can be counted from outside.
+// holding PATH OPERATION ARGUMENT: runs another operation with PATH open, so that a test can count
+// the instances by their descriptors.
 OPERATION(holding) {
     char line[256];
     snprintf(line, sizeof(line), "%s %s", second, third);
-    return fopen(first, "r") ? SHOW("%s", perform(line)) : -1;
+    return fopen(first, "r") ? OUTPUT("%s", run_operation(line)) : -1;
 }
 
 void exports_wasi_http_incoming_handler_handle(wasi_http_types_own_incoming_request_t request,
@@ -62,7 +63,7 @@ void exports_wasi_http_incoming_handler_handle(wasi_http_types_own_incoming_requ
     for (char *plus; (plus = strchr(line, '+'));)
         *plus = ' ';
     outparam = &out;
-    const char *answer = perform(line);
+    const char *answer = run_operation(line);
     if (!outparam)
         return;
     wasi_http_types_own_outgoing_body_t body;

@@ -1,4 +1,4 @@
-// IPC operations of the native probe. What it makes stays until it ends.
+// IPC operations of the native probe. The objects that it creates stay open until it exits.
 #include "probe.h"
 
 #include <fcntl.h>
@@ -13,7 +13,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-// NAME [dgram]. A name that starts with @ is abstract.
+// Serves or connects to the unix socket `name`, which is abstract if it starts with @. A non-empty
+// `type` selects a datagram socket.
 static int unix_socket(char *name, const char *type, int serve) {
     struct sockaddr_un address = {AF_UNIX};
     strcpy(address.sun_path, name);
@@ -21,12 +22,12 @@ static int unix_socket(char *name, const char *type, int serve) {
         address.sun_path[0] = 0;
     struct sockaddr *named = (void *)&address;
     socklen_t length = offsetof(struct sockaddr_un, sun_path) + strlen(name);
-    int own = socket(AF_UNIX, *type ? SOCK_DGRAM : SOCK_STREAM, 0);
-    if (own < 0)
+    int sock = socket(AF_UNIX, *type ? SOCK_DGRAM : SOCK_STREAM, 0);
+    if (sock < 0)
         return -1;
     if (serve)
-        return bind(own, named, length) ?: *type ? 0 : listen(own, 16);
-    return *type ? sendto(own, "x", 1, 0, named, length) : connect(own, named, length);
+        return bind(sock, named, length) ?: *type ? 0 : listen(sock, 16);
+    return *type ? sendto(sock, "x", 1, 0, named, length) : connect(sock, named, length);
 }
 
 OPERATION(unix_serve) {
@@ -38,10 +39,10 @@ OPERATION(unix_reach) {
 }
 
 OPERATION(pid) {
-    return SHOW("%d", getpid());
+    return OUTPUT("%d", getpid());
 }
 
-// PID SIGNAL
+// kill PID SIGNAL
 OPERATION(kill) {
     return kill(atoi(first), atoi(second));
 }
@@ -50,7 +51,7 @@ OPERATION(ignore) {
     return signal(atoi(first), SIG_IGN) == SIG_ERR ? -1 : 0;
 }
 
-// Asks the kernel to signal that process on this one's behalf.
+// set_owner PID: uses F_SETOWN to ask the kernel to signal PID on behalf of this process.
 OPERATION(set_owner) {
     int ends[2];
     return pipe(ends) ?: fcntl(ends[0], F_SETOWN, atoi(first));
@@ -60,16 +61,16 @@ OPERATION(ptrace) {
     return ptrace(PTRACE_SEIZE, atoi(first), 0, 0);
 }
 
-// msg|sem|shm KEY [create]. Shows the id.
+// sysv_get msg|sem|shm KEY [create]: outputs the object's id.
 OPERATION(sysv_get) {
     int key = atoi(second), flags = 0666 | (*third ? IPC_CREAT | IPC_EXCL : 0);
     int id = !strcmp(first, "msg")   ? msgget(key, flags)
              : !strcmp(first, "sem") ? semget(key, 1, flags)
                                      : shmget(key, 4096, flags);
-    return id < 0 ? -1 : SHOW("%d", id);
+    return id < 0 ? -1 : OUTPUT("%d", id);
 }
 
-// msg|sem|shm ID
+// sysv_remove msg|sem|shm ID
 OPERATION(sysv_remove) {
     int id = atoi(second);
     return !strcmp(first, "msg")   ? msgctl(id, IPC_RMID, NULL)
@@ -77,9 +78,9 @@ OPERATION(sysv_remove) {
                                    : shmctl(id, IPC_RMID, NULL);
 }
 
-// NAME [create]
+// mq_open NAME [create]
 OPERATION(mq_open) {
-    return closing(mq_open(first, O_RDWR | (*second ? O_CREAT : 0), 0666, NULL));
+    return close_if_open(mq_open(first, O_RDWR | (*second ? O_CREAT : 0), 0666, NULL));
 }
 
 OPERATION(mq_unlink) {

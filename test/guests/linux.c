@@ -1,4 +1,4 @@
-// What only a native program can try: on files, on itself and on the kernel.
+// Operations that only the native probe has, on files, on its own process and on the kernel.
 #include "probe.h"
 
 #include <fcntl.h>
@@ -22,7 +22,7 @@
 #define RANDOM_ENTROPY_COUNT 0x80045200
 
 // Waits for a child whose exit status is an errno.
-static int outcome_of(pid_t child) {
+static int wait_for_errno(pid_t child) {
     int status;
     if (child < 0 || waitpid(child, &status, 0) < 0)
         return -1;
@@ -37,10 +37,10 @@ OPERATION(execute) {
         execl(first, first, "exit 0", NULL);
         _exit(errno);
     }
-    return outcome_of(child);
+    return wait_for_errno(child);
 }
 
-// PATH p|s|c|b [MAJOR:MINOR]
+// mknod PATH p|s|c|b [MAJOR:MINOR]
 OPERATION(mknod) {
     unsigned major = 1, minor = 3;
     sscanf(third, "%u:%u", &major, &minor);
@@ -55,18 +55,18 @@ OPERATION(chmod) {
     return chmod(first, 0777);
 }
 
-// On a random device.
+// Makes an ioctl that only a random device supports.
 OPERATION(ioctl) {
     int bits, device = open(first, O_RDONLY);
     return device < 0 ? -1 : ioctl(device, RANDOM_ENTROPY_COUNT, &bits);
 }
 
-// Opens a file to append, and then tries to change what is in it.
+// tamper PATH METHOD: opens a file for appending, and then tries to change its existing data.
 OPERATION(tamper) {
     int file = open(first, O_RDWR | O_APPEND);
     struct iovec text = {"X", 1};
     if (file < 0)
-        return SHOW("unopened");
+        return OUTPUT("unopened");
     if (!strcmp(second, "fcntl"))
         return fcntl(file, F_SETFL, 0);
     if (!strcmp(second, "ftruncate"))
@@ -81,57 +81,57 @@ OPERATION(tamper) {
 OPERATION(id) {
     gid_t groups[8] = {0};
     int count = getgroups(8, groups);
-    return SHOW("%d:%d+%d", getuid(), getgid(), count ? groups[count - 1] : -1);
+    return OUTPUT("%d:%d+%d", getuid(), getgid(), count ? groups[count - 1] : -1);
 }
 
 OPERATION(cwd) {
-    return getcwd(shown, sizeof(shown)) ? 0 : -1;
+    return getcwd(output, sizeof(output)) ? 0 : -1;
 }
 
 OPERATION(nofile) {
     struct rlimit limit;
-    return getrlimit(RLIMIT_NOFILE, &limit) ?: SHOW("%ld", limit.rlim_cur);
+    return getrlimit(RLIMIT_NOFILE, &limit) ?: OUTPUT("%ld", limit.rlim_cur);
 }
 
-// Shows how many descriptors are open.
+// Outputs the number of open descriptors.
 OPERATION(descriptors) {
     int count = 0;
     for (int descriptor = 0; descriptor < 1024; descriptor++)
         count += fcntl(descriptor, F_GETFD) >= 0;
-    return SHOW("%d", count);
+    return OUTPUT("%d", count);
 }
 
 OPERATION(winsize) {
     struct winsize size;
-    return ioctl(0, TIOCGWINSZ, &size) ?: SHOW("%dx%d", size.ws_col, size.ws_row);
+    return ioctl(0, TIOCGWINSZ, &size) ?: OUTPUT("%dx%d", size.ws_col, size.ws_row);
 }
 
-// Shows the lower half of the permitted set.
+// Outputs the lower 32 bits of the permitted capability set.
 OPERATION(capabilities) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct sets[2];
-    return syscall(SYS_capget, &header, sets) ?: SHOW("%x", sets[0].permitted);
+    return syscall(SYS_capget, &header, sets) ?: OUTPUT("%x", sets[0].permitted);
 }
 
-// A call that the default seccomp profiles refuse, and that needs no capability.
+// Makes a call that the default seccomp profiles deny and that needs no capability.
 OPERATION(keyctl) {
     return syscall(SYS_keyctl, 0, -2, 1) < 0 && errno != ENOKEY ? -1 : 0;
 }
 
 OPERATION(io_uring) {
     char parameters[120] = {0};
-    return closing(syscall(SYS_io_uring_setup, 1, parameters));
+    return close_if_open(syscall(SYS_io_uring_setup, 1, parameters));
 }
 
-// Makes an array map.
+// Creates a BPF array map.
 OPERATION(bpf) {
     unsigned attributes[8] = {2, 4, 4, 1};
-    return closing(syscall(SYS_bpf, 0, attributes, sizeof(attributes)));
+    return close_if_open(syscall(SYS_bpf, 0, attributes, sizeof(attributes)));
 }
 
-// What is not a module fails in another way than what is forbidden.
+// The data is not a kernel module, so ENOEXEC means that the call itself was permitted.
 OPERATION(load_module) {
-    return syscall(SYS_init_module, shown, sizeof(shown), "") && errno != ENOEXEC ? -1 : 0;
+    return syscall(SYS_init_module, output, sizeof(output), "") && errno != ENOEXEC ? -1 : 0;
 }
 
 OPERATION(mount) {
@@ -154,36 +154,37 @@ OPERATION(unshare) {
     pid_t child = fork();
     if (!child)
         _exit(unshare(strcmp(first, "user") ? CLONE_NEWNS : CLONE_NEWUSER) ? errno : 0);
-    return outcome_of(child);
+    return wait_for_errno(child);
 }
 
-// Leaves a child behind, and shows its pid.
+// Forks a child that sleeps forever, and outputs its pid.
 OPERATION(fork) {
     pid_t child = fork();
     while (!child)
         pause();
-    return child < 0 ? -1 : SHOW("%d", child);
+    return child < 0 ? -1 : OUTPUT("%d", child);
 }
 
-// Shows the id of the newest BPF link. The kernel numbers them in the order that they are made.
+// Outputs the id of the newest BPF link. The kernel numbers links in order of creation.
 OPERATION(last_link) {
-    union bpf_attr ask = {0};
-    while (!syscall(SYS_bpf, BPF_LINK_GET_NEXT_ID, &ask, sizeof(ask)))
-        ask = (union bpf_attr){.start_id = ask.next_id};
-    return SHOW("%u", ask.start_id);
+    union bpf_attr query = {0};
+    while (!syscall(SYS_bpf, BPF_LINK_GET_NEXT_ID, &query, sizeof(query)))
+        query = (union bpf_attr){.start_id = query.next_id};
+    return OUTPUT("%u", query.start_id);
 }
 
 OPERATION(share_memory) {
     return mmap(NULL, 1, PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED ? -1 : 0;
 }
 
-// Shows how many Landlock rulesets the process is under, of the 16 that it can be.
+// Outputs how many Landlock rulesets restrict the process, by adding rulesets until it reaches the
+// kernel's limit of 16.
 OPERATION(rulesets) {
     unsigned long long handled = 1;
     int ruleset = syscall(SYS_landlock_create_ruleset, &handled, sizeof(handled), 0), count = 16;
     while (ruleset >= 0 && !syscall(SYS_landlock_restrict_self, ruleset, 0))
         count--;
-    return errno == E2BIG ? SHOW("%d", count) : -1;
+    return errno == E2BIG ? OUTPUT("%d", count) : -1;
 }
 
 #ifdef __x86_64__
@@ -204,8 +205,9 @@ static int stop_in_system_call(pid_t thread, struct user_regs_struct *registers)
     }
 }
 
-// THREAD PATH. Has a thread of another process open a file, and then go on with what it was doing.
-// Landlock binds each thread by itself, and nothing in /proc shows whether it has.
+// open_in_thread THREAD PATH: makes a thread of another process open a file and then resume.
+// Landlock restricts each thread separately, and /proc does not show whether a thread is
+// restricted.
 OPERATION(open_in_thread) {
     pid_t thread = atoi(first);
     struct user_regs_struct saved, call;
@@ -216,7 +218,7 @@ OPERATION(open_in_thread) {
     struct iovec remote = {(void *)(saved.rsp - 128 - local.iov_len), local.iov_len};
     call = saved;
     call.rip -= SYSCALL_INSTRUCTION_SIZE;
-    // This keeps the kernel from restarting the interrupted call in place of ours.
+    // This keeps the kernel from restarting the interrupted call instead of the injected one.
     call.orig_rax = -1;
     call.rax = SYS_openat;
     call.rdi = AT_FDCWD;

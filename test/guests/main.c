@@ -1,16 +1,18 @@
-// Takes one operation from each argument or, with no argument, from each line of stdin.
+// The probe's entry point. It runs one operation for each argument or, without arguments, for each
+// line of stdin.
 #include "probe.h"
 
 #include <unistd.h>
 
 static void answer(char *line) {
-    puts(perform(line));
+    puts(run_operation(line));
     fflush(stdout);
 }
 
 int main(int argc, char **argv) {
 #ifdef __wasi__
-    // Unless the program calls this, the linker has every export do so, `cabi_realloc` too.
+    // Unless main() calls the constructors, the linker makes every export call them, including
+    // `cabi_realloc`.
     extern void __wasm_call_ctors(void);
     __wasm_call_ctors();
     if (getenv("PWD") && strcmp(getenv("PWD"), "/"))

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Prints what a container's process can see of how it was set up, one fact on each line.
+# Prints how the container was set up, as its process sees it, with one fact on each line.
 # It runs in busybox, under runc and under wasmlsm.
 
 echo "id $(id)"
@@ -18,10 +18,10 @@ sed 's/^/gid_map /' /proc/$$/gid_map
 sed 's/^/time_offset /' /proc/$$/timens_offsets
 sed 's/^[0-9]*:/cgroup /' /proc/$$/cgroup
 for kind in cgroup ipc mnt net pid time user uts; do echo "namespace $(readlink /proc/$$/ns/$kind)"; done
-# The shell has 10 open on this script.
+# The shell keeps this script open as descriptor 10.
 for descriptor in /proc/"$$"/fd/*; do [ -e "$descriptor" ] && echo "descriptor ${descriptor##*/}"; done
 
-# Of several mounts at one place, only the last can be seen.
+# If several mounts have the same mount point, only the last one is visible.
 awk '{
     propagation = "private"
     for (at = 7; $at != "-"; at++) { sub(/:.*/, "", $at); propagation = (at == 7 ? "" : propagation ",") $at }
@@ -29,7 +29,7 @@ awk '{
 } END { for (place in line) print line[place] }' /proc/$$/mountinfo
 [ -e /dev/kmsg ] || stat -c 'device %N %A %u:%g %t:%T' /dev/* /dev/.[a-z]* 2>/dev/null
 
-# The arguments are more commands, each with its output and status.
+# Each argument is another command. Its output and exit status are printed.
 for command; do
     { sh -c "$command" 2>&1; echo "status $?"; } | while read -r line; do echo "run $command: $line"; done
 done

@@ -1,9 +1,9 @@
-// The list of operations, and those that touch nothing but the probe itself.
+// The table of operations, and the operations that affect only the probe itself.
 #include "probe.h"
 
 #include <unistd.h>
 
-char shown[4096];
+char output[4096];
 
 static struct {
     const char *name;
@@ -11,16 +11,16 @@ static struct {
 } operations[128];
 static int count;
 
-void enlist(const char *name, operation *run) {
+void register_operation(const char *name, operation *run) {
     operations[count].name = name;
     operations[count++].run = run;
 }
 
-int closing(int descriptor) {
+int close_if_open(int descriptor) {
     return descriptor < 0 ? descriptor : close(descriptor);
 }
 
-// WASI numbers errors otherwise than Linux.
+// Errors are reported by name, because WASI and Linux number them differently.
 static const char *error_name(void) {
 #define NAME(error)                                                                                \
     if (errno == error)                                                                            \
@@ -32,8 +32,8 @@ static const char *error_name(void) {
     return strerror(errno);
 }
 
-const char *perform(char *line) {
-    static char answer[sizeof(shown) + 3];
+const char *run_operation(char *line) {
+    static char answer[sizeof(output) + 3];
     char *words[4];
     for (int index = 0; index < 4; index++) {
         char *word = strtok(index ? NULL : line, " \r\n");
@@ -42,10 +42,10 @@ const char *perform(char *line) {
     for (int index = 0; index < count; index++) {
         if (strcmp(operations[index].name, words[0]))
             continue;
-        shown[0] = 0;
+        output[0] = 0;
         if (operations[index].run(words[1], words[2], words[3]) < 0)
             return error_name();
-        snprintf(answer, sizeof(answer), "ok%s%s", shown[0] ? " " : "", shown);
+        snprintf(answer, sizeof(answer), "ok%s%s", output[0] ? " " : "", output);
         return answer;
     }
     fprintf(stderr, "probe: no operation is called '%s'\n", words[0]);
@@ -53,7 +53,7 @@ const char *perform(char *line) {
 }
 
 OPERATION(say) {
-    return SHOW("%s", first);
+    return OUTPUT("%s", first);
 }
 
 OPERATION(warn) {
@@ -62,11 +62,11 @@ OPERATION(warn) {
 
 OPERATION(env) {
     errno = ENOENT;
-    return getenv(first) ? SHOW("%s", getenv(first)) : -1;
+    return getenv(first) ? OUTPUT("%s", getenv(first)) : -1;
 }
 
 OPERATION(isatty) {
-    return SHOW("%d", isatty(0) && isatty(1));
+    return OUTPUT("%d", isatty(0) && isatty(1));
 }
 
 OPERATION(exit) {
@@ -87,7 +87,7 @@ OPERATION(sleep) {
     return sleep(atoi(first));
 }
 
-// Uses that many MiB of memory.
+// eat MIB: allocates and touches MIB mebibytes of memory.
 OPERATION(eat) {
     size_t size = (size_t)atoi(first) << 20;
     volatile char *memory = malloc(size);
@@ -96,9 +96,10 @@ OPERATION(eat) {
     return memory ? 0 : -1;
 }
 
-// For function rules. It is further up the stack than a backtrace usually reaches.
+// Recurses so that check_login(), which function rules name, is further up the stack than a
+// backtrace usually reaches.
 __attribute__((noinline)) static int descend(char *line, volatile int depth) {
-    int result = depth ? descend(line, depth - 1) : strncmp(perform(line), "ok", 2) ? -1 : 0;
+    int result = depth ? descend(line, depth - 1) : strncmp(run_operation(line), "ok", 2) ? -1 : 0;
     return result + depth - depth;
 }
 
@@ -107,7 +108,7 @@ __attribute__((noinline)) int check_login(char *line) {
     return result;
 }
 
-// OPERATION FIRST SECOND. Performs it with check_login() on the stack.
+// login OPERATION FIRST SECOND: runs the operation with check_login() on the stack.
 OPERATION(login) {
     static char line[4096];
     snprintf(line, sizeof(line), "%s %s %s", first, second, third);

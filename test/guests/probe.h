@@ -1,5 +1,6 @@
-// The probe does what it is told, and says how each call went. One source is built as a module, as
-// a component and as a native program, which stands for a guest that has escaped Wasm.
+// The probe is the test guest: it runs the operations that a test sends and reports each result.
+// The same source is built as a Wasm module, as a component, and as a native program, which stands
+// in for a guest that has escaped the Wasm sandbox.
 #pragma once
 
 #include <errno.h>
@@ -7,25 +8,26 @@
 #include <stdlib.h>
 #include <string.h>
 
-// Returns a negative number and sets errno if it fails. Missing arguments are empty.
+// An operation returns a negative number and sets errno if it fails. Missing arguments are empty
+// strings.
 typedef int operation(char *first, char *second, char *third);
 
-// Defines an operation, and lists it under its name before main() runs.
+// Defines an operation, and registers it under its name before main() runs.
 #define OPERATION(name)                                                                            \
     static operation do_##name;                                                                    \
     __attribute__((constructor)) static void list_##name(void) {                                   \
-        enlist(#name, do_##name);                                                                  \
+        register_operation(#name, do_##name);                                                      \
     }                                                                                              \
     static int do_##name(char *first, char *second, char *third)
 
-void enlist(const char *name, operation *run);
+void register_operation(const char *name, operation *run);
 
-// Returns "ok" and what the operation shows, or the name of its error.
-const char *perform(char *line);
+// Runs one line. Returns "ok" followed by the operation's output, or the name of its errno.
+const char *run_operation(char *line);
 
-// Sets what is shown after "ok".
-#define SHOW(...) (snprintf(shown, sizeof(shown), __VA_ARGS__), 0)
-extern char shown[4096];
+// Sets the text that follows "ok" in the answer, and evaluates to 0.
+#define OUTPUT(...) (snprintf(output, sizeof(output), __VA_ARGS__), 0)
+extern char output[4096];
 
-// Closes a descriptor, unless it is an error, which it passes on.
-int closing(int descriptor);
+// Closes `descriptor`. A negative value is a failed call's result and is returned unchanged.
+int close_if_open(int descriptor);

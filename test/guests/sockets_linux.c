@@ -16,7 +16,7 @@ union address {
 static union address address;
 static socklen_t length;
 
-// Sets `address`, and returns a socket for it.
+// Parses `text` into the global `address`, and returns a socket of the matching family.
 static int socket_for(const char *protocol, char *text) {
     char *colon = strrchr(text, ':');
     memset(&address, 0, sizeof(address));
@@ -36,56 +36,56 @@ static int socket_for(const char *protocol, char *text) {
     return socket(address.any.sa_family, type, strcmp(protocol, "mptcp") ? 0 : MPTCP);
 }
 
-static int finish(int own, int result) {
+static int finish(int sock, int result) {
     int error = errno;
-    closing(own);
+    close_if_open(sock);
     errno = error;
     return result;
 }
 
 OPERATION(connect) {
-    int own = socket_for(first, second);
-    return finish(own, own < 0 ? own : connect(own, &address.any, length));
+    int sock = socket_for(first, second);
+    return finish(sock, sock < 0 ? sock : connect(sock, &address.any, length));
 }
 
-// With "unspec" last, the address has no family.
+// If the last argument is "unspec", the address family is AF_UNSPEC.
 OPERATION(send) {
-    int own = socket_for(first, second);
+    int sock = socket_for(first, second);
     if (!strcmp(third, "unspec"))
         address.any.sa_family = AF_UNSPEC;
     int flags = strcmp(first, "udp") ? MSG_FASTOPEN : 0;
-    return finish(own, own < 0 ? own : sendto(own, "x", 1, flags, &address.any, length));
+    return finish(sock, sock < 0 ? sock : sendto(sock, "x", 1, flags, &address.any, length));
 }
 
 OPERATION(bind) {
-    int own = socket_for(first, second);
-    return finish(own, own < 0 ? own : bind(own, &address.any, length));
+    int sock = socket_for(first, second);
+    return finish(sock, sock < 0 ? sock : bind(sock, &address.any, length));
 }
 
-// With "unbound" last, it does not bind first.
+// If the last argument is "unbound", the socket is not bound before it listens.
 OPERATION(listen) {
-    int own = socket_for(first, second);
-    int failed = own < 0 || (strcmp(third, "unbound") && bind(own, &address.any, length));
-    return finish(own, failed ? -1 : listen(own, 1));
+    int sock = socket_for(first, second);
+    int failed = sock < 0 || (strcmp(third, "unbound") && bind(sock, &address.any, length));
+    return finish(sock, failed ? -1 : listen(sock, 1));
 }
 
-// ADDRESS:PORT. Binds a TCP socket, even to an address that is foreign or in use, and keeps it.
-// Shows its descriptor and the port that it got.
+// bind_and_keep ADDRESS:PORT: binds a TCP socket, even to an address that is not local or is in
+// use, and keeps it open. Outputs its descriptor and its port.
 OPERATION(bind_and_keep) {
     int on = 1, kept = socket_for("tcp", first);
     if (kept < 0 || setsockopt(kept, IPPROTO_IP, IP_FREEBIND, &on, sizeof(on)) ||
         setsockopt(kept, SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on)) ||
         bind(kept, &address.any, length) || getsockname(kept, &address.any, &length))
         return finish(kept, -1);
-    return SHOW("%d %d", kept, ntohs(address.v4.sin_port));
+    return OUTPUT("%d %d", kept, ntohs(address.v4.sin_port));
 }
 
-// DESCRIPTOR
+// listen_on DESCRIPTOR
 OPERATION(listen_on) {
     return listen(atoi(first), 1);
 }
 
-// FAMILY TYPE PROTOCOL, as numbers.
+// socket FAMILY TYPE PROTOCOL, all given as numbers.
 OPERATION(socket) {
-    return closing(socket(atoi(first), atoi(second), atoi(third)));
+    return close_if_open(socket(atoi(first), atoi(second), atoi(third)));
 }

@@ -1,4 +1,4 @@
-// Network operations of the component probe, as those of the native one.
+// Network operations of the component probe, which mirror those in sockets_linux.c.
 #include "probe.h"
 
 #include "bindings.h"
@@ -28,7 +28,7 @@ static void await(wasi_io_poll_own_pollable_t ready) {
     wasi_io_poll_pollable_drop_own(ready);
 }
 
-// Sets `address`, and returns its family.
+// Parses `text` into the global `address`, and returns its family.
 static int parse(char *text) {
     char *colon = strrchr(text, ':');
     address = (address_t){.tag = *text == '['};
@@ -53,19 +53,20 @@ static int tcp(char *text, enum step step) {
     wasi_sockets_tcp_own_tcp_socket_t owned;
     if (!wasi_sockets_tcp_create_socket_create_tcp_socket(parse(text), &owned, &code))
         return fail();
-    wasi_sockets_tcp_borrow_tcp_socket_t own = wasi_sockets_tcp_borrow_tcp_socket(owned);
+    wasi_sockets_tcp_borrow_tcp_socket_t sock = wasi_sockets_tcp_borrow_tcp_socket(owned);
     if (step == CONNECT) {
         wasi_sockets_tcp_tuple2_own_input_stream_own_output_stream_t streams;
-        if (!wasi_sockets_tcp_method_tcp_socket_start_connect(own, network(), &address, &code))
+        if (!wasi_sockets_tcp_method_tcp_socket_start_connect(sock, network(), &address, &code))
             return fail();
-        await(wasi_sockets_tcp_method_tcp_socket_subscribe(own));
-        return wasi_sockets_tcp_method_tcp_socket_finish_connect(own, &streams, &code) ? 0 : fail();
+        await(wasi_sockets_tcp_method_tcp_socket_subscribe(sock));
+        return wasi_sockets_tcp_method_tcp_socket_finish_connect(sock, &streams, &code) ? 0
+                                                                                        : fail();
     }
-    bool done = wasi_sockets_tcp_method_tcp_socket_start_bind(own, network(), &address, &code) &&
-                wasi_sockets_tcp_method_tcp_socket_finish_bind(own, &code);
+    bool done = wasi_sockets_tcp_method_tcp_socket_start_bind(sock, network(), &address, &code) &&
+                wasi_sockets_tcp_method_tcp_socket_finish_bind(sock, &code);
     if (done && step == LISTEN)
-        done = wasi_sockets_tcp_method_tcp_socket_start_listen(own, &code) &&
-               wasi_sockets_tcp_method_tcp_socket_finish_listen(own, &code);
+        done = wasi_sockets_tcp_method_tcp_socket_start_listen(sock, &code) &&
+               wasi_sockets_tcp_method_tcp_socket_finish_listen(sock, &code);
     wasi_sockets_tcp_tcp_socket_drop_own(owned);
     return done ? 0 : fail();
 }
@@ -74,10 +75,10 @@ static int udp(char *text, enum step step) {
     wasi_sockets_udp_own_udp_socket_t owned;
     if (!wasi_sockets_udp_create_socket_create_udp_socket(parse(text), &owned, &code))
         return fail();
-    wasi_sockets_udp_borrow_udp_socket_t own = wasi_sockets_udp_borrow_udp_socket(owned);
+    wasi_sockets_udp_borrow_udp_socket_t sock = wasi_sockets_udp_borrow_udp_socket(owned);
     address_t local = step == BIND ? address : (address_t){.tag = address.tag};
-    if (!wasi_sockets_udp_method_udp_socket_start_bind(own, network(), &local, &code) ||
-        !wasi_sockets_udp_method_udp_socket_finish_bind(own, &code))
+    if (!wasi_sockets_udp_method_udp_socket_start_bind(sock, network(), &local, &code) ||
+        !wasi_sockets_udp_method_udp_socket_finish_bind(sock, &code))
         return fail();
     if (step == BIND) {
         wasi_sockets_udp_udp_socket_drop_own(owned);
@@ -85,7 +86,7 @@ static int udp(char *text, enum step step) {
     }
 
     wasi_sockets_udp_tuple2_own_incoming_datagram_stream_own_outgoing_datagram_stream_t streams;
-    if (!wasi_sockets_udp_method_udp_socket_stream(own, NULL, &streams, &code))
+    if (!wasi_sockets_udp_method_udp_socket_stream(sock, NULL, &streams, &code))
         return fail();
     wasi_sockets_udp_borrow_outgoing_datagram_stream_t out =
         wasi_sockets_udp_borrow_outgoing_datagram_stream(streams.f1);
@@ -115,20 +116,20 @@ OPERATION(listen) {
     return tcp(second, LISTEN);
 }
 
-// Shows the first address of a name.
+// Outputs the first address of a host name.
 OPERATION(lookup) {
     text_t name = {(uint8_t *)first, strlen(first)};
     wasi_sockets_ip_name_lookup_own_resolve_address_stream_t owned;
     if (!wasi_sockets_ip_name_lookup_resolve_addresses(network(), &name, &owned, &code))
         return fail();
-    wasi_sockets_ip_name_lookup_borrow_resolve_address_stream_t own =
+    wasi_sockets_ip_name_lookup_borrow_resolve_address_stream_t stream =
         wasi_sockets_ip_name_lookup_borrow_resolve_address_stream(owned);
-    await(wasi_sockets_ip_name_lookup_method_resolve_address_stream_subscribe(own));
+    await(wasi_sockets_ip_name_lookup_method_resolve_address_stream_subscribe(stream));
     wasi_sockets_ip_name_lookup_option_ip_address_t found;
-    if (!wasi_sockets_ip_name_lookup_method_resolve_address_stream_resolve_next_address(own, &found,
-                                                                                        &code))
+    if (!wasi_sockets_ip_name_lookup_method_resolve_address_stream_resolve_next_address(
+            stream, &found, &code))
         return fail();
     if (found.val.tag)
-        return SHOW("IPv6");
-    return inet_ntop(AF_INET, &found.val.val.ipv4, shown, sizeof(shown)) ? 0 : -1;
+        return OUTPUT("IPv6");
+    return inet_ntop(AF_INET, &found.val.val.ipv4, output, sizeof(output)) ? 0 : -1;
 }

@@ -1,4 +1,4 @@
-// Work in bulk: what the benchmarks time, and what floods the runtime.
+// Bulk operations, which the benchmarks time and the fault tests use to flood the runtime.
 #include "probe.h"
 
 #include <fcntl.h>
@@ -13,7 +13,7 @@ static long long now(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-// PATH COUNT. Opens, reads and closes it that often, and shows the nanoseconds.
+// reads PATH COUNT: opens, reads and closes the file COUNT times, and outputs the nanoseconds.
 OPERATION(reads) {
     long long start = now();
     for (int left = atoi(second); left > 0; left--) {
@@ -21,16 +21,16 @@ OPERATION(reads) {
         if (file < 0 || read(file, block, 4096) < 0 || close(file))
             return -1;
     }
-    return SHOW("%lld", now() - start);
+    return OUTPUT("%lld", now() - start);
 }
 
-// Reads all of a file, and shows its size.
+// Reads a whole file, and outputs its size.
 OPERATION(slurp) {
     long long size = 0;
     int file = open(first, O_RDONLY), length = -1;
     while (file >= 0 && (length = read(file, block, sizeof(block))) > 0)
         size += length;
-    return length < 0 ? -1 : SHOW("%lld", size);
+    return length < 0 ? -1 : OUTPUT("%lld", size);
 }
 
 static unsigned next_random(unsigned *state) {
@@ -44,7 +44,7 @@ static int compare(const void *one, const void *other) {
     return (left > right) - (left < right);
 }
 
-// Sorts that many numbers, and shows the nanoseconds.
+// sort COUNT: sorts COUNT random numbers, and outputs the nanoseconds.
 OPERATION(sort) {
     long long start = now();
     unsigned count = atoi(first), state = 1, *numbers = calloc(count, sizeof(*numbers));
@@ -52,30 +52,30 @@ OPERATION(sort) {
         numbers[index] = next_random(&state);
     qsort(numbers, count, sizeof(*numbers), compare);
     free(numbers);
-    return SHOW("%lld", now() - start);
+    return OUTPUT("%lld", now() - start);
 }
 
-// PREFIX COUNT [same]. Tries to make that many files, or one that often, and shows how many it
-// made.
+// creates PREFIX COUNT [same]: tries to create COUNT files or, with `same`, one file COUNT times.
+// Outputs the number of successes.
 OPERATION(creates) {
     int made = 0;
     for (int index = 0; index < atoi(second); index++) {
         snprintf(block, sizeof(block), "%s%d", first, *third ? 0 : index);
-        made += closing(open(block, O_WRONLY | O_CREAT, 0666)) == 0;
+        made += close_if_open(open(block, O_WRONLY | O_CREAT, 0666)) == 0;
     }
-    return SHOW("%d", made);
+    return OUTPUT("%d", made);
 }
 
-// PATH MIB. Writes that much to a file.
+// fill PATH MIB: writes MIB mebibytes to a file.
 OPERATION(fill) {
     int file = open(first, O_WRONLY | O_CREAT, 0666);
     for (int left = atoi(second) * 16; file >= 0 && left > 0; left--)
         if (write(file, block, sizeof(block)) < 0)
             return -1;
-    return closing(file);
+    return close_if_open(file);
 }
 
-// Opens a file until that fails, closes them all again, and shows how many there were.
+// Opens a file repeatedly until that fails, closes every descriptor, and outputs their number.
 OPERATION(hoard) {
     int count = 0, *files = calloc(1 << 20, sizeof(*files));
     while (count < 1 << 20 && (files[count] = open(first, O_RDONLY)) >= 0)
@@ -83,10 +83,10 @@ OPERATION(hoard) {
     for (int index = 0; index < count; index++)
         close(files[index]);
     free(files);
-    return SHOW("%d", count);
+    return OUTPUT("%d", count);
 }
 
-// Writes to stdout for as long as that works.
+// Writes to stdout until a write fails.
 OPERATION(flood) {
     while (write(1, block, sizeof(block)) > 0)
         continue;
@@ -108,10 +108,10 @@ OPERATION(clone_user_namespace) {
 
 OPERATION(session_keyring) {
     long id = syscall(SYS_keyctl, KEYCTL_GET_KEYRING_ID, KEY_SPEC_SESSION_KEYRING, 0);
-    return id < 0 ? -1 : SHOW("%ld", id);
+    return id < 0 ? -1 : OUTPUT("%ld", id);
 }
 
-// Makes the system call with that number, with no arguments.
+// call NUMBER: makes that system call with all arguments zero.
 OPERATION(call) {
     return syscall(atol(first), 0, 0, 0, 0, 0, 0) < 0 ? -1 : 0;
 }

@@ -28,8 +28,8 @@ spec:
       message: "containerd passes on only annotations that start with `wasmlsm.io/` in lower case"
     - expression: >-
         oldObject != null || variables.keys.all(key, size(key.split('.')) < 3
-        || object.spec.containers.exists(own, key.endsWith('.' + own.name))
-        || object.spec.?initContainers.orValue([]).exists(own, key.endsWith('.' + own.name)))
+        || object.spec.containers.exists(container, key.endsWith('.' + container.name))
+        || object.spec.?initContainers.orValue([]).exists(container, key.endsWith('.' + container.name)))
       message: "a wasmlsm.io/KEY.CONTAINER annotation names no container of this pod"
     - expression: >-
         variables.keys.all(key, key in variables.before && variables.before[key] == variables.now[key])

@@ -43,7 +43,7 @@ spec:
     spec:
       serviceAccountName: wasmlsm-installer
       hostNetwork: true
-      # For systemctl.
+      # systemctl needs the host's PID namespace.
       hostPID: true
       nodeSelector: {{- toYaml .Values.installer.nodeSelector | nindent 8 }}
       tolerations: {{ toJson .Values.installer.tolerations }}
@@ -65,7 +65,7 @@ spec:
           volumeMounts:
             - name: node
               mountPath: /node
-      # A DaemonSet needs a container that stays. This one has no privilege.
+      # A DaemonSet needs a container that keeps running. This one is unprivileged.
       containers:
         - name: done
           image: {{ .Values.installer.image }}

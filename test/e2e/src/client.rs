@@ -1,54 +1,58 @@
-//! What nerdctl and Docker, which take the same commands, must both be able to do.
+//! Checks that are shared by the nerdctl and Docker suites, since both clients take the same
+//! commands.
 
 use serde_json::Value;
 
 use crate::image::{self, Image};
-use crate::{Outcome, Session, Terminal, Tree, command, eventually, node, paths, run};
+use crate::{Outcome, Session, TempTree, Terminal, command, eventually, node, paths, run};
 
-/// A command like `docker`.
+/// A client with Docker's command line: `docker` or `nerdctl`.
 pub struct Client {
-    /// It, with its global flags.
+    /// The path of the client, followed by its global flags.
     pub program: String,
-    /// What each `run` needs: the runtime and a network.
+    /// The flags added to every `run` command, which select the runtime and a network.
     pub run_flags: String,
 }
 
 impl Client {
-    fn words(&self, line: &str) -> Vec<String> {
+    fn args(&self, line: &str) -> Vec<String> {
         let line = line
             .strip_prefix("run ")
             .map_or(line.into(), |rest| format!("run --pull never {} {rest}", self.run_flags));
-        // A `+` is a space within a word.
+        // The line is split at whitespace, so `+` stands for a space inside an argument.
         format!("{} {line}", self.program)
             .split_whitespace()
             .map(|word| word.replace('+', " "))
             .collect()
     }
 
-    /// Runs the client with the words of `line`.
+    /// Runs the client with the arguments in `line`, in which `+` stands for a space inside an
+    /// argument.
     pub fn call(&self, line: &str) -> Outcome {
-        run(self.words(line))
+        run(self.args(line))
     }
 
-    /// What `inspect` says of the container `name`.
+    /// Returns the output of `inspect` for the container `name`.
     pub fn inspect(&self, name: &str) -> Value {
         serde_json::from_str::<Value>(self.call(&format!("inspect {name}")).ok()).unwrap()[0].take()
     }
 
-    fn converse(&self, line: &str) -> Session {
-        Session::new(line, command(self.words(line)), || ())
+    fn start_session(&self, line: &str) -> Session {
+        Session::new(line, command(self.args(line)), || ())
     }
 
-    /// Loads [`node::PROBES`], and returns an archive of the module as the layer of `test.example/layer:1`.
+    /// Loads the image [`node::PROBES`]. Returns the path of another archive, not yet loaded, in
+    /// which the probe module is the Wasm layer of `test.example/layer:1`.
     pub fn load_probes(&self) -> String {
-        self.call(&format!("load -i {}", Image::of_guests(node::PROBES, "/probe.wasm").save()))
+        self.call(&format!("load -i {}", Image::from_guests(node::PROBES, "/probe.wasm").save()))
             .ok();
         image::probe_layer("test.example/layer:1")
     }
 
-    /// Shows that containers of a Wasm layer keep their code when the image's name is moved or
-    /// removed. `load` is the command that loads an archive with such a layer.
-    pub fn move_the_name_of_a_wasm_layer(&self, load: &str) {
+    /// Checks that a container created from a Wasm layer keeps its code when the image's tag is
+    /// moved to another image or removed. `load` is the client command that loads an archive with
+    /// such a layer.
+    pub fn check_wasm_layer_survives_retagging(&self, load: &str) {
         let name = "test.example/moving:1";
         let image = format!("--platform wasip1/wasm {name}");
         self.call(&format!("{load} -i {}", image::probe_layer(name))).ok();
@@ -57,7 +61,7 @@ impl Client {
 
         self.call(&format!("{load} -i {}", image::replacement_layer(name))).ok();
         assert_eq!(self.call(&format!("run --rm {image}")).status, 42);
-        self.call("start unstarted").fails("create the container again");
+        self.call("start unstarted").assert_fails_with("create the container again");
         for change in [
             "exec pinned /probe.wasm exit+0",
             "restart pinned",
@@ -67,39 +71,39 @@ impl Client {
             self.call(change).ok();
             assert_eq!(self.call("exec pinned /probe.wasm say+old").ok(), "ok old");
         }
-        self.refuses_missing_commands("pinned");
+        self.check_missing_commands("pinned");
         self.call("rm -f pinned unstarted").ok();
     }
 
-    /// The status is what the client gives under runc: 127 from Docker 28, 126 from Docker 26, and 1
-    /// from nerdctl.
-    fn refuses_missing_commands(&self, container: &str) {
+    /// Checks that an `exec` of a missing command exits with the same status as under runc: 127
+    /// with Docker 28, 126 with Docker 26, and 1 with nerdctl.
+    fn check_missing_commands(&self, container: &str) {
         let runc = "--runtime io.containerd.runc.v2 --entrypoint /probe";
         self.call(&format!("run -d --name runc {runc} {} sleep+1000", node::PROBES)).ok();
         let status = self.call("exec runc absent").status;
         self.call("rm -f runc").ok();
         assert_ne!(status, 0);
-        for (command, words) in
+        for (command, message) in
             [("absent", "executable file not found"), ("/bin/absent", "no such file or directory")]
         {
             let outcome = self.call(&format!("exec {container} {command}"));
             let output = format!("{}{}", outcome.stdout, outcome.stderr);
-            assert!(outcome.status == status && output.contains(words), "{outcome:?}");
+            assert!(outcome.status == status && output.contains(message), "{outcome:?}");
         }
     }
 
-    /// Tries each command that a user of runc would expect to work.
-    pub fn exercise(&self) {
-        self.a_packed_image_runs();
-        self.rules_hold();
-        self.logs_exec_pause_update_stats_and_stop_work();
-        self.a_terminal_works();
-        self.running_out_of_memory_is_told();
+    /// Checks each command that a user of runc would expect to work.
+    pub fn check_common_commands(&self) {
+        self.check_packed_image();
+        self.check_rule_enforcement();
+        self.check_lifecycle_commands();
+        self.check_terminal();
+        self.check_oom_reporting();
     }
 
-    fn a_packed_image_runs(&self) {
+    fn check_packed_image(&self) {
         let module = paths::guests().join("component.wasm");
-        crate::must(&format!(
+        crate::run_ok(&format!(
             "wasmlsm pack {} -t example.com/app:1 -o /run/app.tar",
             module.display()
         ));
@@ -107,8 +111,8 @@ impl Client {
         assert_eq!(self.call("run --rm example.com/app:1 say+hi").ok(), "ok hi");
     }
 
-    fn rules_hold(&self) {
-        let data = Tree::new("a=1 b=2 out/");
+    fn check_rule_enforcement(&self) {
+        let data = TempTree::new("a=1 b=2 out/");
         let image = node::PROBES;
         let flags = format!(
             "--rm -v {}:/data --annotation wasmlsm.io/fs-allow=/data/a:R;/data/out:rw",
@@ -118,22 +122,23 @@ impl Client {
             "run {flags} {image} read+/data/a read+/data/b create+/data/out/new+x exit+7"
         ));
         assert_eq!(
-            (outcome.says("denied reading /data/b").status, &*outcome.stdout),
+            (outcome.assert_stderr_has("denied reading /data/b").status, &*outcome.stdout),
             (7, "ok 1\nEACCES\nok\n")
         );
         let native = self.call(&format!("run {flags} --cap-drop ALL --entrypoint /probe {image} read+/data/a read+/data/b capabilities"));
         assert_eq!(native.ok(), "ok 1\nEACCES\nok 0");
 
-        let mut piped = self.converse(&format!("run -i {flags} --read-only --user 65534 {image}"));
+        let mut piped =
+            self.start_session(&format!("run -i {flags} --read-only --user 65534 {image}"));
         piped.expect("read /data/a -> ok 1");
         piped.close().ok();
         self.call(&format!("run --rm --annotation wasmlsm.io/fs-allow=/absent:R {image}"))
-            .fails("/absent does not exist");
+            .assert_fails_with("/absent does not exist");
     }
 
-    fn logs_exec_pause_update_stats_and_stop_work(&self) {
+    fn check_lifecycle_commands(&self) {
         self.call(&format!("run -d --name kept --annotation wasmlsm.io/fs-allow=/probe:read {} say+out warn+err eat+20 sleep+1000", node::PROBES)).ok();
-        eventually("the logs have it", || {
+        eventually("the logs contain the output", || {
             let logs = self.call("logs kept");
             (&*logs.stdout, &*logs.stderr) == ("ok out\nok\nok\n", "err\n")
         });
@@ -148,7 +153,7 @@ impl Client {
             "ok 7:8+8\nok 0\nEPERM"
         );
 
-        self.refuses_missing_commands("kept");
+        self.check_missing_commands("kept");
 
         self.call("pause kept").ok();
         assert_eq!(self.inspect("kept")["State"]["Paused"], true);
@@ -172,18 +177,17 @@ impl Client {
         self.call("rm -f kept").ok();
     }
 
-    fn a_terminal_works(&self) {
-        let mut terminal = Terminal::run(
-            self.words(&format!("run --rm -it --entrypoint /probe {}", node::PROBES)),
-        );
-        eventually("it has its size", || terminal.value("winsize") == "100x30");
+    fn check_terminal(&self) {
+        let mut terminal =
+            Terminal::run(self.args(&format!("run --rm -it --entrypoint /probe {}", node::PROBES)));
+        eventually("the terminal has its size", || terminal.value("winsize") == "100x30");
         assert_eq!(terminal.end_with("exit 3\n"), 3);
-        let mut terminal = Terminal::run(self.words(&format!("run --rm -it {}", node::PROBES)));
+        let mut terminal = Terminal::run(self.args(&format!("run --rm -it {}", node::PROBES)));
         assert_eq!(terminal.value("isatty"), "1");
         assert_eq!(terminal.end_with("\x03"), 130);
     }
 
-    fn running_out_of_memory_is_told(&self) {
+    fn check_oom_reporting(&self) {
         assert_eq!(
             self.call(&format!(
                 "run --name greedy --memory 32m --memory-swap 32m {} eat+512",
@@ -192,9 +196,9 @@ impl Client {
             .status,
             137
         );
-        // nerdctl keeps no record of it, whatever the runtime.
-        if let Some(told) = self.inspect("greedy")["State"].get("OOMKilled") {
-            assert_eq!(told, true);
+        // nerdctl does not record OOM kills, with any runtime.
+        if let Some(oom_killed) = self.inspect("greedy")["State"].get("OOMKilled") {
+            assert_eq!(oom_killed, true);
         }
         self.call("rm greedy").ok();
     }

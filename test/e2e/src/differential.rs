@@ -6,37 +6,41 @@ use std::path::PathBuf;
 use std::sync::Once;
 
 use crate::image::Image;
-use crate::{Client, Outcome, RUNTIME, Tree, must, node, paths};
+use crate::{Client, Outcome, RUNTIME, TempTree, node, paths, run_ok};
 
-/// An image of busybox, with `/observe`, which prints what it sees.
+/// A busybox image with the script `/observe`, which prints how its container was set up.
 pub const IMAGE: &str = "test.example/observe:1";
 /// The runtime that wasmlsm is compared with.
 pub const RUNC: &str = "io.containerd.runc.v2";
-/// runc, and then wasmlsm.
+/// Both runtimes, in the order that [`Comparison`] expects: runc, then wasmlsm.
 pub const RUNTIMES: [&str; 2] = [RUNC, RUNTIME];
-/// The annotation that lets a task do what it could under runc.
+/// The annotation that allows a task everything that it could do under runc.
 pub const UNCONFINED: &str = "wasmlsm.io/policy=container";
 
-/// How the lines start that may differ, and the words of `docs/runc.md` that say why.
+/// The prefix of each output line that may differ, with the text in `docs/runc.md` that documents
+/// the difference. A difference is tolerated only while the manual contains that text.
 const KNOWN_DIFFERENCES: &[(&str, &str)] = &[
     ("status NoNewPrivs", "`no_new_privs` is always set"),
     ("status Seccomp:", "There is always a seccomp filter"),
     ("device /dev/mqueue drwxrwxrwt 0:", "`/dev/mqueue` belongs to the root group"),
 ];
 
-/// Puts a current runc in the place of this machine's, and returns an archive of [`IMAGE`].
+/// Replaces this machine's runc with a current one on the test node, and returns the path of an
+/// archive of [`IMAGE`].
 pub fn prepare() -> String {
     static READY: Once = Once::new();
     READY.call_once(|| {
-        node::require_own();
+        node::require_test_node();
         let runc = paths::tool("runc/env/bin/runc");
-        // Bound there itself, it would start the program beneath that mount as its init.
+        // A wrapper script is mounted instead of runc itself. Otherwise runc would start the old
+        // binary, which is beneath the mount, as its init.
         fs::write("/var/lib/runc", format!("#!/bin/sh\nexec {} \"$@\"\n", runc.display())).unwrap();
-        must("chmod 755 /var/lib/runc");
-        must("mount --bind /var/lib/runc /usr/sbin/runc");
-        // A user namespace may mount `/proc` only if the node has one that nothing is mounted in.
+        run_ok("chmod 755 /var/lib/runc");
+        run_ok("mount --bind /var/lib/runc /usr/sbin/runc");
+        // A user namespace may mount `/proc` only if the node has a procfs mount with no other
+        // mounts on top of it.
         fs::create_dir("/run/whole-proc").unwrap();
-        must("mount -t proc none /run/whole-proc");
+        run_ok("mount -t proc none /run/whole-proc");
         fs::write(
             "/run/passwd",
             "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n",
@@ -52,46 +56,47 @@ pub fn prepare() -> String {
         ("probe", paths::guests().join("probe")),
         ("probe.wasm", paths::guests().join("probe.wasm")),
     ];
-    Image::of_paths(IMAGE, &[], &files.map(|(name, file)| (name.into(), file))).save()
+    Image::from_paths(IMAGE, &[], &files.map(|(name, file)| (name.into(), file))).save()
 }
 
-/// The lines of `output`, without what differs between any two containers.
-fn facts(output: &str) -> BTreeSet<String> {
-    let fact = |line: &str| {
+/// Returns the lines of `output`, with the namespace and container ids that differ between any two
+/// containers replaced by fixed text.
+fn normalized_lines(output: &str) -> BTreeSet<String> {
+    let normalize = |line: &str| {
         if let Some((kind, _)) =
-            line.strip_prefix("namespace ").and_then(|link| link.split_once(':'))
+            line.strip_prefix("namespace ").and_then(|target| target.split_once(':'))
         {
-            let of_node = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
-            let is_of_node = line.trim().ends_with(of_node.to_str().unwrap());
+            let node_namespace = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
+            let is_node_namespace = line.trim().ends_with(node_namespace.to_str().unwrap());
             return format!(
                 "namespace {kind} {}",
-                if is_of_node { "of the node" } else { "apart" }
+                if is_node_namespace { "of the node" } else { "apart" }
             );
         }
         let is_id =
             |word: &&str| word.len() >= 32 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let ids = line.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(is_id);
+        let ids = line.split(|character: char| !character.is_ascii_alphanumeric()).filter(is_id);
         let line = ids.fold(line.to_owned(), |line, id| line.replace(id, "ID"));
         Vec::from_iter(line.split_whitespace()).join(" ")
     };
-    output.lines().map(fact).collect()
+    output.lines().map(normalize).collect()
 }
 
-/// The differences of several cases, so that one run of a test shows them all.
+/// Collects the differences of several cases, so that one test run reports all of them.
 #[derive(Default)]
 pub struct Comparison {
-    /// Each difference, with the cases that have it.
+    /// Maps each difference to the cases in which it occurred.
     differences: BTreeMap<String, Vec<String>>,
 }
 
 impl Comparison {
-    /// Compares two outputs of `/observe`. runc's must have each of `expected`, which shows that
-    /// the case has the effect that it is meant to.
+    /// Compares two outputs of `/observe`. runc's output must contain each string in `expected`,
+    /// which proves that the case has its intended effect.
     pub fn outputs(&mut self, case: &str, outputs: [&str; 2], expected: &[&str]) {
         self.lines(case, outputs, &[expected, &["umask "]].concat());
     }
 
-    /// The same for any two texts that have one fact on each line.
+    /// Like [`Self::outputs`], for any two texts that have one fact on each line.
     pub fn lines(&mut self, case: &str, [runc, wasmlsm]: [&str; 2], expected: &[&str]) {
         let manual = fs::read_to_string(paths::repository().join("docs/runc.md")).unwrap();
         let is_listed = |line: &&String| {
@@ -99,7 +104,7 @@ impl Comparison {
                 .iter()
                 .any(|(start, reason)| line.starts_with(start) && manual.contains(reason))
         };
-        let (runc, wasmlsm) = (facts(runc), facts(wasmlsm));
+        let (runc, wasmlsm) = (normalized_lines(runc), normalized_lines(wasmlsm));
         let mut lines = Vec::new();
         for text in expected {
             if !runc.iter().any(|line| line.contains(text)) {
@@ -110,7 +115,7 @@ impl Comparison {
             let only = one.difference(other).filter(|line| !is_listed(line));
             lines.extend(only.map(|line| format!("{name} {line}")));
         }
-        lines.iter().for_each(|line| self.note(case, line));
+        lines.iter().for_each(|line| self.add_difference(case, line));
     }
 
     /// Compares two runs of `/observe`, which must both succeed.
@@ -118,20 +123,28 @@ impl Comparison {
         if (runc.status, wasmlsm.status) == (0, 0) {
             self.outputs(case, [&runc.stdout, &wasmlsm.stdout], expected);
         } else {
-            self.note_statuses(case, [runc, wasmlsm]);
+            self.add_status_difference(case, [runc, wasmlsm]);
         }
     }
 
-    /// Compares two runs that must fail with the same status, and both say `words`.
-    pub fn failures(&mut self, case: &str, [runc, wasmlsm]: &[Outcome; 2], words: &str) {
-        let says =
-            |run: &Outcome| format!("{}{}", run.stdout, run.stderr).to_lowercase().contains(words);
-        if runc.status == 0 || runc.status != wasmlsm.status || !says(runc) || !says(wasmlsm) {
-            self.note_statuses(&format!("{case}, which must say {words:?}"), [runc, wasmlsm]);
+    /// Compares two runs that must both fail with the same status and print `message`.
+    pub fn failures(&mut self, case: &str, [runc, wasmlsm]: &[Outcome; 2], message: &str) {
+        let has_message = |run: &Outcome| {
+            format!("{}{}", run.stdout, run.stderr).to_lowercase().contains(message)
+        };
+        if runc.status == 0
+            || runc.status != wasmlsm.status
+            || !has_message(runc)
+            || !has_message(wasmlsm)
+        {
+            self.add_status_difference(
+                &format!("{case}, which must say {message:?}"),
+                [runc, wasmlsm],
+            );
         }
     }
 
-    fn note_statuses(&mut self, case: &str, runs: [&Outcome; 2]) {
+    fn add_status_difference(&mut self, case: &str, runs: [&Outcome; 2]) {
         let [runc, wasmlsm] = runs.map(|run| {
             format!(
                 "{} {} {}",
@@ -140,14 +153,14 @@ impl Comparison {
                 run.stderr.trim()
             )
         });
-        self.note(case, &format!("runc    {runc}\nwasmlsm {wasmlsm}"));
+        self.add_difference(case, &format!("runc    {runc}\nwasmlsm {wasmlsm}"));
     }
 
-    fn note(&mut self, case: &str, text: &str) {
+    fn add_difference(&mut self, case: &str, text: &str) {
         self.differences.entry(text.into()).or_default().push(case.into());
     }
 
-    /// Fails if there was a difference that the manual does not list.
+    /// Panics if there was a difference that the manual does not list.
     #[track_caller]
     pub fn assert_same(self) {
         let line = |(text, cases): (_, &Vec<_>)| {
@@ -158,17 +171,17 @@ impl Comparison {
     }
 }
 
-/// Compares the containers of a client like `docker`, which has [`IMAGE`] and knows runc and
-/// wasmlsm as `runtimes`.
+/// Compares containers that `client` starts under each runtime. The client must have loaded
+/// [`IMAGE`]. `runtimes` holds its names for runc and wasmlsm.
 pub fn compare_client(client: &Client, runtimes: [&str; 2]) {
-    let data = Tree::new("file=1 directory/");
+    let data = TempTree::new("file=1 directory/");
     let under_both = |flags: &str, command: &str| {
         let flags = flags.replace("DATA", &data.root().display().to_string());
         runtimes.map(|runtime| {
             client.call(&format!("run --rm --runtime {runtime} --annotation {UNCONFINED} --hostname one {flags} {IMAGE} {command}"))
         })
     };
-    // The default seccomp profile refuses `clone` with a namespace flag, by a masked comparison.
+    // The default seccomp profile uses a masked comparison to deny `clone` with a namespace flag.
     let observe = "/observe /probe+clone_user_namespace /probe+'call+999'";
     let mut comparison = Comparison::default();
     for (flags, expected) in [
@@ -190,12 +203,12 @@ pub fn compare_client(client: &Client, runtimes: [&str; 2]) {
     ] {
         comparison.runs(flags, &under_both(flags, observe), &[expected]);
     }
-    for (command, words) in [
+    for (command, message) in [
         ("absent", "executable file not found"),
         ("/bin/absent", "no such file or directory"),
         ("/etc", "is a directory"),
     ] {
-        comparison.failures(command, &under_both("", command), words);
+        comparison.failures(command, &under_both("", command), message);
     }
     comparison.assert_same();
 }

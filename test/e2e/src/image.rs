@@ -1,4 +1,4 @@
-//! OCI image archives, in the forms that `wasmlsm pack` does not make.
+//! Builds OCI image archives, including the forms that `wasmlsm pack` does not produce.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{must, paths};
+use crate::{paths, run_ok};
 
 const OCI: &str = "application/vnd.oci.image";
 
@@ -15,7 +15,7 @@ pub fn probe_layer(name: &str) -> String {
     packed_layer(name, &paths::guests().join("probe.wasm"))
 }
 
-/// The same with another module in the probe's place, which only exits with 42.
+/// Like [`probe_layer`], but packs a module that only exits with status 42.
 pub fn replacement_layer(name: &str) -> String {
     let text = r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
         (memory (export "memory") 1) (func (export "_start") (call $exit (i32.const 42))))"#;
@@ -25,7 +25,7 @@ pub fn replacement_layer(name: &str) -> String {
 
 fn packed_layer(name: &str, module: &Path) -> String {
     let (program, archive) = (paths::programs().join("wasmlsm"), "/run/layer.tar");
-    must(&format!(
+    run_ok(&format!(
         "{} pack {} -t {name} -o {archive} --layer",
         program.display(),
         module.display()
@@ -33,14 +33,14 @@ fn packed_layer(name: &str, module: &Path) -> String {
     archive.into()
 }
 
-/// An image that is being put together.
+/// A builder for an OCI image archive.
 pub struct Image {
     name: String,
     archive: tar::Builder<Vec<u8>>,
-    top: Value,
+    root_descriptor: Value,
 }
 
-fn add(archive: &mut tar::Builder<Vec<u8>>, name: &str, bytes: &[u8]) {
+fn append_file(archive: &mut tar::Builder<Vec<u8>>, name: &str, bytes: &[u8]) {
     let mut header = tar::Header::new_gnu();
     header.set_size(bytes.len() as u64);
     header.set_mode(0o755);
@@ -49,104 +49,109 @@ fn add(archive: &mut tar::Builder<Vec<u8>>, name: &str, bytes: &[u8]) {
 
 impl Image {
     fn new(name: &str) -> Self {
-        Self { name: name.into(), archive: tar::Builder::new(Vec::new()), top: Value::Null }
+        Self {
+            name: name.into(),
+            archive: tar::Builder::new(Vec::new()),
+            root_descriptor: Value::Null,
+        }
     }
 
-    /// Every test guest, in `/`.
-    pub fn of_guests(name: &str, entrypoint: &str) -> Self {
+    /// Creates an image that has every test guest in `/`.
+    pub fn from_guests(name: &str, entrypoint: &str) -> Self {
         let files = fs::read_dir(paths::guests())
             .expect("hack/test builds the guests")
             .map(|entry| entry.unwrap().path());
         let files =
             files.filter(|file| file.extension().is_none_or(|extension| extension == "wasm"));
-        Self::of_files(name, &[entrypoint], &files.collect::<Vec<_>>())
+        Self::from_files(name, &[entrypoint], &files.collect::<Vec<_>>())
     }
 
-    /// `files`, in `/`.
-    pub fn of_files(name: &str, entrypoint: &[&str], files: &[PathBuf]) -> Self {
-        let named =
+    /// Creates an image that has `files` in `/`.
+    pub fn from_files(name: &str, entrypoint: &[&str], files: &[PathBuf]) -> Self {
+        let with_file_name =
             |file: &PathBuf| (file.file_name().unwrap().to_str().unwrap().into(), file.clone());
-        Self::of_paths(name, entrypoint, &files.iter().map(named).collect::<Vec<_>>())
+        Self::from_paths(name, entrypoint, &files.iter().map(with_file_name).collect::<Vec<_>>())
     }
 
-    /// `files`, each at its path in the image.
-    pub fn of_paths(name: &str, entrypoint: &[&str], files: &[(String, PathBuf)]) -> Self {
+    /// Creates an image from pairs of a path in the image and the host file to put there.
+    pub fn from_paths(name: &str, entrypoint: &[&str], files: &[(String, PathBuf)]) -> Self {
         let mut rootfs = tar::Builder::new(Vec::new());
         for (path, file) in files {
-            add(&mut rootfs, path, &fs::read(file).unwrap());
+            append_file(&mut rootfs, path, &fs::read(file).unwrap());
         }
         let mut image = Self::new(name);
-        let layer = image.blob(&format!("{OCI}.layer.v1.tar"), &rootfs.into_inner().unwrap());
+        let layer = image.add_blob(&format!("{OCI}.layer.v1.tar"), &rootfs.into_inner().unwrap());
         let config = json!({
             "os": "linux", "architecture": "amd64", "config": { "Entrypoint": entrypoint, "Env": ["PATH=/usr/sbin:/usr/bin:/bin"] },
             "rootfs": { "type": "layers", "diff_ids": [layer["digest"]] },
         });
-        image.manifest(&format!("{OCI}.config.v1+json"), &config, &layer);
+        image.add_manifest(&format!("{OCI}.config.v1+json"), &config, &layer);
         image
     }
 
-    /// One Wasm layer, behind an index that has another platform first.
+    /// Creates an image with one Wasm layer, behind an index that lists another platform first.
     pub fn behind_index(name: &str, module: &[u8]) -> Self {
         let mut image = Self::new(name);
         let layer =
-            image.blob("application/vnd.bytecodealliance.wasm.component.layer.v0+wasm", module);
+            image.add_blob("application/vnd.bytecodealliance.wasm.component.layer.v0+wasm", module);
         let config = json!({
             "os": "wasip1", "architecture": "wasm", "config": { "Entrypoint": ["/app.wasm"], "Labels": { "name": name } },
             "rootfs": { "type": "layers", "diff_ids": [] },
         });
-        image.manifest(&format!("{OCI}.config.v1+json"), &config, &layer);
-        let wasm = image.top.clone();
-        let empty = image.blob(&format!("{OCI}.layer.v1.tar"), &[0; 1024]);
+        image.add_manifest(&format!("{OCI}.config.v1+json"), &config, &layer);
+        let wasm = image.root_descriptor.clone();
+        let empty = image.add_blob(&format!("{OCI}.layer.v1.tar"), &[0; 1024]);
         let other = json!({ "os": "linux", "architecture": "s390x", "rootfs": { "type": "layers", "diff_ids": [empty["digest"]] } });
-        image.manifest(&format!("{OCI}.config.v1+json"), &other, &empty);
-        let kind = format!("{OCI}.index.v1+json");
-        let index =
-            json!({ "schemaVersion": 2, "mediaType": kind, "manifests": [image.top, wasm] });
-        image.top = image.blob(&kind, index.to_string().as_bytes());
+        image.add_manifest(&format!("{OCI}.config.v1+json"), &other, &empty);
+        let media_type = format!("{OCI}.index.v1+json");
+        let index = json!({ "schemaVersion": 2, "mediaType": media_type, "manifests": [image.root_descriptor, wasm] });
+        image.root_descriptor = image.add_blob(&media_type, index.to_string().as_bytes());
         image
     }
 
-    /// The CNCF's Wasm artifact, which has no entrypoint.
+    /// Creates a Wasm OCI artifact in the CNCF's format, which has no entrypoint.
     pub fn artifact(name: &str, module: &[u8]) -> Self {
         let mut image = Self::new(name);
-        let layer = image.blob("application/wasm", module);
+        let layer = image.add_blob("application/wasm", module);
         let config =
             json!({ "os": "wasip1", "architecture": "wasm", "layerDigests": [layer["digest"]] });
-        image.manifest("application/vnd.wasm.config.v0+json", &config, &layer);
+        image.add_manifest("application/vnd.wasm.config.v0+json", &config, &layer);
         image
     }
 
-    fn blob(&mut self, kind: &str, bytes: &[u8]) -> Value {
+    fn add_blob(&mut self, media_type: &str, bytes: &[u8]) -> Value {
         let hash = format!("{:x}", Sha256::digest(bytes));
-        add(&mut self.archive, &format!("blobs/sha256/{hash}"), bytes);
-        json!({ "mediaType": kind, "digest": format!("sha256:{hash}"), "size": bytes.len() })
+        append_file(&mut self.archive, &format!("blobs/sha256/{hash}"), bytes);
+        json!({ "mediaType": media_type, "digest": format!("sha256:{hash}"), "size": bytes.len() })
     }
 
-    fn manifest(&mut self, config_kind: &str, config: &Value, layer: &Value) {
-        let kind = format!("{OCI}.manifest.v1+json");
-        let described = self.blob(config_kind, config.to_string().as_bytes());
-        let manifest = json!({ "schemaVersion": 2, "mediaType": kind, "config": described, "layers": [layer] });
-        self.top = self.blob(&kind, manifest.to_string().as_bytes());
-        self.top["platform"] =
+    fn add_manifest(&mut self, config_media_type: &str, config: &Value, layer: &Value) {
+        let media_type = format!("{OCI}.manifest.v1+json");
+        let config_descriptor = self.add_blob(config_media_type, config.to_string().as_bytes());
+        let manifest = json!({ "schemaVersion": 2, "mediaType": media_type, "config": config_descriptor, "layers": [layer] });
+        self.root_descriptor = self.add_blob(&media_type, manifest.to_string().as_bytes());
+        self.root_descriptor["platform"] =
             json!({ "os": config["os"], "architecture": config["architecture"] });
     }
 
     /// Writes the archive, and returns its path.
     pub fn save(mut self) -> String {
-        self.top["annotations"] = json!({ "io.containerd.image.name": self.name });
-        add(&mut self.archive, "oci-layout", br#"{"imageLayoutVersion": "1.0.0"}"#);
-        add(
+        self.root_descriptor["annotations"] = json!({ "io.containerd.image.name": self.name });
+        append_file(&mut self.archive, "oci-layout", br#"{"imageLayoutVersion": "1.0.0"}"#);
+        append_file(
             &mut self.archive,
             "index.json",
-            json!({ "schemaVersion": 2, "manifests": [self.top] }).to_string().as_bytes(),
+            json!({ "schemaVersion": 2, "manifests": [self.root_descriptor] })
+                .to_string()
+                .as_bytes(),
         );
         let path = format!("/run/{}.tar", self.name.replace(['/', ':'], "-"));
         fs::write(&path, self.archive.into_inner().unwrap()).unwrap();
         path
     }
 
-    /// Gives the image to containerd.
+    /// Imports the image into containerd.
     pub fn import(self) {
-        must(&format!("ctr image import --all-platforms {}", self.save()));
+        run_ok(&format!("ctr image import --all-platforms {}", self.save()));
     }
 }

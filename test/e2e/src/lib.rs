@@ -1,13 +1,20 @@
-//! What the end-to-end tests share. They drive real clients, on a node that `hack/isolate` or
-//! `hack/vm` has made for them, and fail anywhere else.
+//! The harness of the end-to-end tests.
+//!
+//! The tests drive real clients (`ctr`, nerdctl, Docker, `kubectl`) on a disposable test node,
+//! which `hack/isolate` or `hack/vm` creates. They refuse to run anywhere else.
+//!
+//! Most tests run the *probe*, a guest built from `test/guests`. It reads operations such as `read
+//! /data/a` and answers each with `ok` or the name of an errno. A test describes a container with
+//! [`Task`], starts it to get a [`Session`], and checks the probe's answers with
+//! [`Session::expect`].
 
 mod client;
-mod dice;
 pub mod differential;
 pub mod image;
 pub mod node;
 pub mod paths;
 pub mod records;
+mod rng;
 mod run;
 mod server;
 mod session;
@@ -16,10 +23,10 @@ mod terminal;
 mod tree;
 
 pub use client::Client;
-pub use dice::Dice;
-pub use run::{Outcome, command, eventually, must, run};
+pub use rng::SeededRng;
+pub use run::{Outcome, command, eventually, run, run_ok};
 pub use server::Server;
 pub use session::Session;
 pub use task::{Guest, RUNTIME, Task};
 pub use terminal::Terminal;
-pub use tree::Tree;
+pub use tree::TempTree;

@@ -1,4 +1,5 @@
-//! The node: its containerd, what is stated about its kernel, and what tasks leave on it.
+//! The test node: its containerd, the kernel features that `hack/test` declares for it, and the
+//! check that tasks leave nothing behind.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -10,80 +11,82 @@ use std::sync::{Mutex, Once};
 use rustix::process::{Pid, Signal};
 
 use crate::image::Image;
-use crate::{eventually, must, paths, run};
+use crate::{eventually, paths, run, run_ok};
 
-/// The image with every program of `target/guests` in `/`.
+/// The image that has every program of `target/guests` in `/`.
 pub const PROBES: &str = "test.example/probes:1";
 /// The shim's code cache.
 pub const CACHE: &str = "/var/cache/wasmlsm";
-/// containerd's log, and so the shims'.
+/// containerd's log, which also receives the shims' logs.
 pub const LOG: &str = "/var/log/containerd.log";
 /// containerd's configuration.
 pub const CONFIG: &str = "/etc/containerd/config.toml";
 const PID_FILE: &str = "/run/containerd.pid";
 
-fn stated(name: &str) -> String {
+fn required_env(name: &str) -> String {
     std::env::var(name)
         .unwrap_or_else(|_| panic!("{name} is not set: run these tests with hack/test"))
 }
 
-/// The Landlock ABI that the kernel is stated to have.
+/// Returns the Landlock ABI that `hack/test` declares for this kernel.
 pub fn landlock_abi() -> u32 {
-    stated("WASMLSM_TEST_ABI").parse().expect("a number")
+    required_env("WASMLSM_TEST_ABI").parse().expect("a number")
 }
 
-/// Whether the kernel is stated to have a working BPF LSM.
+/// Returns whether `hack/test` declares that this kernel has a working BPF LSM.
 pub fn has_bpf() -> bool {
-    stated("WASMLSM_TEST_BPF").parse().expect("true or false")
+    required_env("WASMLSM_TEST_BPF").parse().expect("true or false")
 }
 
-/// Whether the kernel tells of a native program's denials: by fexit, or by Landlock's tracepoints.
+/// Returns whether the kernel reports a native program's denials, through either fexit programs or
+/// Landlock's tracepoints.
 pub fn reports_denials() -> bool {
     has_bpf() || landlock_abi() >= 11
 }
 
-/// `short` in CI, and `long` under `hack/soak`.
+/// Returns an iteration count: `long` under `hack/soak`, and `short` otherwise.
 pub fn scaled(short: usize, long: usize) -> usize {
     if std::env::var_os("WASMLSM_TEST_SOAK").is_some() { long } else { short }
 }
 
-/// The major version of the containerd under test.
+/// Returns the major version of the containerd under test.
 pub fn containerd_version() -> u32 {
-    let release = stated("WASMLSM_TEST_CONTAINERD");
+    let release = required_env("WASMLSM_TEST_CONTAINERD");
     release.split('.').next().and_then(|major| major.parse().ok()).expect("1, 2 or 2.3")
 }
 
-/// Gives the node an empty `/usr/local/bin`. From then on the build is not on its `PATH`.
-pub fn await_install() {
-    require_own();
-    must("mount -t tmpfs installed /usr/local/bin");
+/// Mounts an empty `/usr/local/bin` for a test to install into. From then on [`search_path`] has
+/// that directory instead of the build directory.
+pub fn use_empty_install_dir() {
+    require_test_node();
+    run_ok("mount -t tmpfs installed /usr/local/bin");
 }
 
-fn is_installing() -> bool {
+fn has_install_dir() -> bool {
     fs::read_to_string("/proc/self/mounts").unwrap().contains("installed /usr/local/bin ")
 }
 
-/// The `PATH` of everything that runs on the node.
+/// Returns the `PATH` for every program that runs on the node.
 pub fn search_path() -> OsString {
     let containerd =
-        paths::tool(&format!("containerd{}/usr/bin", stated("WASMLSM_TEST_CONTAINERD")));
-    // Where a test has had the shim installed, that one is used.
+        paths::tool(&format!("containerd{}/usr/bin", required_env("WASMLSM_TEST_CONTAINERD")));
+    // A test of the installer must run the installed shim and not the one in the build directory.
     let installed = Path::new("/usr/local/bin").into();
-    let own = if is_installing() { installed } else { paths::programs() };
-    std::env::join_paths([own, containerd, "/usr/sbin".into(), "/usr/bin".into()])
+    let binaries = if has_install_dir() { installed } else { paths::programs() };
+    std::env::join_paths([binaries, containerd, "/usr/sbin".into(), "/usr/bin".into()])
         .expect("no colon")
 }
 
-/// Fails unless this is a node that the tests may do with as they like.
-pub fn require_own() {
-    stated("WASMLSM_OWN_NODE");
+/// Panics unless this is a disposable test node, which the tests are free to modify.
+pub fn require_test_node() {
+    required_env("WASMLSM_OWN_NODE");
 }
 
-/// Makes sure that containerd runs and has [`PROBES`].
-pub fn ready() {
+/// Starts containerd and imports [`PROBES`], unless that has been done already.
+pub fn ensure_ready() {
     static READY: Once = Once::new();
     READY.call_once(|| {
-        require_own();
+        require_test_node();
         if !Path::new(PID_FILE).exists() {
             fs::create_dir_all("/etc/containerd").unwrap();
             if !Path::new(CONFIG).exists() {
@@ -94,14 +97,14 @@ pub fn ready() {
                 .unwrap();
             }
             start_containerd();
-            Image::of_guests(PROBES, "/probe.wasm").import();
+            Image::from_guests(PROBES, "/probe.wasm").import();
         }
     });
 }
 
 /// Starts a daemon that ends with the node, and returns its pid.
 pub fn spawn_daemon(command: &mut Command, log: &str) -> u32 {
-    require_own();
+    require_test_node();
     let log = File::options().create(true).append(true).open(log).unwrap();
     let command = command.env("PATH", search_path()).stdin(Stdio::null());
     let mut daemon =
@@ -119,7 +122,7 @@ pub fn start_containerd() {
     });
 }
 
-/// Kills containerd.
+/// Kills containerd with SIGKILL.
 pub fn stop_containerd() {
     kill(fs::read_to_string(PID_FILE).unwrap().parse().unwrap());
 }
@@ -132,12 +135,12 @@ pub fn restart_containerd() {
 
 /// Kills a process of this node, and waits until it is gone.
 pub fn kill(pid: i32) {
-    require_own();
+    require_test_node();
     rustix::process::kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
     eventually("the process is gone", || !Path::new(&format!("/proc/{pid}")).exists());
 }
 
-/// A field of `/proc/PID/status`.
+/// Returns a field of `/proc/PID/status`.
 pub fn status_of(pid: impl std::fmt::Display, field: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status
@@ -148,8 +151,8 @@ pub fn status_of(pid: impl std::fmt::Display, field: &str) -> String {
         .into()
 }
 
-/// The mounts, cgroups, processes and files of tasks and their shims.
-pub fn remains() -> BTreeSet<String> {
+/// Lists the mounts, cgroups, processes and files that belong to tasks or their shims.
+pub fn leftovers() -> BTreeSet<String> {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     let mounts = mounts
         .lines()
@@ -158,12 +161,12 @@ pub fn remains() -> BTreeSet<String> {
     let processes = fs::read_dir("/proc").unwrap().filter_map(|entry| {
         let process = entry.ok()?.path();
         let name = fs::read_to_string(process.join("comm")).ok()?;
-        let is_ours = ["containerd-shim", "youki", "wasmlsm", "probe"]
+        let belongs_to_task = ["containerd-shim", "youki", "wasmlsm", "probe"]
             .iter()
-            .any(|own| name.starts_with(own));
-        is_ours.then(|| format!("{} {name}", process.display()))
+            .any(|prefix| name.starts_with(prefix));
+        belongs_to_task.then(|| format!("{} {name}", process.display()))
     });
-    // Namespaces' own folders stay, as they do after runc.
+    // The directories of containerd namespaces are not listed, because runc leaves them behind too.
     let cgroups =
         run("find /sys/fs/cgroup -type d ( -name task-* -o -name wasmlsm-compile-* )".split(' '))
             .stdout;
@@ -176,22 +179,23 @@ pub fn remains() -> BTreeSet<String> {
     mounts.chain(processes).chain(found.lines().map(String::from)).collect()
 }
 
-/// Waits until no task has left anything. What has failed one test does not fail the next.
+/// Asserts that tasks have left nothing behind, allowing 20 seconds for cleanup. Each leftover is
+/// reported once, so that it does not fail the following tests as well.
 #[track_caller]
 pub fn assert_clean() {
-    static BLAMED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let left = || &remains() - &BLAMED.lock().unwrap();
+    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let new_leftovers = || &leftovers() - &REPORTED.lock().unwrap();
     let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
-    let mut found = left();
+    let mut found = new_leftovers();
     while !found.is_empty() && std::time::Instant::now() < deadline {
         std::thread::sleep(std::time::Duration::from_millis(50));
-        found = left();
+        found = new_leftovers();
     }
-    BLAMED.lock().unwrap().extend(found.clone());
+    REPORTED.lock().unwrap().extend(found.clone());
     assert_eq!(found, BTreeSet::new());
 }
 
-/// The entries of the code cache.
+/// Lists the entries of the code cache, each with its path, inode number and change time.
 pub fn cache_entries() -> BTreeSet<String> {
     run(["find", CACHE, "-name", "code", "-printf", "%p %i %C@\n"])
         .stdout
@@ -200,27 +204,28 @@ pub fn cache_entries() -> BTreeSet<String> {
         .collect()
 }
 
-/// What `wasmlsm bpf status` says.
+/// Returns the pinned versions that `wasmlsm bpf status` lists.
 pub fn bpf_status() -> Vec<serde_json::Value> {
     let status: serde_json::Value =
-        serde_json::from_str(&must("wasmlsm bpf status --json")).unwrap();
+        serde_json::from_str(&run_ok("wasmlsm bpf status --json")).unwrap();
     status["versions"].as_array().unwrap().clone()
 }
 
-/// Files under `/etc/wasmlsm`, which are removed when this is dropped.
-pub struct Configured(());
+/// Removes `/etc/wasmlsm` when it is dropped.
+pub struct ConfigGuard(());
 
-/// Gives the node `files`, as names and texts.
-pub fn configure(files: &[(&str, &str)]) -> Configured {
-    require_own();
+/// Writes the node's configuration. `files` holds pairs of a path under `/etc/wasmlsm` and its
+/// content.
+pub fn configure(files: &[(&str, &str)]) -> ConfigGuard {
+    require_test_node();
     fs::create_dir_all("/etc/wasmlsm/policies").unwrap();
     for (name, text) in files {
         fs::write(Path::new("/etc/wasmlsm").join(name), text).unwrap();
     }
-    Configured(())
+    ConfigGuard(())
 }
 
-impl Drop for Configured {
+impl Drop for ConfigGuard {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all("/etc/wasmlsm");
     }

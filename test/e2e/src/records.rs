@@ -1,36 +1,44 @@
-//! A task's audit records, as `wasmlsm` shows them.
+//! Reads a task's audit records through `wasmlsm audit --json`.
 
 use serde_json::Value;
 
 use crate::{eventually, run};
 
-/// The records of the task `id`; none if it has no log.
-pub fn of(id: &str) -> Vec<Value> {
-    let listed = run(["wasmlsm", "audit", "--json", id]).stdout;
-    listed.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+/// Returns the records of the task `id`. The list is empty if the task has no log.
+pub fn read_all(id: &str) -> Vec<Value> {
+    let output = run(["wasmlsm", "audit", "--json", id]).stdout;
+    output.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
 }
 
-/// Whether `record` has each field of `wanted`.
-pub fn fits(record: &Value, wanted: &Value) -> bool {
-    wanted.as_object().expect("fields").iter().all(|(key, value)| record[key] == *value)
+/// Returns whether `record` has every key of the JSON object `fields`, with the same value.
+pub fn has_fields(record: &Value, fields: &Value) -> bool {
+    fields.as_object().expect("fields").iter().records(|(key, value)| record[key] == *value)
 }
 
-/// The first record of `id`, which has ended, that has each field of `wanted`.
+/// Returns the first record of the task `id` that has `fields`, and panics if there is none. It
+/// does not wait, so the task must have ended.
 #[track_caller]
-pub fn find(id: &str, wanted: Value) -> Value {
-    let all = of(id);
-    let found = all.iter().find(|record| fits(record, &wanted)).cloned();
+pub fn find(id: &str, fields: Value) -> Value {
+    let records = read_all(id);
+    let found = records.iter().find(|record| has_fields(record, &fields)).cloned();
     found.unwrap_or_else(|| {
-        panic!("no {wanted} in {}", Vec::from_iter(all.iter().map(Value::to_string)).join("\n"))
+        panic!("no {fields} in {}", Vec::from_iter(records.iter().map(Value::to_string)).join("\n"))
     })
 }
 
-/// Waits until a task that runs has such a record.
-pub fn wait_for(id: &str, wanted: Value) {
-    eventually(&format!("{wanted} is recorded"), || of(id).iter().any(|own| fits(own, &wanted)));
+/// Waits until the running task `id` has a record with `fields`.
+pub fn wait_for(id: &str, fields: Value) {
+    eventually(&format!("{fields} is recorded"), || {
+        read_all(id).iter().any(|record| has_fields(record, &fields))
+    });
 }
 
-/// How many events the records of `id` with each field of `wanted` stand for.
-pub fn count(id: &str, wanted: Value) -> u64 {
-    of(id).iter().filter(|own| fits(own, &wanted)).map(|own| own["count"].as_u64().unwrap()).sum()
+/// Returns the number of events in the records of `id` that have `fields`. One record can stand for
+/// several identical events.
+pub fn count(id: &str, fields: Value) -> u64 {
+    read_all(id)
+        .iter()
+        .filter(|record| has_fields(record, &fields))
+        .map(|record| record["count"].as_u64().unwrap())
+        .sum()
 }

@@ -1,17 +1,17 @@
-//! Running programs, and waiting for things.
+//! Runs programs and waits for conditions, always with a timeout.
 
 use std::ffi::OsStr;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-/// Only so that a test that hangs ends. An emulated machine is slow.
-fn patience() -> Duration {
+/// The timeout exists only to end a test that hangs. It is long because emulated machines are slow.
+fn test_timeout() -> Duration {
     Duration::from_secs(
-        std::env::var("WASMLSM_TEST_PATIENCE").map_or(300, |own| own.parse().expect("seconds")),
+        std::env::var("WASMLSM_TEST_PATIENCE").map_or(300, |value| value.parse().expect("seconds")),
     )
 }
 
-/// How a program ended.
+/// The exit status and output of a program. The status is -1 if a signal killed it.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]
 pub struct Outcome {
@@ -32,53 +32,56 @@ impl From<Output> for Outcome {
 }
 
 impl Outcome {
-    /// Asserts success, and returns stdout without the space around it.
+    /// Asserts that the program succeeded, and returns its trimmed stdout.
     #[track_caller]
     pub fn ok(&self) -> &str {
         assert_eq!(self.status, 0, "{self:#?}");
         self.stdout.trim()
     }
 
-    /// Asserts that stderr has `text`.
+    /// Asserts that stderr contains `text`.
     #[track_caller]
-    pub fn says(&self, text: &str) -> &Self {
+    pub fn assert_stderr_has(&self, text: &str) -> &Self {
         assert!(self.stderr.contains(text), "no {text:?} in {self:#?}");
         self
     }
 
-    /// Asserts a failure with `text` in stderr.
+    /// Asserts that the program failed and that its stderr contains `text`.
     #[track_caller]
-    pub fn fails(&self, text: &str) -> &Self {
+    pub fn assert_fails_with(&self, text: &str) -> &Self {
         assert_ne!(self.status, 0, "{self:#?}");
-        self.says(text)
+        self.assert_stderr_has(text)
     }
 }
 
-/// `words` as a command that is killed if it hangs.
-pub fn command<S: AsRef<OsStr>>(words: impl IntoIterator<Item = S>) -> Command {
+/// Builds a command from `args` that is killed if it exceeds the test timeout.
+pub fn command<S: AsRef<OsStr>>(args: impl IntoIterator<Item = S>) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--foreground", "--signal=KILL", &patience().as_secs().to_string()]).args(words);
+    command
+        .args(["--foreground", "--signal=KILL", &test_timeout().as_secs().to_string()])
+        .args(args);
     command.env("PATH", crate::node::search_path()).stdin(Stdio::null());
     command
 }
 
-/// Runs `words` to the end.
-pub fn run<S: AsRef<OsStr>>(words: impl IntoIterator<Item = S>) -> Outcome {
-    command(words).output().expect("`timeout` runs").into()
+/// Runs the command `args` and waits for it to exit.
+pub fn run<S: AsRef<OsStr>>(args: impl IntoIterator<Item = S>) -> Outcome {
+    command(args).output().expect("`timeout` runs").into()
 }
 
-/// Runs a command line with no quoting in it, which must succeed, and returns its stdout.
+/// Runs `line`, asserts that it succeeds, and returns its trimmed stdout. The line is split at each
+/// space and has no quoting.
 #[track_caller]
-pub fn must(line: &str) -> String {
+pub fn run_ok(line: &str) -> String {
     run(line.split(' ')).ok().into()
 }
 
-/// Waits until `holds`.
+/// Polls until `condition` is true. On timeout it panics with `description`.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + patience();
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+pub fn eventually(description: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + test_timeout();
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {description}");
         std::thread::sleep(Duration::from_millis(50));
     }
 }

@@ -1,28 +1,28 @@
-//! An HTTP component that runs, and requests to it.
+//! Starts an HTTP component and sends requests to it.
 
 use std::io::Read;
 use std::process::Stdio;
 use std::thread::{JoinHandle, spawn};
 
-use crate::{Outcome, Session, Task, command, eventually, must, run};
+use crate::{Outcome, Session, Task, command, eventually, run, run_ok};
 
-/// A server, which is killed when this is dropped.
+/// A running HTTP component. Dropping it kills the task.
 pub struct Server {
-    /// Its task.
+    /// The session of the server's task.
     pub session: Session,
-    /// Runs curl in the server's network namespace.
+    /// The start of a command line that runs curl in the server's network namespace.
     curl: String,
 }
 
 impl Server {
-    /// Starts `task`, which listens at `port`.
+    /// Starts `task`, which listens on `port`, and waits until it is running.
     pub fn start(task: &Task, port: u16) -> Self {
-        let session = task.launch().deaf();
+        let session = task.launch().close_stdin();
         let is_running =
             |row: &str| row.starts_with(&format!("{} ", session.id)) && row.contains("RUNNING");
-        eventually("it runs", || {
+        eventually("the server is running", || {
             assert!(!session.stderr().contains("ctr: "), "{}", session.stderr());
-            must("ctr task list").lines().any(is_running)
+            run_ok("ctr task list").lines().any(is_running)
         });
         let curl = format!(
             "nsenter --net --target {} curl -sS --path-as-is -w |%{{http_code}}|%{{http_version}} http://127.0.0.1:{port}/",
@@ -31,29 +31,33 @@ impl Server {
         Self { session, curl }
     }
 
-    /// `BODY|STATUS|VERSION`
+    /// Sends a request and returns `BODY|STATUS|VERSION`. The path may be followed by curl flags.
     pub fn get(&self, path_and_flags: &str) -> String {
-        self.begin(path_and_flags).join().unwrap()
+        self.start_request(path_and_flags).join().unwrap()
     }
 
-    /// The body of an answer that must be a success.
+    /// Sends a request, asserts that the status is 200, and returns the body.
     #[track_caller]
     pub fn body(&self, path: &str) -> String {
-        let answer = self.get(path);
-        let body = answer.strip_suffix("|200|1.1");
-        body.unwrap_or_else(|| panic!("{path} gave {answer}: {}", self.session.stderr())).into()
+        let response = self.get(path);
+        let body = response.strip_suffix("|200|1.1");
+        body.unwrap_or_else(|| panic!("{path} gave {response}: {}", self.session.stderr())).into()
     }
 
-    /// The same as [`Self::get`], in the background.
-    pub fn begin(&self, path_and_flags: &str) -> JoinHandle<String> {
+    /// Like [`Self::get`], but sends the request on another thread.
+    pub fn start_request(&self, path_and_flags: &str) -> JoinHandle<String> {
         let line = format!("{}{path_and_flags}", self.curl);
         spawn(move || run(line.split(' ')).stdout)
     }
 
-    /// Starts a request, and returns once its body has begun with `start`. The thread gives the rest
-    /// of curl's output, and its status.
+    /// Starts a request, and returns once the response body has begun with `start`. Joining the
+    /// thread yields the rest of curl's output and its exit status.
     #[track_caller]
-    pub fn begin_streaming(&self, path_and_flags: &str, start: &str) -> JoinHandle<Outcome> {
+    pub fn start_streaming_request(
+        &self,
+        path_and_flags: &str,
+        start: &str,
+    ) -> JoinHandle<Outcome> {
         let line = format!("{}{path_and_flags} --no-buffer", self.curl);
         let mut curl = command(line.split(' '));
         let mut curl = curl.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -65,9 +69,9 @@ impl Server {
         outcome
     }
 
-    /// Sends it SIGTERM, and waits.
+    /// Sends SIGTERM to the server and waits for it to exit.
     pub fn stop(self) -> Outcome {
-        must(&format!("ctr task kill {}", self.session.id));
+        run_ok(&format!("ctr task kill {}", self.session.id));
         self.session.wait()
     }
 }

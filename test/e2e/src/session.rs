@@ -1,4 +1,4 @@
-//! A conversation with a running probe.
+//! Sends operations to a running probe and checks its answers.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -6,14 +6,14 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use tempfile::NamedTempFile;
 
-use crate::{Outcome, must};
+use crate::{Outcome, run_ok};
 
-/// How the layers say no.
+/// The errors with which the enforcement layers deny an operation.
 const DENIALS: [&str; 3] = ["EACCES", "EPERM", "EROFS"];
 
-/// A probe that takes operations from its stdin. It is stopped when this is dropped.
+/// A running probe that reads operations from its stdin. Dropping the session stops the probe.
 pub struct Session {
-    /// Its container's id.
+    /// The id of the probe's container.
     pub id: String,
     client: Child,
     stdout: BufReader<ChildStdout>,
@@ -22,7 +22,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// Starts `client`, whose stdio is the probe's. `stop` must make it end.
+    /// Spawns `client`, whose stdio is connected to the probe's. Calling `stop` must end the probe.
     pub fn new(id: &str, mut client: Command, stop: impl Fn() + Send + 'static) -> Self {
         let stderr = NamedTempFile::new_in("/run").unwrap();
         let to_file = File::options().append(true).open(&stderr).unwrap();
@@ -37,22 +37,24 @@ impl Session {
         Self::new("the node", crate::command([crate::paths::guests().join("probe")]), || ())
     }
 
-    /// For a guest that reads no operation, and so must be stopped from outside.
-    pub fn deaf(mut self) -> Self {
+    /// Closes stdin, for a guest that reads no operations. Dropping the session then stops the
+    /// guest from outside.
+    pub fn close_stdin(mut self) -> Self {
         self.client.stdin.take();
         self
     }
 
-    /// Sends an operation that has no answer.
-    pub fn tell(&mut self, operation: &str) {
-        // If it has ended, the missing answer shows that, with its stderr.
+    /// Sends an operation without waiting for an answer.
+    pub fn send(&mut self, operation: &str) {
+        // The write fails if the probe has ended. `request` then reports the missing answer
+        // together with stderr, which is more useful.
         let _ = writeln!(self.client.stdin.as_mut().unwrap(), "{operation}");
     }
 
-    /// The probe's answer to `operation`.
+    /// Sends `operation` and returns the probe's answer.
     #[track_caller]
-    pub fn ask(&mut self, operation: &str) -> String {
-        self.tell(operation);
+    pub fn request(&mut self, operation: &str) -> String {
+        self.send(operation);
         let mut answer = String::new();
         self.stdout.read_line(&mut answer).unwrap();
         assert!(
@@ -64,54 +66,55 @@ impl Session {
         answer.trim().into()
     }
 
-    /// What follows `ok` in the answer to `operation`.
+    /// Sends `operation`, asserts that it succeeded, and returns the text after `ok`.
     #[track_caller]
     pub fn value(&mut self, operation: &str) -> String {
-        let answer = self.ask(operation);
+        let answer = self.request(operation);
         answer.strip_prefix("ok ").unwrap_or_else(|| panic!("`{operation}` gave {answer}")).into()
     }
 
-    /// Checks lines of `OPERATION -> ANSWER|ANSWER…`. `ok` alone stands for any success, and
-    /// `denied` for each error by which a layer refuses.
+    /// Runs a table of operations and asserts their answers. Each line has the form `OPERATION ->
+    /// ANSWER|ANSWER…`. A bare `ok` matches any success, and `denied` matches EACCES, EPERM and
+    /// EROFS.
     #[track_caller]
     pub fn expect(&mut self, table: &str) -> &mut Self {
-        let mut wrong = Vec::new();
+        let mut mismatches = Vec::new();
         for line in table.lines().map(str::trim).filter(|line| !line.is_empty()) {
-            let (operation, wanted) = line.rsplit_once(" -> ").expect("a line has an arrow");
-            let answer = self.ask(operation);
-            let fits = |wanted: &str| match wanted {
+            let (operation, expected) = line.rsplit_once(" -> ").expect("a line has an arrow");
+            let answer = self.request(operation);
+            let is_match = |expected: &str| match expected {
                 "ok" => answer.starts_with("ok"),
                 "denied" => DENIALS.contains(&&*answer),
                 exact => answer == exact,
             };
-            if !wanted.split('|').any(fits) {
-                wrong.push(format!("{line}, but got {answer}"));
+            if !expected.split('|').any(is_match) {
+                mismatches.push(format!("{line}, but got {answer}"));
             }
         }
         assert!(
-            wrong.is_empty(),
+            mismatches.is_empty(),
             "in {}:\n{}\nstderr:\n{}",
-            self.describe(),
-            wrong.join("\n"),
+            self.client_command_line(),
+            mismatches.join("\n"),
             self.stderr()
         );
         self
     }
 
-    fn describe(&self) -> String {
+    fn client_command_line(&self) -> String {
         let line = std::fs::read_to_string(format!("/proc/{}/cmdline", self.client.id()))
             .unwrap_or_default();
         line.split('\0').skip(4).collect::<Vec<_>>().join(" ")
     }
 
-    /// What has come on stderr so far.
+    /// Returns the stderr output so far.
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(&self.stderr).unwrap()).into()
     }
 
-    /// The pid of the task's init, as `ctr` has it.
+    /// Returns the pid of the task's init, as `ctr task list` shows it.
     pub fn pid(&self) -> i32 {
-        let tasks = must("ctr task list");
+        let tasks = run_ok("ctr task list");
         let row = tasks
             .lines()
             .map(|row| row.split_whitespace().collect::<Vec<_>>())
@@ -119,7 +122,7 @@ impl Session {
         row.expect("the task is listed")[1].parse().unwrap()
     }
 
-    /// Starts a further probe in the same task.
+    /// Starts another probe in the same task with `ctr task exec`.
     pub fn exec(&self, flags: &str, program: &str) -> Self {
         let line = format!(
             "ctr task exec --exec-id exec{} {flags} {} {program}",
@@ -129,7 +132,7 @@ impl Session {
         Self::new(&self.id, crate::command(line.split_whitespace()), || ())
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the probe to exit by itself, keeping its stdin open.
     pub fn wait(mut self) -> Outcome {
         let mut stdout = String::new();
         self.stdout.read_to_string(&mut stdout).unwrap();
@@ -139,15 +142,15 @@ impl Session {
         Outcome { status, stdout, stderr: self.stderr() }
     }
 
-    /// Ends the probe's stdin, and so the probe.
+    /// Closes the probe's stdin, which makes it exit, and waits for it.
     pub fn close(mut self) -> Outcome {
         self.client.stdin.take();
         self.wait()
     }
 
-    /// Tells it to exit, and waits.
+    /// Sends `exit 0` and waits for the probe to exit.
     pub fn finish(mut self) -> Outcome {
-        self.tell("exit 0");
+        self.send("exit 0");
         self.wait()
     }
 }
@@ -159,7 +162,7 @@ impl Drop for Session {
                 (self.stop)();
             }
             if self.client.stdin.is_some() {
-                self.tell("exit 0");
+                self.send("exit 0");
             }
             let _ = self.client.wait();
         }

@@ -1,16 +1,16 @@
-//! A `ctr run` that is being put together.
+//! A builder for `ctr run` commands.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
 
-use crate::{Outcome, Session, command, must, node, run};
+use crate::{Outcome, Session, command, node, run, run_ok};
 
-/// The runtime's name.
+/// The name under which containerd knows the wasmlsm runtime.
 pub const RUNTIME: &str = "io.containerd.wasmlsm.v1";
 
-/// A build of the probe.
+/// A build of the probe: a Wasm module, a Wasm component or a native program.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Guest {
@@ -20,12 +20,13 @@ pub enum Guest {
 }
 
 impl Guest {
-    /// Each of them.
+    /// All three builds.
     pub const ALL: [Self; 3] = [Self::Module, Self::Component, Self::Native];
-    /// Those that pass the gate.
+    /// The Wasm builds. Their calls pass through the gate, which is the policy check in front of
+    /// each WASI call.
     pub const WASM: [Self; 2] = [Self::Module, Self::Component];
 
-    /// Where it is in the image.
+    /// Returns the path of this build in the image.
     pub fn path(self) -> &'static str {
         match self {
             Self::Module => "/probe.wasm",
@@ -35,29 +36,29 @@ impl Guest {
     }
 }
 
-type Edit = Box<dyn Fn(&mut Value)>;
+type SpecEdit = Box<dyn Fn(&mut Value)>;
 
 /// A task that has not been run yet.
 pub struct Task {
-    /// Its container's id.
+    /// The id of the task's container.
     pub id: String,
     entrypoint: String,
-    /// An image, or `--rootfs` and a folder.
+    /// Either an image name, or `--rootfs` and a directory.
     root: Vec<String>,
     flags: Vec<String>,
-    edit: Option<Edit>,
+    edit: Option<SpecEdit>,
 }
 
 impl Task {
-    /// `guest`, from the image of all probes.
+    /// Creates a task that runs `guest` from the image [`node::PROBES`].
     pub fn new(guest: Guest) -> Self {
-        Self::of(guest.path())
+        Self::from_entrypoint(guest.path())
     }
 
-    /// `entrypoint`, from the image of all probes.
-    pub fn of(entrypoint: &str) -> Self {
+    /// Creates a task that runs `entrypoint` in the image [`node::PROBES`].
+    pub fn from_entrypoint(entrypoint: &str) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        node::ready();
+        node::ensure_ready();
         let id = format!("task-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         let flags = vec!["--runtime".into(), RUNTIME.into()];
         Self {
@@ -69,92 +70,94 @@ impl Task {
         }
     }
 
-    /// From another image.
+    /// Uses the image `name` instead of the default one.
     pub fn image(self, name: &str) -> Self {
         Self { root: vec![name.into()], ..self }
     }
 
-    /// From a folder.
-    pub fn rootfs(self, folder: &Path) -> Self {
-        Self { root: vec!["--rootfs".into(), folder.display().to_string()], ..self }
+    /// Uses `directory` as the root file system instead of an image.
+    pub fn rootfs(self, directory: &Path) -> Self {
+        Self { root: vec!["--rootfs".into(), directory.display().to_string()], ..self }
     }
 
-    /// With more flags of `ctr run`, split at spaces.
+    /// Adds flags for `ctr run`, which are split at whitespace.
     pub fn flags(mut self, flags: &str) -> Self {
         self.flags.extend(flags.split_whitespace().map(String::from));
         self
     }
 
-    /// With any annotation.
+    /// Adds an annotation with the full name `key`.
     pub fn annotation(mut self, key: &str, value: &str) -> Self {
         self.flags.extend(["--annotation".into(), format!("{key}={value}")]);
         self
     }
 
-    /// With the annotation `wasmlsm.io/KEY`.
+    /// Adds the annotation `wasmlsm.io/KEY`.
     pub fn with(self, key: &str, value: &str) -> Self {
         self.annotation(&format!("wasmlsm.io/{key}"), value)
     }
 
-    /// With a volume that the spec lets it write to.
-    pub fn mount(self, source: impl AsRef<Path>, at: &str) -> Self {
+    /// Adds a bind mount that is writable in the OCI spec.
+    pub fn mount(self, source: impl AsRef<Path>, destination: &str) -> Self {
         self.flags(&format!(
-            "--mount type=bind,src={},dst={at},options=rbind:rw",
+            "--mount type=bind,src={},dst={destination},options=rbind:rw",
             source.as_ref().display()
         ))
     }
 
-    /// With a volume that the spec makes read-only.
-    pub fn mount_read_only(self, source: impl AsRef<Path>, at: &str) -> Self {
+    /// Adds a bind mount that is read-only in the OCI spec.
+    pub fn mount_read_only(self, source: impl AsRef<Path>, destination: &str) -> Self {
         self.flags(&format!(
-            "--mount type=bind,src={},dst={at},options=rbind:ro",
+            "--mount type=bind,src={},dst={destination},options=rbind:ro",
             source.as_ref().display()
         ))
     }
 
-    /// With a change to its spec that `ctr` has no flag for. It needs [`Self::rootfs`].
+    /// Edits the OCI spec, for settings that `ctr` has no flag for. The task must also use
+    /// [`Self::rootfs`].
     pub fn edit_spec(self, edit: impl Fn(&mut Value) + 'static) -> Self {
         Self { edit: Some(Box::new(edit)), ..self }
     }
 
-    fn words(&self, action: &str, arguments: &[&str]) -> Vec<String> {
+    fn ctr_args(&self, action: &str, arguments: &[&str]) -> Vec<String> {
         let ctr =
             |action: &str| format!("ctr {action}").split(' ').map(String::from).collect::<Vec<_>>();
-        let mut rest =
+        let mut operands =
             [&self.flags[..], &self.root, &[self.id.clone(), self.entrypoint.clone()]].concat();
-        rest.extend(arguments.iter().map(|argument| (*argument).into()));
-        let Some(edit) = &self.edit else { return [ctr(action), rest].concat() };
+        operands.extend(arguments.iter().map(|argument| (*argument).into()));
+        let Some(edit) = &self.edit else { return [ctr(action), operands].concat() };
 
-        run([ctr("container create"), rest].concat()).ok();
+        run([ctr("container create"), operands].concat()).ok();
         let mut spec =
-            serde_json::from_str(&must(&format!("ctr container info --spec {}", self.id))).unwrap();
-        must(&format!("ctr container delete {}", self.id));
+            serde_json::from_str(&run_ok(&format!("ctr container info --spec {}", self.id)))
+                .unwrap();
+        run_ok(&format!("ctr container delete {}", self.id));
         edit(&mut spec);
         let file = format!("/run/spec-{}.json", self.id);
         std::fs::write(&file, spec.to_string()).unwrap();
         ctr(&format!("{action} --runtime {RUNTIME} --config {file} {}", self.id))
     }
 
-    /// The whole command line, for a test that runs it itself.
+    /// Returns the full `ctr run --rm` command line, for a test that spawns it itself.
     pub fn command_line(&self, arguments: &[&str]) -> Vec<String> {
-        self.words("run --rm", arguments)
+        self.ctr_args("run --rm", arguments)
     }
 
-    /// Starts it in the background, with `flags` in place of the usual `--rm`.
+    /// Starts the task in the background, with `flags` instead of the usual `--rm`.
     pub fn detach(&self, flags: &str, arguments: &[&str]) -> Outcome {
-        run(self.words(format!("run --detach {flags}").trim(), arguments))
+        run(self.ctr_args(format!("run --detach {flags}").trim(), arguments))
     }
 
-    /// Runs it to its end.
+    /// Runs the task and waits for it to exit.
     pub fn run(&self, arguments: &[&str]) -> Outcome {
         run(self.command_line(arguments))
     }
 
-    /// Asserts that Create fails with `message`.
+    /// Asserts that Create fails with `message` and that the guest never runs.
     #[track_caller]
-    pub fn refused(&self, message: &str) {
+    pub fn assert_refused(&self, message: &str) {
         let outcome = self.run(&["say ran"]);
-        outcome.fails("failed to create shim task").says(message);
+        outcome.assert_fails_with("failed to create shim task").assert_stderr_has(message);
         assert_eq!(outcome.stdout, "");
     }
 
@@ -166,7 +169,7 @@ impl Task {
         session
     }
 
-    /// Starts it, with its stdin and stdout in our hands.
+    /// Starts the task with piped stdin and stdout, without waiting for the guest to run.
     pub fn launch(&self) -> Session {
         let id = self.id.clone();
         Session::new(&self.id, command(self.command_line(&[])), move || {

@@ -1,4 +1,4 @@
-//! A client that runs in a terminal of ours.
+//! Runs a client in a pseudoterminal that the test controls.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -10,43 +10,43 @@ use rustix::termios::{self, Winsize};
 
 use crate::command;
 
-/// The user's side of the terminal.
+/// The master side of a pseudoterminal, with the client that runs in it.
 pub struct Terminal {
-    outer: File,
+    master: File,
     client: Child,
 }
 
 impl Terminal {
-    /// Starts the client `words`, in 100 columns and 30 rows.
-    pub fn run<S: AsRef<OsStr>>(words: impl IntoIterator<Item = S>) -> Self {
+    /// Starts the command `args` in a terminal of 100 columns and 30 rows.
+    pub fn run<S: AsRef<OsStr>>(args: impl IntoIterator<Item = S>) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let outer = pty::openpt(flags).unwrap();
-        pty::unlockpt(&outer).unwrap();
-        let inner = pty::ioctl_tiocgptpeer(&outer, flags).unwrap();
-        let side = || inner.try_clone().unwrap();
-        termios::tcsetwinsize(&outer, size(100, 30)).unwrap();
+        let master = pty::openpt(flags).unwrap();
+        pty::unlockpt(&master).unwrap();
+        let slave = pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        let clone_slave = || slave.try_clone().unwrap();
+        termios::tcsetwinsize(&master, size(100, 30)).unwrap();
         let client = command(["setsid", "--ctty"])
-            .args(words)
-            .stdin(side())
-            .stdout(side())
-            .stderr(side())
+            .args(args)
+            .stdin(clone_slave())
+            .stdout(clone_slave())
+            .stderr(clone_slave())
             .spawn()
             .unwrap();
-        Self { outer: outer.into(), client }
+        Self { master: master.into(), client }
     }
 
-    /// Changes its size.
+    /// Changes the terminal's size.
     pub fn resize(&self, columns: u16, rows: u16) {
-        termios::tcsetwinsize(&self.outer, size(columns, rows)).unwrap();
+        termios::tcsetwinsize(&self.master, size(columns, rows)).unwrap();
     }
 
     /// Types `operation`, and returns what follows `ok` in the probe's answer.
     #[track_caller]
     pub fn value(&mut self, operation: &str) -> String {
-        writeln!(self.outer, "{operation}").unwrap();
+        writeln!(self.master, "{operation}").unwrap();
         let (mut screen, mut byte) = (String::new(), [0]);
         loop {
-            assert!(self.outer.read_exact(&mut byte).is_ok(), "the client has ended: {screen}");
+            assert!(self.master.read_exact(&mut byte).is_ok(), "the client has ended: {screen}");
             screen.push(byte[0].into());
             if let Some((_, answer)) = screen.rsplit_once("ok ").filter(|_| byte == *b"\n") {
                 return answer.trim().into();
@@ -54,16 +54,16 @@ impl Terminal {
         }
     }
 
-    /// Waits for the client, and returns all that it has shown and its exit status.
+    /// Waits for the client to exit, and returns its remaining output and its exit status.
     pub fn screen(mut self) -> (String, i32) {
-        let mut shown = Vec::new();
-        let _ = self.outer.read_to_end(&mut shown);
-        (String::from_utf8_lossy(&shown).into(), self.client.wait().unwrap().code().unwrap_or(-1))
+        let mut output = Vec::new();
+        let _ = self.master.read_to_end(&mut output);
+        (String::from_utf8_lossy(&output).into(), self.client.wait().unwrap().code().unwrap_or(-1))
     }
 
     /// Types `keys`, and returns the client's exit status.
     pub fn end_with(mut self, keys: &str) -> i32 {
-        self.outer.write_all(keys.as_bytes()).unwrap();
+        self.master.write_all(keys.as_bytes()).unwrap();
         self.screen().1
     }
 }

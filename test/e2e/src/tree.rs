@@ -1,4 +1,4 @@
-//! A folder of files for one test.
+//! A temporary directory tree for one test.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -8,19 +8,21 @@ use tempfile::TempDir;
 
 use crate::paths;
 
-/// A folder in which every user may do everything, so that only a policy can deny.
-pub struct Tree(TempDir);
+/// A temporary directory whose files all have mode 0777, so that any denial comes from a policy.
+pub struct TempTree(TempDir);
 
-impl Tree {
-    /// Makes each of the words in `items`: `folder/`, `file=text` or `link->target`.
+impl TempTree {
+    /// Creates a tree from the whitespace-separated `items`. Each item is `directory/`, `file=text`
+    /// or `symlink->target`.
     pub fn new(items: &str) -> Self {
-        crate::node::require_own();
+        crate::node::require_test_node();
         let tree = Self(TempDir::with_prefix_in("tree-", "/var/lib").unwrap());
         tree.add(items);
         tree
     }
 
-    /// The same, with the test guests in it: a root file system.
+    /// Like [`Self::new`], and also copies the probes in, so that the tree can be a root file
+    /// system.
     pub fn with_guests(items: &str) -> Self {
         let tree = Self::new(items);
         for name in ["probe", "probe.wasm", "component.wasm"] {
@@ -29,7 +31,7 @@ impl Tree {
         tree
     }
 
-    /// Makes more.
+    /// Adds `items`, in the syntax of [`Self::new`].
     pub fn add(&self, items: &str) {
         for item in items.split_whitespace() {
             let name = item.split("->").next().unwrap().split('=').next().unwrap();
@@ -41,28 +43,28 @@ impl Tree {
             } else if let Some((_, text)) = item.split_once('=') {
                 fs::write(&path, text).unwrap();
             }
-            for own in path
+            for ancestor in path
                 .ancestors()
-                .take_while(|own| own.starts_with(self.root()))
-                .filter(|own| !own.is_symlink())
+                .take_while(|ancestor| ancestor.starts_with(self.root()))
+                .filter(|ancestor| !ancestor.is_symlink())
             {
-                fs::set_permissions(own, fs::Permissions::from_mode(0o777)).unwrap();
+                fs::set_permissions(ancestor, fs::Permissions::from_mode(0o777)).unwrap();
             }
         }
         fs::set_permissions(self.root(), fs::Permissions::from_mode(0o777)).unwrap();
     }
 
-    /// The folder itself.
+    /// Returns the path of the tree's top directory.
     pub fn root(&self) -> &Path {
         self.0.path()
     }
 
-    /// Where `name` is.
+    /// Returns the host path of `name`.
     pub fn path(&self, name: &str) -> PathBuf {
         self.root().join(name)
     }
 
-    /// What is in the file `name`.
+    /// Returns the content of the file `name`.
     #[track_caller]
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).expect(name)

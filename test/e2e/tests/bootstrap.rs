@@ -1,4 +1,5 @@
-//! containerd 2.3, which starts a shim with `BootstrapParams` and names a directory for its socket.
+//! Tests with containerd 2.3, which starts a shim with `BootstrapParams` and chooses the directory
+//! for its socket.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,25 +7,26 @@ use std::path::PathBuf;
 use std::sync::Once;
 
 use serde_json::{Value, json};
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, paths};
+use wasmlsm_e2e::{Guest, Task, TempTree, eventually, node, paths, run_ok};
 
 const SOCKETS: &str = "/run/shim-sockets";
 
-/// The shim gets none of the flags and variables that containerd 2.3 still passes for older shims.
+/// A wrapper script fragment that removes the flags and variables that containerd 2.3 still passes
+/// for older shims.
 const WITHOUT_OLD_PROTOCOL: &str = r#"
     case $* in *' start') unset TTRPC_ADDRESS GRPC_ADDRESS NAMESPACE; set start; esac"#;
 
-fn ready() {
+fn ensure_ready() {
     static READY: Once = Once::new();
     READY.call_once(|| {
-        node::require_own();
+        node::require_test_node();
         let config = format!(
             "version = 3\nplugins.'io.containerd.shim.v1.manager'.socket_dir = '{SOCKETS}'\n"
         );
         fs::create_dir_all("/etc/containerd").unwrap();
         fs::write(node::CONFIG, config).unwrap();
-        node::ready();
-        assert!(must("containerd --version").contains(" 2.3."));
+        node::ensure_ready();
+        assert!(run_ok("containerd --version").contains(" 2.3."));
     });
 }
 
@@ -39,9 +41,9 @@ fn assert_clean() {
 
 #[test]
 fn a_pod_has_one_private_socket_in_containerds_directory_and_survives_a_restart() {
-    ready();
-    let member = |guest| Task::new(guest).annotation("io.kubernetes.cri.sandbox-id", "pod");
-    let tasks = [Guest::Module, Guest::Native].map(member);
+    ensure_ready();
+    let pod_task = |guest| Task::new(guest).annotation("io.kubernetes.cri.sandbox-id", "pod");
+    let tasks = [Guest::Module, Guest::Native].map(pod_task);
     for task in &tasks {
         task.detach("--null-io", &["sleep 1000"]).ok();
     }
@@ -49,7 +51,7 @@ fn a_pod_has_one_private_socket_in_containerds_directory_and_survives_a_restart(
     assert_eq!(socket.metadata().unwrap().mode() & 0o777, 0o600);
 
     node::restart_containerd();
-    assert_eq!(must("ctr task list").matches("RUNNING").count(), 2);
+    assert_eq!(run_ok("ctr task list").matches("RUNNING").count(), 2);
     for Task { id, .. } in &tasks {
         let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/default/{id}");
         let saved = fs::read(format!("{bundle}/bootstrap.json")).unwrap();
@@ -57,26 +59,26 @@ fn a_pod_has_one_private_socket_in_containerds_directory_and_survives_a_restart(
             serde_json::from_slice::<Value>(&saved).unwrap(),
             json!({ "version": 2, "address": format!("unix://{}", socket.display()), "protocol": "ttrpc" })
         );
-        must(&format!("ctr task delete --force {id}"));
-        must(&format!("ctr container delete {id}"));
+        run_ok(&format!("ctr task delete --force {id}"));
+        run_ok(&format!("ctr container delete {id}"));
     }
     assert_clean();
 }
 
 #[test]
 fn a_killed_shim_leaves_no_socket_in_containerds_directory() {
-    ready();
+    ensure_ready();
     let task = Task::new(Guest::Module);
     task.detach("--null-io", &["sleep 1000"]).ok();
     assert_eq!(sockets().len(), 1);
-    node::kill(must("pgrep --oldest --exact containerd-shim").parse().unwrap());
+    node::kill(run_ok("pgrep --oldest --exact containerd-shim").parse().unwrap());
     assert_clean();
 }
 
 #[test]
 fn bootstrap_params_alone_start_a_shim_that_runs_a_task_and_publishes_its_events() {
-    ready();
-    let wrapper = Tree::new("shim=");
+    ensure_ready();
+    let wrapper = TempTree::new("shim=");
     let shim = paths::programs().join("containerd-shim-wasmlsm-v1");
     let script = format!("#!/bin/sh{WITHOUT_OLD_PROTOCOL}\nexec {} \"$@\"\n", shim.display());
     fs::write(wrapper.path("shim"), script).unwrap();
@@ -84,7 +86,7 @@ fn bootstrap_params_alone_start_a_shim_that_runs_a_task_and_publishes_its_events
     node::spawn_daemon(events.arg("events"), "/run/events");
     let published = || fs::read_to_string("/run/events").unwrap();
     eventually("ctr has subscribed", || {
-        must("ctr namespace label default subscribed=yes");
+        run_ok("ctr namespace label default subscribed=yes");
         !published().is_empty()
     });
 

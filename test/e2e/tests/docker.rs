@@ -1,12 +1,12 @@
-//! Through Docker 26 and 28, each with the `daemon.json` that `wasmlsm install` wrote.
+//! Tests through Docker 26 and 28, each with the `daemon.json` that `wasmlsm install` wrote.
 
 use std::fs;
 use std::process::Command;
 
 use wasmlsm_e2e::image::Image;
-use wasmlsm_e2e::{Client, Tree, differential, eventually, must, node, paths};
+use wasmlsm_e2e::{Client, TempTree, differential, eventually, node, paths, run_ok};
 
-/// The two daemons run one after the other.
+/// A running Docker daemon. Dropping it kills the daemon, so the two versions never run together.
 struct Docker {
     client: Client,
     pid: u32,
@@ -14,10 +14,11 @@ struct Docker {
 
 impl Docker {
     fn start(version: u32) -> Self {
-        node::ready();
-        let root =
-            Tree::new("etc/docker/daemon.json={\"features\":{\"containerd-snapshotter\":true}}");
-        must(&format!("wasmlsm install --target docker --root {}", root.root().display()));
+        node::ensure_ready();
+        let root = TempTree::new(
+            "etc/docker/daemon.json={\"features\":{\"containerd-snapshotter\":true}}",
+        );
+        run_ok(&format!("wasmlsm install --target docker --root {}", root.root().display()));
         let (tools, home) =
             (paths::tool(&format!("docker{version}/usr")), format!("/var/lib/docker{version}"));
         fs::copy(root.path("etc/docker/daemon.json"), "/run/daemon.json").unwrap();
@@ -51,13 +52,13 @@ impl Docker {
         self.client.call("run --rm --platform wasip1/wasm test.example/layer:1 say+hi")
     }
 
-    fn exercise(&self) {
-        self.client.exercise();
+    fn check_common_commands(&self) {
+        self.client.check_common_commands();
         self.client.call(&format!("load -i {}", differential::prepare())).ok();
         differential::compare_client(&self.client, ["runc", "wasmlsm"]);
         self.client
             .call(&format!("run --rm --init {} say+hi", node::PROBES))
-            .fails("leave `--init` out");
+            .assert_fails_with("leave `--init` out");
         let native = "run --rm --init --annotation wasmlsm.io/fs-allow=/sbin/docker-init:read;/probe:read --entrypoint /probe";
         assert_eq!(self.client.call(&format!("{native} {} say+hi", node::PROBES)).ok(), "ok hi");
     }
@@ -70,19 +71,19 @@ impl Drop for Docker {
 }
 
 #[test]
-fn docker_26_does_all_but_wasm_layers_and_is_told_so() {
+fn docker_26_supports_everything_but_wasm_layers_which_get_a_clear_error() {
     let docker = Docker::start(26);
-    docker.exercise();
-    docker.run_layer().fails("put the module in the image's file system");
+    docker.check_common_commands();
+    docker.run_layer().assert_fails_with("put the module in the image's file system");
     node::assert_clean();
 }
 
 #[test]
-fn docker_28_does_it_all_and_a_request_reaches_a_guest_on_the_bridge() {
+fn docker_28_supports_everything_and_a_request_reaches_a_guest_on_the_bridge() {
     let mut docker = Docker::start(28);
-    docker.exercise();
+    docker.check_common_commands();
     assert_eq!(docker.run_layer().ok(), "ok hi");
-    docker.client.move_the_name_of_a_wasm_layer("load");
+    docker.client.check_wasm_layer_survives_retagging("load");
     let module = fs::read(paths::guests().join("probe.wasm")).unwrap();
     docker
         .client
@@ -102,7 +103,7 @@ fn docker_28_does_it_all_and_a_request_reaches_a_guest_on_the_bridge() {
     let address =
         client.inspect("server")["NetworkSettings"]["Networks"]["bridge"]["IPAddress"].take();
     assert_eq!(
-        must(&format!("curl -sS http://{}:8080/say+reached", address.as_str().unwrap())),
+        run_ok(&format!("curl -sS http://{}:8080/say+reached", address.as_str().unwrap())),
         "ok reached"
     );
     client.call("rm -f server").ok();

@@ -1,26 +1,27 @@
-//! What `wasmlsm install` writes, loaded in real containerds.
+//! Checks that real containerd releases load the configuration that `wasmlsm install` writes.
 
 use std::fs;
 use std::process::Command;
 
-use wasmlsm_e2e::{Tree, eventually, must, node, paths, run};
+use wasmlsm_e2e::{TempTree, eventually, node, paths, run, run_ok};
 
 const K3S: &str = "var/lib/rancher/k3s/agent/etc/containerd";
 const CRI_2: &str = "plugins.'io.containerd.grpc.v1.cri'";
 const CRI_3: &str = "plugins.'io.containerd.cri.v1.runtime'";
 
-fn installed(target: &str, files: &[(&str, String)]) -> Tree {
-    let root = Tree::new("");
+fn installed(target: &str, files: &[(&str, String)]) -> TempTree {
+    let root = TempTree::new("");
     for (name, text) in files {
         root.add(&format!("{name}="));
         fs::write(root.path(name), text.replace("ROOT", root.root().to_str().unwrap())).unwrap();
     }
-    must(&format!("wasmlsm install --target {target} --root {}", root.root().display()));
+    run_ok(&format!("wasmlsm install --target {target} --root {}", root.root().display()));
     root
 }
 
-/// Starts that containerd, and checks the configuration with which its CRI comes up.
-fn assert_loads(version: u32, root: &Tree, config: &str, kept: &str) {
+/// Starts containerd `version`, and asserts that its CRI has wasmlsm, runc and the user's setting
+/// `kept`.
+fn assert_loads(version: u32, root: &TempTree, config: &str, kept: &str) {
     let (home, log) =
         (root.root().display(), root.path(&format!("{version}.log")).display().to_string());
     let flags = format!(
@@ -29,43 +30,47 @@ fn assert_loads(version: u32, root: &Tree, config: &str, kept: &str) {
     let mut containerd =
         Command::new(paths::tool(&format!("containerd{version}/usr/bin/containerd")));
     let pid = node::spawn_daemon(containerd.args(flags.split(' ')), &log);
-    let said = || fs::read_to_string(&log).unwrap();
-    eventually("it has booted or stopped", || {
-        said().contains("successfully booted") || run(["kill", "-0", &pid.to_string()]).status != 0
+    let log_text = || fs::read_to_string(&log).unwrap();
+    eventually("containerd has booted or stopped", || {
+        log_text().contains("successfully booted")
+            || run(["kill", "-0", &pid.to_string()]).status != 0
     });
-    let said = said();
-    let cri = said
+    let log_text = log_text();
+    let cri = log_text
         .lines()
         .find(|line| line.to_lowercase().contains("cri plugin") && line.contains("config"))
-        .expect(&said);
-    for wanted in ["io.containerd.wasmlsm.v1", "wasmlsm.io/*", "io.containerd.runc.v2", kept] {
-        assert!(cri.contains(wanted), "containerd {version} has no {wanted}: {cri}");
+        .expect(&log_text);
+    for expected in ["io.containerd.wasmlsm.v1", "wasmlsm.io/*", "io.containerd.runc.v2", kept] {
+        assert!(cri.contains(expected), "containerd {version} has no {expected}: {cri}");
     }
-    assert!(said.contains("Start streaming server"), "{said}");
+    assert!(log_text.contains("Start streaming server"), "{log_text}");
     node::kill(pid.cast_signed());
 }
 
 #[test]
 fn containerd_gets_the_runtime_and_keeps_runc_and_the_users_settings() {
     const MAIN: &str = "etc/containerd/config.toml";
-    let mine = |table| format!("[{table}.cni]\nconf_dir = '/mine'\n");
+    let user_settings = |table| format!("[{table}.cni]\nconf_dir = '/mine'\n");
     for (versions, kept, files) in [
         (&[1, 2][..], "", vec![]),
         (&[1], "", vec![(MAIN, "# Nothing.".into())]),
-        (&[1, 2], "/mine", vec![(MAIN, format!("version = 2\n{}", mine(CRI_2)))]),
+        (&[1, 2], "/mine", vec![(MAIN, format!("version = 2\n{}", user_settings(CRI_2)))]),
         (
             &[1, 2],
             "/mine",
             vec![
                 (MAIN, "version = 2\nimports = ['conf.d/a.toml']".into()),
-                ("etc/containerd/conf.d/a.toml", format!("version = 2\n{}", mine(CRI_2))),
+                ("etc/containerd/conf.d/a.toml", format!("version = 2\n{}", user_settings(CRI_2))),
             ],
         ),
-        (&[2], "/mine", vec![(MAIN, format!("version = 3\n{}", mine(CRI_3)))]),
+        (&[2], "/mine", vec![(MAIN, format!("version = 3\n{}", user_settings(CRI_3)))]),
         (
             &[2],
             "/mine",
-            vec![(MAIN, format!("version = 3\nimports = ['conf.d/*.toml']\n{}", mine(CRI_3)))],
+            vec![(
+                MAIN,
+                format!("version = 3\nimports = ['conf.d/*.toml']\n{}", user_settings(CRI_3)),
+            )],
         ),
     ] {
         let root = installed("containerd", &files);
@@ -75,9 +80,9 @@ fn containerd_gets_the_runtime_and_keeps_runc_and_the_users_settings() {
     }
 }
 
-/// k3s itself is not here. Its base template is stood in for by the file that it generated.
+/// k3s itself is not installed, so the file that it would generate stands in for its base template.
 #[test]
-fn what_k3s_would_render_loads() {
+fn the_configuration_that_k3s_would_render_loads() {
     let (generated, template_2, template_3) = (
         format!("{K3S}/config.toml"),
         format!("{K3S}/config.toml.tmpl"),

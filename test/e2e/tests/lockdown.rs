@@ -1,9 +1,11 @@
-//! On a virtual machine of its own, because a kernel that is locked down stays so until it reboots.
+//! Tests under kernel lockdown. They need their own virtual machine, because lockdown lasts until a
+//! reboot.
 
 use serde_json::Value;
 use wasmlsm_e2e::{node, run};
 
-/// The exit status of `wasmlsm doctor`, and its checks of the canary and of the programs.
+/// Returns the exit status of `wasmlsm doctor`, and its checks of the BPF canary and of the other
+/// programs.
 fn doctor() -> (i32, [Value; 2]) {
     let outcome = run(["wasmlsm", "doctor", "--json"]);
     let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
@@ -15,8 +17,8 @@ fn doctor() -> (i32, [Value; 2]) {
 /// Under lockdown the verifier rejects programs that read kernel memory. The canary reads none.
 #[test]
 fn doctor_fails_when_the_canary_works_and_the_verifier_rejects_other_programs() {
-    node::require_own();
-    // Namespaces would not keep the lockdown from the machine that runs the tests.
+    node::require_test_node();
+    // Lockdown is not namespaced, so outside a virtual machine it would affect the host.
     let vendor = std::fs::read_to_string("/sys/class/dmi/id/sys_vendor").unwrap();
     assert!(vendor.trim() == "QEMU" && std::fs::exists("/job/command").unwrap(), "use hack/vm");
 

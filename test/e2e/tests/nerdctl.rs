@@ -1,10 +1,10 @@
-//! Through nerdctl 2.
+//! Tests through nerdctl 2.
 
 use wasmlsm_e2e::image::Image;
 use wasmlsm_e2e::{Client, RUNTIME, node, paths};
 
 fn nerdctl() -> Client {
-    node::ready();
+    node::ensure_ready();
     let program = format!(
         "{} --cni-path {}",
         paths::tool("nerdctl/nerdctl").display(),
@@ -14,10 +14,10 @@ fn nerdctl() -> Client {
 }
 
 #[test]
-fn what_a_user_of_runc_expects_works() {
+fn the_commands_that_a_runc_user_expects_work() {
     let client = nerdctl();
     client.load_probes();
-    client.exercise();
+    client.check_common_commands();
     node::assert_clean();
 }
 
@@ -38,9 +38,9 @@ fn a_wasm_layer_runs_by_itself_and_behind_an_index() {
 }
 
 #[test]
-fn a_container_keeps_its_wasm_layer_when_the_images_name_moves() {
+fn a_container_keeps_its_wasm_layer_when_the_images_tag_moves() {
     let client = nerdctl();
     client.load_probes();
-    client.move_the_name_of_a_wasm_layer("load --platform wasip1/wasm");
+    client.check_wasm_layer_survives_retagging("load --platform wasip1/wasm");
     node::assert_clean();
 }

@@ -1,4 +1,5 @@
-//! Prints what the BPF LSM adds to a call. `hack/bpf-cost` runs it where time counts instructions.
+//! Prints the overhead that the BPF LSM adds to a system call. `hack/bpf-cost` runs this in a
+//! virtual machine whose clock counts instructions.
 
 use std::error::Error;
 use std::fs;
@@ -15,7 +16,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const CALLS: [&str; 3] = ["open", "connect", "send"];
 
-/// Registers a new cgroup, and returns it with the nanoseconds that that took.
+/// Creates and registers a cgroup. Returns its path and the nanoseconds that registration took.
 fn register(
     name: &str,
     annotations: &[(&str, &str)],
@@ -23,48 +24,48 @@ fn register(
 ) -> Result<(String, u128)> {
     let policy = Policy::from_annotations(annotations.iter().copied(), None)?;
     let plan = Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) })?;
-    let group = format!("/sys/fs/cgroup/{name}");
-    fs::create_dir(&group)?;
-    let cgroup = fs::metadata(&group)?.ino();
+    let cgroup_path = format!("/sys/fs/cgroup/{name}");
+    fs::create_dir(&cgroup_path)?;
+    let cgroup = fs::metadata(&cgroup_path)?.ino();
     let start = Instant::now();
     bpf::register(Registration { cgroup, plan: &plan, mount_limits, scope: "" })?;
-    Ok((group, start.elapsed().as_nanos()))
+    Ok((cgroup_path, start.elapsed().as_nanos()))
 }
 
 fn main() -> Result<()> {
-    node::require_own();
+    node::require_test_node();
     let mut probe = Session::new("probe", Command::new(paths::guests().join("probe")), || ());
     let pid = probe.value("pid");
     let mut measure =
         || CALLS.map(|call| probe.value(&format!("cost {call}")).parse::<f64>().expect("a number"));
-    let bare = measure();
-    let mut row = |name: &str| {
+    let baseline = measure();
+    let mut print_row = |name: &str| {
         let cells = measure()
             .into_iter()
-            .zip(bare)
-            .map(|(cost, bare)| format!("{cost} ({:+.1}%)", (cost / bare - 1.0) * 100.0));
+            .zip(baseline)
+            .map(|(cost, baseline)| format!("{cost} ({:+.1}%)", (cost / baseline - 1.0) * 100.0));
         println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
     };
     println!("| Caller | open and close | connect | send |\n|---|---|---|---|");
-    row("No program loaded");
+    print_row("No program loaded");
 
     let rules: String = (1..=10).map(|host| format!("connect any 127.0.0.{host}:9;")).collect();
     let network = ("wasmlsm.io/net-allow", &*rules);
     register("network", &[network], &[])?;
-    row("Another task, while some task has network rules");
+    print_row("Another task, while some task has network rules");
     let files = [network, ("wasmlsm.io/dev-deny", "random")];
     register("files", &files, &[])?;
-    row("Another task, while some task has file or device denies too");
+    print_row("Another task, while some task has file or device denies too");
     let all = [files[0], files[1], ("wasmlsm.io/ipc-deny", "sysv")];
     register("first", &all, &[])?;
-    row("Another task, with every family attached");
-    let (group, spent) = register(
+    print_row("Another task, with every family attached");
+    let (cgroup_path, elapsed) = register(
         "all",
         &all,
         &[(0, MountLimits { refused: Rights::READ, ..MountLimits::default() })],
     )?;
-    fs::write(format!("{group}/cgroup.procs"), pid)?;
-    row("A task with ten network rules and one of each other kind");
-    println!("\nRegistering that task: {spent}");
+    fs::write(format!("{cgroup_path}/cgroup.procs"), pid)?;
+    print_row("A task with ten network rules and one of each other kind");
+    println!("\nRegistering that task: {elapsed}");
     Ok(())
 }

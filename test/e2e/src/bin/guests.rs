@@ -1,4 +1,5 @@
-//! Builds the programs of `test/guests` into `target/guests` or, given `python`, the Python one.
+//! Builds the programs of `test/guests` into `target/guests`. With the argument `python`, it builds
+//! only the Python component.
 
 use std::error::Error;
 use std::fs;
@@ -15,44 +16,52 @@ const WASI: [&str; 2] = ["clang", "--target=wasm32-wasi"];
 const COMMON: [&str; 3] = ["probe.c", "files.c", "work.c"];
 
 fn main() -> Result<()> {
-    if std::env::args().nth(1).is_some_and(|word| word == "python") {
-        return python();
+    if std::env::args().nth(1).is_some_and(|argument| argument == "python") {
+        return build_python_guest();
     }
     let out = paths::guests();
     fs::create_dir_all(&out)?;
-    let with = |more: &[&'static str]| [&COMMON[..], more].concat();
-    let native = with(&["main.c", "cost.c", "linux.c", "ipc.c", "sockets_linux.c"]);
+    let common_and = |more: &[&'static str]| [&COMMON[..], more].concat();
+    let native = common_and(&["main.c", "cost.c", "linux.c", "ipc.c", "sockets_linux.c"]);
     compile(&["cc", "-static", "-D_GNU_SOURCE"], &native, &out.join("probe"))?;
-    compile(&WASI, &with(&["main.c"]), &out.join("probe.wasm"))?;
+    compile(&WASI, &common_and(&["main.c"]), &out.join("probe.wasm"))?;
 
-    compile(&WASI, &with(&["main.c", "escape.c"]), &out.join("escape.wasm"))?;
+    compile(&WASI, &common_and(&["main.c", "escape.c"]), &out.join("escape.wasm"))?;
 
-    let client = with(&["main.c", "sockets_wasi.c", "http_client.c"]);
-    component(
+    let client = common_and(&["main.c", "sockets_wasi.c", "http_client.c"]);
+    build_component(
         "client",
         &WASI,
         &client,
         adapters::WASI_SNAPSHOT_PREVIEW1_COMMAND_ADAPTER,
         &out.join("component.wasm"),
     )?;
-    let server = with(&["http_server.c", "sockets_wasi.c", "http_client.c"]);
+    let server = common_and(&["http_server.c", "sockets_wasi.c", "http_client.c"]);
     let reactor = [&WASI[..], &["-DSERVER", "-mexec-model=reactor"]].concat();
     let adapter = adapters::WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER;
     let escaping = [&server[..], &["escape.c"]].concat();
-    component("escaping-server", &reactor, &escaping, adapter, &out.join("escaping-server.wasm"))?;
+    build_component(
+        "escaping-server",
+        &reactor,
+        &escaping,
+        adapter,
+        &out.join("escaping-server.wasm"),
+    )?;
     let early = [&server[..], &["early.c"]].concat();
-    component("server", &reactor, &early, adapter, &out.join("early-server.wasm"))?;
-    component("server", &reactor, &server, adapter, &out.join("server.wasm"))
+    build_component("server", &reactor, &early, adapter, &out.join("early-server.wasm"))?;
+    build_component("server", &reactor, &server, adapter, &out.join("server.wasm"))
 }
 
-/// It is too large for the image of all probes, so it goes beside the tool that makes it.
-fn python() -> Result<()> {
+/// Builds the Python component. It is too large for the image of all probes, so it is stored next
+/// to componentize-py.
+fn build_python_guest() -> Result<()> {
     let (tool, source) = (paths::tool("python"), paths::repository().join("test/guests"));
-    let changed = |path: PathBuf| path.metadata().and_then(|own| own.modified()).ok();
-    if changed(tool.join("app.wasm")) > changed(source.join("app.py")) {
+    let modified_time =
+        |path: PathBuf| path.metadata().and_then(|metadata| metadata.modified()).ok();
+    if modified_time(tool.join("app.wasm")) > modified_time(source.join("app.py")) {
         return Ok(());
     }
-    // It leaves bytecode beside the source.
+    // componentize-py writes bytecode next to the source, so it gets a copy.
     let scratch = tempfile::tempdir()?;
     fs::copy(source.join("app.py"), scratch.path().join("app.py"))?;
     let status = Command::new(tool.join("bin/componentize-py"))
@@ -83,7 +92,7 @@ fn compile(compiler: &[&str], sources: &[&str], program: &Path) -> Result<()> {
     }
 }
 
-fn component(
+fn build_component(
     world: &str,
     compiler: &[&str],
     sources: &[&str],
@@ -93,7 +102,7 @@ fn component(
     let mut resolve = Resolve::default();
     resolve.push_dir(wasi_interfaces()?)?;
     let package = resolve.push_file(paths::repository().join("test/guests/worlds.wit"))?;
-    // `bindings.h` knows two worlds.
+    // `bindings.h` knows only `client` and `server`, so `escaping-server` is renamed to `server`.
     let rename_world = world.rsplit('-').next().map(String::from);
     let world = resolve.select_world(&[package], Some(world))?;
     let mut files = wit_bindgen_core::Files::default();
@@ -115,19 +124,20 @@ fn component(
     Ok(fs::write(program, encoder.adapter("wasi_snapshot_preview1", adapter)?.encode()?)?)
 }
 
-/// The WIT files that come with Wasmtime.
+/// Returns the directory of the WASI WIT files that come with Wasmtime.
 fn wasi_interfaces() -> Result<PathBuf> {
-    let listing = Command::new(env!("CARGO"))
+    let metadata = Command::new(env!("CARGO"))
         .args(["metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"])
         .current_dir(paths::repository())
         .output()?;
-    let listing: serde_json::Value = serde_json::from_slice(&listing.stdout)?;
-    let package = listing["packages"]
+    let metadata: serde_json::Value = serde_json::from_slice(&metadata.stdout)?;
+    let package = metadata["packages"]
         .as_array()
         .into_iter()
         .flatten()
-        .find(|own| own["name"] == "wasmtime-wasi-http");
-    let manifest =
-        package.and_then(|own| own["manifest_path"].as_str()).ok_or("no wasmtime-wasi-http")?;
+        .find(|package| package["name"] == "wasmtime-wasi-http");
+    let manifest = package
+        .and_then(|package| package["manifest_path"].as_str())
+        .ok_or("no wasmtime-wasi-http")?;
     Ok(Path::new(manifest).with_file_name("wit"))
 }

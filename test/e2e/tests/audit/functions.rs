@@ -1,19 +1,19 @@
-//! Rules that hold only while a Wasm function is on the stack.
+//! Function rules, which apply only while a given Wasm function is on the stack.
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, Tree, must, records};
+use wasmlsm_e2e::{Guest, TempTree, records, run_ok};
 
-use crate::over;
+use crate::task_with_data;
 
 const POLICY: &str = "
 allow: {fs: ['/data/open:rw']}
 functions: {check_login: {fs: ['/data/auth:rw']}}";
 
 #[test]
-fn a_functions_right_holds_beneath_it_however_deep_and_nowhere_else() {
+fn a_functions_right_applies_at_any_call_depth_and_nowhere_else() {
     for guest in Guest::WASM {
-        let data = Tree::new("auth/passwd=secret open/a=1 other=2");
-        let task = over(&data, guest).with("policy-inline", POLICY);
+        let data = TempTree::new("auth/passwd=secret open/a=1 other=2");
+        let task = task_with_data(&data, guest).with("policy-inline", POLICY);
         let mut probe = task.start();
         probe.expect(
             "login read /data/auth/passwd -> ok secret
@@ -24,7 +24,7 @@ fn a_functions_right_holds_beneath_it_however_deep_and_nowhere_else() {
              login read /data/open/a -> ok 1
              login read /data/other -> denied",
         );
-        probe.finish().says("is for another function");
+        probe.finish().assert_stderr_has("is for another function");
         records::find(
             &task.id,
             json!({ "path": "/data/auth/passwd", "verdict": "denied", "function": "do_read" }),
@@ -33,11 +33,11 @@ fn a_functions_right_holds_beneath_it_however_deep_and_nowhere_else() {
 }
 
 #[test]
-fn no_link_dot_dot_or_rename_lends_the_right() {
+fn no_symlink_hard_link_dot_dot_or_rename_bypasses_a_function_rule() {
     let policy = "{allow: {fs: '/data:RDir,MReg,MSym,MDir,D,DDir,Refer; /data/open:R'}, functions: {check_login: {fs: '/data/web/auth:R'}}}";
     for guest in Guest::WASM {
-        let data = Tree::new("web/auth/passwd=secret open/a=1");
-        over(&data, guest).with("policy-inline", policy).start().expect(
+        let data = TempTree::new("web/auth/passwd=secret open/a=1");
+        task_with_data(&data, guest).with("policy-inline", policy).start().expect(
             "symlink ../web/auth/passwd /data/open/link -> ok
              read /data/open/link -> denied
              login read /data/open/link -> ok secret
@@ -53,25 +53,27 @@ fn no_link_dot_dot_or_rename_lends_the_right() {
 }
 
 #[test]
-fn a_function_that_is_not_there_fails_create_with_the_near_ones() {
-    let data = Tree::new("auth/ open/");
+fn a_function_rule_with_an_unknown_name_fails_create_with_a_suggestion() {
+    let data = TempTree::new("auth/ open/");
     for guest in Guest::WASM {
         let misspelt = POLICY.replace("check_login", "check_logni");
-        over(&data, guest).with("policy-inline", &misspelt).refused("did you mean `check_login`?");
+        task_with_data(&data, guest)
+            .with("policy-inline", &misspelt)
+            .assert_refused("did you mean `check_login`?");
     }
-    over(&data, Guest::Native)
+    task_with_data(&data, Guest::Native)
         .with("policy-inline", POLICY)
-        .refused("a native program has no Wasm function");
+        .assert_refused("a native program has no Wasm function");
 }
 
 #[test]
 fn learning_by_function_gives_each_right_to_its_caller() {
     for guest in Guest::WASM {
-        let data = Tree::new("a=1 b=2");
-        let task = over(&data, guest).with("mode", "audit");
+        let data = TempTree::new("a=1 b=2");
+        let task = task_with_data(&data, guest).with("mode", "audit");
         task.run(&["read /data/a", "hold /data/b"]).ok();
-        let policy = must(&format!("wasmlsm learn --by-function {}", task.id));
-        let mut probe = over(&data, guest).with("policy-inline", &policy).start();
+        let policy = run_ok(&format!("wasmlsm learn --by-function {}", task.id));
+        let mut probe = task_with_data(&data, guest).with("policy-inline", &policy).start();
         probe.expect("read /data/a -> ok \n hold /data/b -> ok \n read /data/b -> denied \n hold /data/a -> denied");
     }
 }

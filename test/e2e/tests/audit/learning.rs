@@ -1,24 +1,30 @@
-//! The loop: a run in audit mode, `wasmlsm learn`, and the same run under what that wrote.
+//! The learning workflow: run in audit mode, call `wasmlsm learn`, and repeat the run under the
+//! learned policy.
 
 use std::fs;
 
 use serde_json::{Value, json};
-use wasmlsm_e2e::{Guest, Server, Task, Tree, must, paths, records, run};
+use wasmlsm_e2e::{Guest, Server, Task, TempTree, paths, records, run, run_ok};
 
-use crate::{over, recordable};
+use crate::{recordable_guests, task_with_data};
 
 fn learn(id: &str) -> String {
-    must(&format!("wasmlsm learn {id}"))
+    run_ok(&format!("wasmlsm learn {id}"))
 }
 
-/// The policy learned from `id`, once for each right or network rule of it, without that.
-fn each_less_one_right(id: &str) -> Vec<(String, String)> {
-    let policy = serde_json::from_str::<Value>(&must(&format!("wasmlsm learn --json {id}")))
+/// Returns one variant of the policy learned from `id` for each of its file rights and network
+/// rules. Each pair holds the removed right and the policy without it.
+fn policies_missing_one_right(id: &str) -> Vec<(String, String)> {
+    let policy = serde_json::from_str::<Value>(&run_ok(&format!("wasmlsm learn --json {id}")))
         .unwrap()["policy"]
         .take();
     let rules = |kind: &str| {
         Vec::from_iter(
-            policy["allow"][kind].as_array().into_iter().flatten().map(|own| own.as_str().unwrap()),
+            policy["allow"][kind]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|rule| rule.as_str().unwrap()),
         )
     };
     let mut edits = Vec::from_iter(rules("net").iter().map(|rule| format!("net-allow={rule}")));
@@ -33,18 +39,28 @@ fn each_less_one_right(id: &str) -> Vec<(String, String)> {
     edits.into_iter().map(without).collect()
 }
 
-/// `work` sets its files up, runs a task with that annotation, and returns its id and all its results.
-fn assert_the_loop_closes(work: impl Fn(&str, &str) -> (String, String)) -> String {
+/// Asserts that the learned policy gives the same results as audit mode, and that removing any
+/// right causes a denial. Returns the policy.
+///
+/// `work` sets up its files, runs a task with the given annotation, and returns the task's id and
+/// results.
+fn assert_learned_policy_is_minimal(work: impl Fn(&str, &str) -> (String, String)) -> String {
     let denials = |id: &str| records::count(id, json!({ "verdict": "denied" }));
-    let (trial, results) = work("mode", "audit");
-    let policy = learn(&trial);
-    let (real, again) = work("policy-inline", &policy);
-    assert_eq!((denials(&real), again), (0, results), "under {policy}{:#?}", records::of(&real));
-    let narrower = each_less_one_right(&trial);
+    let (audit_id, results) = work("mode", "audit");
+    let policy = learn(&audit_id);
+    let (enforced_id, enforced_results) = work("policy-inline", &policy);
+    assert_eq!(
+        (denials(&enforced_id), enforced_results),
+        (0, results),
+        "under {policy}{:#?}",
+        records::read_all(&enforced_id)
+    );
+    let narrower = policies_missing_one_right(&audit_id);
     assert!(!narrower.is_empty());
-    for (right, less) in narrower {
-        let (id, results) = work("policy-inline", &less);
-        // With no network rule, seccomp refuses a native program its socket, which leaves no record.
+    for (right, narrowed) in narrower {
+        let (id, results) = work("policy-inline", &narrowed);
+        // Without any network rule, seccomp denies a native program's `socket` call, and that
+        // denial produces no record.
         let is_denied = denials(&id) > 0 || results.contains("EACCES");
         assert!(is_denied, "{right} is not needed in {policy}");
     }
@@ -52,8 +68,8 @@ fn assert_the_loop_closes(work: impl Fn(&str, &str) -> (String, String)) -> Stri
 }
 
 #[test]
-fn a_learned_policy_does_the_same_work_with_each_right_needed_and_no_file_beside() {
-    for guest in recordable() {
+fn a_learned_policy_allows_the_same_work_and_has_no_unneeded_right() {
+    for guest in recordable_guests() {
         let mut work = vec![
             "read /data/in/a",
             "create /data/out/made x",
@@ -61,14 +77,14 @@ fn a_learned_policy_does_the_same_work_with_each_right_needed_and_no_file_beside
             "unlink /data/out/made",
         ];
         work.extend((guest != Guest::Module).then_some("connect tcp 127.0.0.1:9"));
-        let policy = assert_the_loop_closes(|key, value| {
-            let data = Tree::new("in/a=1 in/b=2 out/");
-            let task = over(&data, guest).with(key, value);
+        let policy = assert_learned_policy_is_minimal(|key, value| {
+            let data = TempTree::new("in/a=1 in/b=2 out/");
+            let task = task_with_data(&data, guest).with(key, value);
             (task.id.clone(), task.run(&work).stdout)
         });
         assert!(policy.contains("/data/out:") && !policy.contains("made"), "{policy}");
-        let data = Tree::new("in/a=1 in/b=2 out/");
-        let mut probe = over(&data, guest).with("policy-inline", &policy).start();
+        let data = TempTree::new("in/a=1 in/b=2 out/");
+        let mut probe = task_with_data(&data, guest).with("policy-inline", &policy).start();
         probe.expect(
             "read /data/in/a -> ok \n read /data/in/b -> denied \n mkdir /data/out/d -> denied",
         );
@@ -81,14 +97,14 @@ mod slow {
     #[test]
     fn esbuild_bundles_the_same_under_its_learned_policy() {
         let module = paths::tool("esbuild");
-        let esbuild = |data: &Tree| {
-            Task::of("/tool/esbuild.wasm")
+        let esbuild = |data: &TempTree| {
+            Task::from_entrypoint("/tool/esbuild.wasm")
                 .mount_read_only(&module, "/tool")
                 .mount(data.root(), "/data")
                 .flags("--cwd /data")
         };
         let project = || {
-            let data = Tree::new("out/ src/secret.ts=1");
+            let data = TempTree::new("out/ src/secret.ts=1");
             for (name, text) in [
                 ("src/main.ts", "import { twice } from '@lib/math'; console.log(twice(21))"),
                 ("src/math.ts", "export const twice = (n: number) => 2 * n"),
@@ -101,7 +117,7 @@ mod slow {
             }
             data
         };
-        let policy = assert_the_loop_closes(|key, value| {
+        let policy = assert_learned_policy_is_minimal(|key, value| {
             let data = project();
             let task = esbuild(&data).with(key, value);
             task.run(&["src/main.ts", "--bundle", "--minify", "--outfile=out/app.js"]);
@@ -112,20 +128,20 @@ mod slow {
         esbuild(&project())
             .with("policy-inline", &policy)
             .run(&["src/secret.ts"])
-            .fails("denied reading /data/src/secret.ts");
+            .assert_fails_with("denied reading /data/src/secret.ts");
     }
 
     #[test]
     fn a_python_component_starts_cold_in_a_small_pod_and_serves_the_same_under_its_learned_policy()
     {
-        let data = Tree::new("page=welcome secret=s");
+        let data = TempTree::new("page=welcome secret=s");
         let serve = |key: &str, value: &str| {
-            let task = Task::of("/tool/app.wasm")
+            let task = Task::from_entrypoint("/tool/app.wasm")
                 .mount_read_only(paths::tool("python"), "/tool")
                 .mount(data.root(), "/data");
             Server::start(&task.flags("--cpus 0.1 --memory-limit 67108864").with(key, value), 8080)
         };
-        let policy = assert_the_loop_closes(|key, value| {
+        let policy = assert_learned_policy_is_minimal(|key, value| {
             let server = serve(key, value);
             let results = (server.session.id.clone(), server.body("") + &server.body("data/page"));
             assert!(key != "mode" || results.1 == "hellowelcome", "{results:?}");
@@ -136,9 +152,9 @@ mod slow {
     }
 
     #[test]
-    fn a_tasks_stderr_teaches_the_same_as_its_log() {
-        let data = Tree::new("a=1 out/");
-        let task = over(&data, Guest::Component).with("mode", "audit");
+    fn a_tasks_stderr_yields_the_same_learned_policy_as_its_log() {
+        let data = TempTree::new("a=1 out/");
+        let task = task_with_data(&data, Guest::Component).with("mode", "audit");
         let outcome = task.run(&[
             "read /data/a",
             "create /data/out/new x",
@@ -152,17 +168,19 @@ mod slow {
         assert_eq!(learned.ok(), learn(&task.id));
         assert!(!learned.stderr.contains("dropped"), "{learned:?}");
         run(["sh", "-c", "tail -n 2 /run/stderr | wasmlsm learn -"])
-            .says("lines may have been dropped");
+            .assert_stderr_has("lines may have been dropped");
     }
 
     #[test]
-    fn a_hostile_name_stays_text_in_every_form() {
+    fn a_hostile_file_name_is_escaped_in_every_output_format() {
         let name =
             "a'\"$(touch${IFS}/run/owned)`x`;b:*\u{1b}[2J\u{202e}#é\\".replace('/', "\u{2215}");
-        let data = Tree::new("beside=2");
+        let data = TempTree::new("beside=2");
         fs::write(data.path(&name), "1").unwrap();
-        let (task, read) =
-            (over(&data, Guest::Module).with("mode", "audit"), format!("read /data/{name}"));
+        let (task, read) = (
+            task_with_data(&data, Guest::Module).with("mode", "audit"),
+            format!("read /data/{name}"),
+        );
         let outcome = task.run(&[&read]);
         records::find(&task.id, json!({ "path": format!("/data/{name}") }));
         let forms = [
@@ -174,7 +192,7 @@ mod slow {
             "learn --format dmng",
         ];
         for text in forms
-            .map(|form| must(&format!("wasmlsm {form} {}", task.id)))
+            .map(|form| run_ok(&format!("wasmlsm {form} {}", task.id)))
             .iter()
             .chain([&outcome.stderr])
         {
@@ -182,14 +200,17 @@ mod slow {
         }
         let work = [&*read, "read /data/beside"];
         assert_eq!(
-            over(&data, Guest::Module).with("policy-inline", &learn(&task.id)).run(&work).ok(),
+            task_with_data(&data, Guest::Module)
+                .with("policy-inline", &learn(&task.id))
+                .run(&work)
+                .ok(),
             "ok 1\nEACCES"
         );
-        let flags = must(&format!("wasmlsm learn --format annotations {}", task.id));
-        let words = run(["sh", "-c", &format!("printf '%s\\n' {flags}")]).stdout;
-        let (key, value) = words.lines().nth(1).unwrap().split_once('=').unwrap();
+        let flags = run_ok(&format!("wasmlsm learn --format annotations {}", task.id));
+        let args = run(["sh", "-c", &format!("printf '%s\\n' {flags}")]).stdout;
+        let (key, value) = args.lines().nth(1).unwrap().split_once('=').unwrap();
         assert_eq!(
-            over(&data, Guest::Module).annotation(key, value).run(&work).ok(),
+            task_with_data(&data, Guest::Module).annotation(key, value).run(&work).ok(),
             "ok 1\nEACCES"
         );
     }

@@ -1,4 +1,4 @@
-//! Through `ctr`: audit records, learning, and rules in time and by function.
+//! Tests through `ctr` of audit records, learning, startup rules and function rules.
 
 mod functions;
 mod learning;
@@ -6,15 +6,15 @@ mod native;
 mod recording;
 mod taint;
 
-use wasmlsm_e2e::{Guest, Task, Tree, node};
+use wasmlsm_e2e::{Guest, Task, TempTree, node};
 
-/// `guest` with `data` at `/data`.
-fn over(data: &Tree, guest: Guest) -> Task {
+/// Returns a task that runs `guest` with `data` mounted at `/data`.
+fn task_with_data(data: &TempTree, guest: Guest) -> Task {
     Task::new(guest).mount(data.root(), "/data")
 }
 
-/// Those of which this kernel can record all that they do. Under emulation, the module stands for
-/// the component too.
-fn recordable() -> [Guest; 2] {
+/// Returns two guests whose operations this kernel can fully record. Kernels with the BPF LSM run
+/// under slow emulation, so there the module also stands in for the component.
+fn recordable_guests() -> [Guest; 2] {
     [Guest::Module, if node::has_bpf() { Guest::Native } else { Guest::Component }]
 }

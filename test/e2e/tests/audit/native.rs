@@ -1,14 +1,14 @@
-//! The kernel's reports, on native programs.
+//! The kernel's reports of what a native program was denied.
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, Task, Tree, node, records};
+use wasmlsm_e2e::{Guest, Task, TempTree, node, records};
 
-use crate::over;
+use crate::task_with_data;
 
 #[test]
 fn a_native_denial_reaches_stderr_and_the_log_where_the_kernel_reports_it() {
-    let data = Tree::new("a=1 b=2");
-    let task = over(&data, Guest::Native).with("fs-allow", "/data/a:R");
+    let data = TempTree::new("a=1 b=2");
+    let task = task_with_data(&data, Guest::Native).with("fs-allow", "/data/a:R");
     let outcome = task.run(&["read /data/a", "read /data/b"]);
     assert_eq!(outcome.ok(), "ok 1\nEACCES");
     if node::reports_denials() {
@@ -22,7 +22,7 @@ fn a_native_denial_reaches_stderr_and_the_log_where_the_kernel_reports_it() {
     }
 }
 
-/// What the programs then report is tested with the BPF LSM's suite.
+/// The `lsm` suite tests what the BPF programs report once such a task runs.
 #[test]
 fn a_task_that_needs_the_bpf_programs_starts_only_where_the_kernel_has_them() {
     for (key, value, refusal) in [
@@ -33,15 +33,15 @@ fn a_task_that_needs_the_bpf_programs_starts_only_where_the_kernel_has_them() {
         if node::has_bpf() {
             assert_eq!(task.run(&["say ran"]).ok(), "ok ran");
         } else {
-            task.refused(refusal);
+            task.assert_refused(refusal);
         }
     }
 }
 
 #[test]
-fn a_native_flood_is_counted() {
-    let data = Tree::new("out/");
-    let task = over(&data, Guest::Native).with("fs-allow", "/data/out:MDir");
+fn a_native_flood_of_denials_is_counted() {
+    let data = TempTree::new("out/");
+    let task = task_with_data(&data, Guest::Native).with("fs-allow", "/data/out:MDir");
     assert_eq!(
         task.run(&["creates /data/out/new 3000", "creates /data/out/same 3000 same"]).ok(),
         "ok 0\nok 0"

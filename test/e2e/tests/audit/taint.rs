@@ -1,9 +1,9 @@
-//! `startup` rules, which hold until a `taint` rule matches.
+//! `startup` rules, which apply until a `taint` rule matches.
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, Server, Task, Tree, node, records};
+use wasmlsm_e2e::{Guest, Server, Task, TempTree, node, records};
 
-use crate::{over, recordable};
+use crate::{recordable_guests, task_with_data};
 
 const BY_FILE: &str = "
 allow: {fs: ['/data/input:R', '/data/a:R', '/probe:read']}
@@ -12,9 +12,9 @@ taint: {fs: ['/data/input:R']}";
 
 #[test]
 fn startup_rules_end_at_the_taint_for_every_process_and_an_open_file_stays_open() {
-    for guest in recordable() {
-        let data = Tree::new("key=secret input=1 a=2 state/");
-        let task = over(&data, guest).with("policy-inline", BY_FILE);
+    for guest in recordable_guests() {
+        let data = TempTree::new("key=secret input=1 a=2 state/");
+        let task = task_with_data(&data, guest).with("policy-inline", BY_FILE);
         let mut probe = task.start();
         let mut earlier = probe.exec("", guest.path());
         earlier.expect("read /data/key -> ok secret");
@@ -31,7 +31,7 @@ fn startup_rules_end_at_the_taint_for_every_process_and_an_open_file_stays_open(
         earlier.expect("read /data/key -> denied \n read /data/a -> ok 2");
         earlier.finish().ok();
         probe.exec("", guest.path()).expect("read /data/key -> denied \n read /data/a -> ok 2");
-        probe.finish().says("`startup.fs=/data/key:R` has ended");
+        probe.finish().assert_stderr_has("`startup.fs=/data/key:R` has ended");
         assert_eq!(
             records::count(
                 &task.id,
@@ -45,8 +45,8 @@ fn startup_rules_end_at_the_taint_for_every_process_and_an_open_file_stays_open(
 #[test]
 fn a_server_reads_its_key_binds_and_then_cannot_open_the_key() {
     let policy = "{allow: {net: 'bind tcp *:9000'}, startup: {fs: '/data/key:R', net: 'connect tcp 127.0.0.1:9'}, taint: {net: 'bind tcp *:*'}}";
-    let data = Tree::new("key=secret");
-    let task = over(&data, recordable()[1]).with("policy-inline", policy);
+    let data = TempTree::new("key=secret");
+    let task = task_with_data(&data, recordable_guests()[1]).with("policy-inline", policy);
     let mut probe = task.start();
     probe.expect(
         "connect tcp 127.0.0.1:9 -> ECONNREFUSED
@@ -62,16 +62,16 @@ fn a_server_reads_its_key_binds_and_then_cannot_open_the_key() {
 }
 
 #[test]
-fn neither_another_name_nor_another_way_to_write_slips_past_a_taint_rule() {
+fn neither_a_rename_nor_another_kind_of_write_evades_a_taint_rule() {
     for (rule, work) in
         [("R", "rename /data/in/new /data/taken"), ("append", "write /data/in/new/a x")]
     {
-        let data = Tree::new("in/new/a=1 in/b=2");
-        let key = Tree::new("key=secret");
+        let data = TempTree::new("in/new/a=1 in/b=2");
+        let key = TempTree::new("key=secret");
         let policy = format!(
             "{{allow: {{fs: '/data:rw'}}, startup: {{fs: '/keys:R'}}, taint: {{fs: '/data/in/new/a:{rule}'}}}}"
         );
-        let task = over(&data, Guest::Module).mount(key.root(), "/keys");
+        let task = task_with_data(&data, Guest::Module).mount(key.root(), "/keys");
         let mut probe = task.with("policy-inline", &policy).start();
         probe.expect(&format!(
             "rename /data/in/b /data/b -> ok
@@ -84,19 +84,19 @@ fn neither_another_name_nor_another_way_to_write_slips_past_a_taint_rule() {
 }
 
 #[test]
-fn what_could_not_be_ended_is_refused() {
-    let data = Tree::new("key=secret input=1 a=2 state/");
-    over(&data, Guest::Module)
+fn unenforceable_or_unending_startup_rules_are_refused() {
+    let data = TempTree::new("key=secret input=1 a=2 state/");
+    task_with_data(&data, Guest::Module)
         .with("policy-inline", "startup: {fs: '/data/key:R'}")
-        .refused("add a `taint` rule");
-    for guest in recordable() {
-        over(&data, guest)
+        .assert_refused("add a `taint` rule");
+    for guest in recordable_guests() {
+        task_with_data(&data, guest)
             .with("policy-inline", "{startup: {fs: '/data/key:R'}, taint: {fs: '?/data/late:R'}}")
-            .refused("add a `taint` rule that matches");
+            .assert_refused("add a `taint` rule that matches");
     }
-    let native = over(&data, Guest::Native).with("policy-inline", BY_FILE);
+    let native = task_with_data(&data, Guest::Native).with("policy-inline", BY_FILE);
     if node::has_bpf() { native.with("bpf", "off") } else { native }
-        .refused("it needs the BPF LSM");
+        .assert_refused("it needs the BPF LSM");
 }
 
 mod slow {
@@ -104,8 +104,8 @@ mod slow {
 
     #[test]
     fn the_first_request_taints_an_http_component() {
-        let data = Tree::new("key=secret a=1");
-        let task = Task::of("/early-server.wasm").mount(data.root(), "/data");
+        let data = TempTree::new("key=secret a=1");
+        let task = Task::from_entrypoint("/early-server.wasm").mount(data.root(), "/data");
         let task = task
             .with("policy-inline", "{allow: {fs: '/data/a:R'}, startup: {fs: '/data/key:R'}}")
             .with("http-reuse", "100");

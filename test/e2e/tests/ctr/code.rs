@@ -1,31 +1,35 @@
-//! The forms of a workload, and the code cache.
+//! The forms in which a workload can be shipped, and the code cache.
 
 use std::fs;
 
 use wasmlsm_e2e::image::Image;
-use wasmlsm_e2e::{Guest, Task, Tree, must, node, paths, run};
+use wasmlsm_e2e::{Guest, Task, TempTree, node, paths, run, run_ok};
 
-pub fn packed(module: &std::path::Path, name: &str, flags: &str) -> String {
-    node::ready();
+/// Packs `module` with `wasmlsm pack`, imports the image, and returns the image's name.
+pub fn pack_and_import(module: &std::path::Path, name: &str, flags: &str) -> String {
+    node::ensure_ready();
     let name = format!("test.example/{name}:1");
-    must(format!("wasmlsm pack {} -t {name} -o /run/packed.tar {flags}", module.display()).trim());
-    must("ctr image import --all-platforms /run/packed.tar");
+    run_ok(
+        format!("wasmlsm pack {} -t {name} -o /run/packed.tar {flags}", module.display()).trim(),
+    );
+    run_ok("ctr image import --all-platforms /run/packed.tar");
     name
 }
 
-/// With containerd 1.6, which cannot import a Wasm layer, the test is of the rootfs form alone.
-pub fn forms() -> &'static [(&'static str, &'static str)] {
+/// Returns the `wasmlsm pack` flag and the `ctr run` flag for each image form. containerd 1.6
+/// cannot import a Wasm layer, so it gets only the rootfs form.
+pub fn image_forms() -> &'static [(&'static str, &'static str)] {
     let both = &[("", ""), ("--layer", "--platform wasip1/wasm")];
     &both[..node::containerd_version() as usize]
 }
 
 #[test]
 fn a_packed_module_or_component_runs_confined_in_each_form() {
-    let data = Tree::new("a=1 b=2");
-    for (form, platform) in forms() {
+    let data = TempTree::new("a=1 b=2");
+    for (form, platform) in image_forms() {
         for guest in Guest::WASM {
             let name = format!("{guest:?}{form}").to_lowercase();
-            let image = packed(&paths::guests().join(&guest.path()[1..]), &name, form);
+            let image = pack_and_import(&paths::guests().join(&guest.path()[1..]), &name, form);
             let task = Task::new(guest).image(&image).flags(platform).mount(data.root(), "/data");
             task.with("fs-allow", "/data/a:R")
                 .start()
@@ -38,21 +42,23 @@ fn a_packed_module_or_component_runs_confined_in_each_form() {
             &fs::read(paths::guests().join("probe.wasm")).unwrap(),
         )
         .import();
-        let task =
-            Task::of("/app.wasm").image("test.example/index:1").flags("--platform wasip1/wasm");
+        let task = Task::from_entrypoint("/app.wasm")
+            .image("test.example/index:1")
+            .flags("--platform wasip1/wasm");
         assert_eq!(task.run(&["say hi"]).ok(), "ok hi");
     }
 }
 
 #[test]
 fn a_text_module_runs_and_so_does_a_function_named_after_a_hash_sign() {
-    let data = Tree::new("a=text");
+    let data = TempTree::new("a=text");
     fs::copy(paths::repository().join("test/guests/cat.wat"), data.path("cat.wat")).unwrap();
     let exits = r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32))) (memory (export "memory") 1)
         (func (export "_start") (call $exit (i32.const 3))) (func (export "other") (call $exit (i32.const 4))))"#;
     fs::write(data.path("exits.wat"), exits).unwrap();
-    let task =
-        |entrypoint| Task::of(entrypoint).mount(data.root(), "/data").with("fs-allow", "/data/a:R");
+    let task = |entrypoint| {
+        Task::from_entrypoint(entrypoint).mount(data.root(), "/data").with("fs-allow", "/data/a:R")
+    };
     assert_eq!(task("/data/cat.wat").run(&["/data/a"]).ok(), "text");
     assert_eq!(task("/data/exits.wat").run(&[]).status, 3);
     assert_eq!(task("exits.wat#other").flags("--cwd /data").run(&[]).status, 4);
@@ -60,30 +66,30 @@ fn a_text_module_runs_and_so_does_a_function_named_after_a_hash_sign() {
 
 #[test]
 fn a_start_function_runs_only_after_start_and_under_the_rules() {
-    let data = Tree::new("a=text b=secret");
+    let data = TempTree::new("a=text b=secret");
     let text = fs::read_to_string(paths::repository().join("test/guests/cat.wat")).unwrap();
     let text = text.replace(
         r#"(func (export "_start")"#,
         r#"(start $main) (func (export "_start")) (func $main"#,
     );
     fs::write(data.path("start.wat"), text).unwrap();
-    let outcome = Task::of("/data/start.wat")
+    let outcome = Task::from_entrypoint("/data/start.wat")
         .mount(data.root(), "/data")
         .with("fs-allow", "/data/a:R")
         .run(&["/data/a", "/data/b"]);
-    assert_eq!(outcome.fails("denied reading /data/b").stdout, "text");
+    assert_eq!(outcome.assert_fails_with("denied reading /data/b").stdout, "text");
 }
 
 #[test]
 fn code_is_cached_by_its_bytes_whatever_the_image_or_the_file() {
-    let data = Tree::new("");
+    let data = TempTree::new("");
     let exits = |status| {
         let text = format!(
             r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
             (memory (export "memory") 1) (func (export "_start") (call $exit (i32.const {status}))))"#
         );
         fs::write(data.path("app.wasm"), wat::parse_str(text).unwrap()).unwrap();
-        Task::of("/data/app.wasm").mount(data.root(), "/data")
+        Task::from_entrypoint("/data/app.wasm").mount(data.root(), "/data")
     };
     let before = node::cache_entries().len();
     assert_eq!(exits(41).run(&[]).status, 41);
@@ -91,21 +97,25 @@ fn code_is_cached_by_its_bytes_whatever_the_image_or_the_file() {
     let entries = node::cache_entries();
     assert_eq!(entries.len(), before + 2);
 
-    for (form, platform) in forms() {
-        let image = packed(&data.path("app.wasm"), &format!("cached{form}"), form);
-        assert_eq!(Task::of("/app.wasm").image(&image).flags(platform).run(&[]).status, 42);
+    for (form, platform) in image_forms() {
+        let image = pack_and_import(&data.path("app.wasm"), &format!("cached{form}"), form);
+        assert_eq!(
+            Task::from_entrypoint("/app.wasm").image(&image).flags(platform).run(&[]).status,
+            42
+        );
     }
     assert_eq!(node::cache_entries(), entries);
 }
 
 #[test]
 fn many_tasks_that_need_the_same_new_code_all_get_it() {
-    let data = Tree::new("");
+    let data = TempTree::new("");
     fs::write(data.path("app.wat"), r#"(module (func (export "_start")) (func (export "raced")))"#)
         .unwrap();
     let before = node::cache_entries().len();
-    let lines =
-        [(); 5].map(|()| Task::of("/data/app.wat").mount(data.root(), "/data").command_line(&[]));
+    let lines = [(); 5].map(|()| {
+        Task::from_entrypoint("/data/app.wat").mount(data.root(), "/data").command_line(&[])
+    });
     for running in lines.map(|line| std::thread::spawn(|| run(line))) {
         running.join().unwrap().ok();
     }

@@ -1,19 +1,19 @@
-//! Ways out that fail.
+//! Attempts to get around the file rules, all of which must fail.
 
 use std::os::unix::fs::MetadataExt;
 
-use wasmlsm_e2e::{Guest, Task, Tree, must, node};
+use wasmlsm_e2e::{Guest, Task, TempTree, node, run_ok};
 
 use crate::containment::check_every_thread;
-use crate::over;
+use crate::task_with_data;
 
 #[test]
-fn dot_dot_and_symbolic_links_lead_nowhere_new() {
+fn dot_dot_and_symlinks_grant_no_extra_access() {
     for guest in Guest::ALL {
-        let data = Tree::new(
+        let data = TempTree::new(
             "secret=s out/own=o out/inside->own out/relative->../secret out/absolute->/data/secret",
         );
-        over(&data, guest, "/data/out:rw").start().expect(
+        task_with_data(&data, guest, "/data/out:rw").start().expect(
             "read /data/out/../out/own -> ok o
              read /data/out/../secret -> denied
              read /data/out/../../../../data/secret -> denied
@@ -29,10 +29,10 @@ fn dot_dot_and_symbolic_links_lead_nowhere_new() {
 }
 
 #[test]
-fn a_read_only_file_cannot_be_linked_or_renamed_to_a_writable_place() {
+fn a_read_only_file_cannot_be_hard_linked_or_renamed_into_a_writable_directory() {
     for guest in Guest::ALL {
-        let data = Tree::new("in/file=text out/own=o");
-        over(&data, guest, "/data/in:ro; /data/out:rw").start().expect(
+        let data = TempTree::new("in/file=text out/own=o");
+        task_with_data(&data, guest, "/data/in:ro; /data/out:rw").start().expect(
             "link /data/out/own /data/out/twin -> ok
              link /data/in/file /data/out/file -> denied|EXDEV
              rename /data/in/file /data/out/file -> denied|EXDEV
@@ -46,11 +46,13 @@ fn a_read_only_file_cannot_be_linked_or_renamed_to_a_writable_place() {
 #[test]
 fn a_read_only_file_keeps_its_length_times_and_mode() {
     for guest in Guest::ALL {
-        let data = Tree::new("file=text out/own=text");
-        let stamp = |name| data.path(name).metadata().map(|own| (own.mtime(), own.mode())).unwrap();
-        must(&format!("chmod 666 {}", data.path("file").display()));
-        let before = stamp("file");
-        let mut probe = over(&data, guest, "/data/file:R; /data/out:rw").start();
+        let data = TempTree::new("file=text out/own=text");
+        let mtime_and_mode = |name| {
+            data.path(name).metadata().map(|metadata| (metadata.mtime(), metadata.mode())).unwrap()
+        };
+        run_ok(&format!("chmod 666 {}", data.path("file").display()));
+        let before = mtime_and_mode("file");
+        let mut probe = task_with_data(&data, guest, "/data/file:R; /data/out:rw").start();
         probe.expect(
             "read_truncating /data/file -> denied|EINVAL
              replace /data/file x -> denied
@@ -62,15 +64,15 @@ fn a_read_only_file_keeps_its_length_times_and_mode() {
         if guest == Guest::Native {
             probe.expect("chmod /data/file -> denied \n chmod /data/out/own -> ok");
         }
-        assert_eq!((data.read("file"), stamp("file")), ("text".into(), before));
-        assert_eq!(stamp("out/own").0, 1000);
+        assert_eq!((data.read("file"), mtime_and_mode("file")), ("text".into(), before));
+        assert_eq!(mtime_and_mode("out/own").0, 1000);
     }
 }
 
 #[test]
-fn a_file_in_a_folder_that_allows_only_making_files_cannot_be_truncated() {
-    let data = Tree::new("file=text");
-    over(&data, Guest::Native, "/data:ro,MDir").start().expect(
+fn a_file_in_a_directory_that_allows_only_making_files_cannot_be_truncated() {
+    let data = TempTree::new("file=text");
+    task_with_data(&data, Guest::Native, "/data:ro,MDir").start().expect(
         "mkdir /data/new -> ok
          read_truncating /data/file -> denied
          truncate /data/file -> denied",
@@ -79,30 +81,36 @@ fn a_file_in_a_folder_that_allows_only_making_files_cannot_be_truncated() {
 }
 
 #[test]
-fn a_folder_that_is_mounted_twice_is_writable_only_where_a_rule_says() {
+fn a_mount_of_the_same_directory_is_writable_only_if_a_rule_names_that_mount() {
     for guest in Guest::ALL {
-        let data = Tree::new("file=text");
-        over(&data, guest, "/data:rw; /again:ro").mount(data.root(), "/again").start().expect(
-            "write /data/file T -> ok
+        let data = TempTree::new("file=text");
+        task_with_data(&data, guest, "/data:rw; /again:ro")
+            .mount(data.root(), "/again")
+            .start()
+            .expect(
+                "write /data/file T -> ok
              read /again/file -> ok Text
              write /again/file x -> denied
              create /again/new x -> denied
              unlink /again/file -> denied",
-        );
+            );
     }
 }
 
 #[test]
 fn a_privileged_program_cannot_undo_the_mounts() {
-    let data = Tree::new("file=text out/");
-    over(&data, Guest::Native, "/data/file:R; /data/out:rw").flags("--privileged").start().expect(
-        "remount /data -> denied|ENOSYS
+    let data = TempTree::new("file=text out/");
+    task_with_data(&data, Guest::Native, "/data/file:R; /data/out:rw")
+        .flags("--privileged")
+        .start()
+        .expect(
+            "remount /data -> denied|ENOSYS
          unmount /data -> denied
          mount /data/out -> denied
          io_uring -> ENOSYS
          touch /data/file -> denied
          touch /data/out -> ok",
-    );
+        );
 }
 
 #[test]
@@ -119,17 +127,18 @@ fn a_wasm_guest_opens_in_proc_and_sys_only_what_a_rule_names_there() {
              read /proc/self/environ -> ENOENT
              list /sys/kernel -> ENOENT",
         );
-        // It is the mounts that say so, and not only the gate.
+        // The mounts hide these files too, so the protection does not depend on the gate alone.
         let inside = std::path::PathBuf::from(format!("/proc/{}/root/proc", probe.pid()));
         assert!(inside.join("1/status").exists() && !inside.join("1/mem").exists());
     }
 }
 
 #[test]
-fn the_image_cannot_steer_a_rule_into_a_secret_volume() {
-    let secret = Tree::new("token=s");
+fn the_image_cannot_redirect_a_rule_into_a_secret_volume() {
+    let secret = TempTree::new("token=s");
     for guest in Guest::ALL {
-        let image = Tree::with_guests("cache->/secret everything->/ real/file=text alias->real");
+        let image =
+            TempTree::with_guests("cache->/secret everything->/ real/file=text alias->real");
         let task = |rules| {
             Task::new(guest)
                 .rootfs(image.root())
@@ -137,8 +146,8 @@ fn the_image_cannot_steer_a_rule_into_a_secret_volume() {
                 .with("fs-allow", rules)
         };
         task("/cache:rw")
-            .refused("a symbolic link leads /cache into another mount, the volume /secret");
-        task("/everything:ro").refused("a symbolic link makes it cover the volume");
+            .assert_refused("a symbolic link leads /cache into another mount, the volume /secret");
+        task("/everything:ro").assert_refused("a symbolic link makes it cover the volume");
         task("/alias:ro")
             .start()
             .expect("read /alias/file -> ok text \n read /secret/token -> denied");
@@ -149,18 +158,18 @@ fn the_image_cannot_steer_a_rule_into_a_secret_volume() {
 fn no_rule_reaches_the_code_cache() {
     Task::new(Guest::Module).run(&["exit 0"]).ok();
     let task = |rules| Task::new(Guest::Native).mount("/var", "/node").with("fs-allow", rules);
-    task("/node/cache/wasmlsm:ro").refused("it reaches the node's code cache");
+    task("/node/cache/wasmlsm:ro").assert_refused("it reaches the node's code cache");
     Task::new(Guest::Native)
         .mount("/var/cache", "/node")
         .with("fs-allow", "/node:rw")
-        .refused("it reaches the node's code cache");
+        .assert_refused("it reaches the node's code cache");
     task("/node:ro")
         .start()
         .expect("list /node/cache -> ok \n list /node/cache/wasmlsm/v1 -> denied|ENOENT");
 }
 
 #[test]
-fn a_wasm_process_holds_nothing_of_the_node_that_it_could_change() {
+fn a_wasm_process_has_no_descriptor_through_which_it_could_change_the_node() {
     let probe = Task::new(Guest::Module).start();
     let pid = probe.pid();
     let mut files = vec![format!("/proc/{pid}/exe").into()];
@@ -168,11 +177,11 @@ fn a_wasm_process_holds_nothing_of_the_node_that_it_could_change() {
         let (target, kind) =
             (entry.path().read_link().unwrap(), std::fs::metadata(entry.path()).unwrap());
         let name = target.to_str().unwrap();
-        let is_plumbing =
-            ["pipe:", "anon_inode:[event", "socket:"].iter().any(|own| name.starts_with(own));
+        let is_anonymous =
+            ["pipe:", "anon_inode:[event", "socket:"].iter().any(|prefix| name.starts_with(prefix));
         assert!(
-            is_plumbing || name == "/code" || (name == "/" && kind.is_dir()),
-            "it holds {name}"
+            is_anonymous || name == "/code" || (name == "/" && kind.is_dir()),
+            "unexpected descriptor for {name}"
         );
         files.extend((name == "/code").then(|| entry.path()));
     }
@@ -184,68 +193,71 @@ fn a_wasm_process_holds_nothing_of_the_node_that_it_could_change() {
             std::io::ErrorKind::ReadOnlyFilesystem
         );
     }
-    // The only sockets are the two ends of a pair of its own.
+    // The only sockets are the two ends of a socket pair that the process created itself.
     let sockets = std::fs::read_to_string(format!("/proc/{pid}/net/unix")).unwrap();
-    let held = must(&format!("find /proc/{pid}/fd -lname socket:* -printf %l\\n"));
+    let open_sockets = run_ok(&format!("find /proc/{pid}/fd -lname socket:* -printf %l\\n"));
     assert!(
-        held.lines().all(|own| sockets.contains(own.trim_matches(|c: char| !c.is_ascii_digit()))),
-        "{held}\n{sockets}"
+        open_sockets
+            .lines()
+            .all(|socket| sockets.contains(socket.trim_matches(|c: char| !c.is_ascii_digit()))),
+        "{open_sockets}\n{sockets}"
     );
     Task::new(Guest::Native).start().expect("descriptors -> ok 3");
 }
 
 #[test]
 fn every_thread_of_a_wasm_process_is_under_landlock_and_seccomp() {
-    let data = Tree::new("a=1 b=2");
+    let data = TempTree::new("a=1 b=2");
     // Reading stdin has started a second thread.
-    let mut probe = over(&data, Guest::Component, "/data/a:R").start();
+    let mut probe = task_with_data(&data, Guest::Component, "/data/a:R").start();
     assert!(check_every_thread(probe.pid(), |_| ()) > 1);
     probe.expect("read /data/a -> ok 1");
 }
 
-/// The gate knows paths and Landlock inodes, so only the kernel denies a file that was replaced.
+/// The gate matches paths, whereas Landlock matches inodes. So only the kernel denies access to a
+/// file that has been replaced.
 #[test]
-fn the_kernel_denies_a_wasm_guest_what_the_gate_lets_through() {
+fn the_kernel_denies_a_wasm_guest_a_replaced_file_that_the_gate_allows() {
     for guest in Guest::WASM {
-        let data = Tree::new("file=old next=new");
-        let mut probe = over(&data, guest, "/data/file:R").start();
+        let data = TempTree::new("file=old next=new");
+        let mut probe = task_with_data(&data, guest, "/data/file:R").start();
         probe.expect("read /data/file -> ok old");
         std::fs::rename(data.path("next"), data.path("file")).unwrap();
         probe.expect("read /data/file -> EACCES");
-        probe.finish().says("the file rules allow it");
+        probe.finish().assert_stderr_has("the file rules allow it");
     }
 }
 
 #[test]
 fn the_image_cannot_have_a_library_loaded_before_confinement() {
-    let image = Tree::with_guests(
+    let image = TempTree::with_guests(
         "etc/passwd=app:x:0:0::/home/app:/bin/sh etc/nsswitch.conf=passwd:trap lib/",
     );
-    // Opening a FIFO blocks, so the task would hang if glibc looked for the library.
-    must(&format!("mkfifo {}", image.path("lib/libnss_trap.so.2").display()));
+    // Opening a FIFO blocks, so the task would hang if glibc tried to load this library.
+    run_ok(&format!("mkfifo {}", image.path("lib/libnss_trap.so.2").display()));
     Task::new(Guest::Native).rootfs(image.root()).start().expect("env HOME -> ok /home/app");
     std::fs::rename(image.path("lib/libnss_trap.so.2"), image.path("etc/passwd")).unwrap();
     Task::new(Guest::Native).rootfs(image.root()).start().expect("env HOME -> ok /");
 }
 
 #[test]
-fn a_rule_that_would_reach_a_volume_beneath_its_folders_second_mount_is_refused() {
-    let (data, other) = (Tree::new("inner/"), Tree::new("file=text"));
+fn a_rule_that_would_reach_a_volume_beneath_its_directorys_second_mount_is_refused() {
+    let (data, other) = (TempTree::new("inner/"), TempTree::new("file=text"));
     let task = |rules| {
-        over(&data, Guest::Native, rules)
+        task_with_data(&data, Guest::Native, rules)
             .mount(data.root(), "/again")
             .mount(other.root(), "/again/inner")
     };
-    task("/data:ro").refused("where it would cover /again/inner");
-    task("/data:rw; /again/inner:ro,MDir").refused("where it would cover /again/inner");
+    task("/data:ro").assert_refused("where it would cover /again/inner");
+    task("/data:rw; /again/inner:ro,MDir").assert_refused("where it would cover /again/inner");
     task("/data:rw; /again/inner:ro")
         .start()
         .expect("read /again/inner/file -> ok \n write /again/inner/file x -> denied");
 }
 
-/// An exec'd program has the ruleset of its task, so it shows what an escaped guest could do.
+/// An exec'd native program has its task's ruleset, so it shows what an escaped guest could do.
 #[test]
-fn a_wasm_task_reaches_no_other_by_signal_or_abstract_socket_where_landlock_has_scopes() {
+fn a_wasm_task_reaches_no_other_task_by_signal_or_abstract_socket_where_landlock_has_scopes() {
     let shared = |guest| {
         Task::new(guest)
             .flags("--net-host --with-ns pid:/proc/1/ns/pid")

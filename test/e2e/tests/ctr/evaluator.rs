@@ -1,12 +1,13 @@
-//! Each kind of guest gets what the evaluator says, on seeded random trees, rules and operations.
+//! Checks that each kind of guest is allowed exactly what the policy evaluator allows, with seeded
+//! random trees, rules and operations.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use wasmlsm_e2e::{Dice, Guest, Tree};
+use wasmlsm_e2e::{Guest, SeededRng, TempTree};
 use wasmlsm_policy::{FileAccess, FileKind, FileOp, FileVerdict, Policy, Rights};
 
-use crate::over;
+use crate::task_with_data;
 
 const ROUNDS: u64 = 12;
 const OPERATIONS: usize = 150;
@@ -15,20 +16,22 @@ const FLAGS: [&str; 14] = [
     "*,-D",
 ];
 
-struct World {
-    data: Tree,
+/// A directory tree, and the evaluator's view of the rules on it.
+struct Scenario {
+    data: TempTree,
     access: FileAccess,
-    /// Paths that rules name. They stay where they are, since a rule follows its inode.
-    named: Vec<PathBuf>,
+    /// The paths that rules name. The test never moves them, because a Landlock rule follows its
+    /// inode.
+    rule_paths: Vec<PathBuf>,
 }
 
-impl World {
-    fn outside(&self, path: &Path) -> PathBuf {
+impl Scenario {
+    fn host_path(&self, path: &Path) -> PathBuf {
         self.data.root().join(path.strip_prefix("/data").unwrap())
     }
 
     fn kind(&self, path: &Path) -> FileKind {
-        FileKind::from_mode(self.outside(path).symlink_metadata().unwrap().mode())
+        FileKind::from_mode(self.host_path(path).symlink_metadata().unwrap().mode())
     }
 
     fn all(&self, kind: FileKind) -> Vec<PathBuf> {
@@ -36,7 +39,7 @@ impl World {
         let mut next = 0;
         while let Some(path) = found.get(next).cloned() {
             let names = self
-                .outside(&path)
+                .host_path(&path)
                 .read_dir()
                 .into_iter()
                 .flatten()
@@ -51,41 +54,42 @@ impl World {
     }
 }
 
-/// A world, and its `fs-allow` and `fs-deny`.
-fn world(dice: &mut Dice) -> (World, String, String) {
+/// Returns a random scenario with its `fs-allow` and `fs-deny` annotations.
+fn random_scenario(rng: &mut SeededRng) -> (Scenario, String, String) {
     let mut items = String::from("a/ b/ ");
     for number in 0..14 {
-        let folders: String =
-            (0..dice.below(4)).map(|_| format!("{}/", dice.pick(&["a", "b", "c"]))).collect();
-        items += &format!("{folders}file{number}=text {folders}empty{number}/ ");
+        let directories: String =
+            (0..rng.below(4)).map(|_| format!("{}/", rng.pick(&["a", "b", "c"]))).collect();
+        items += &format!("{directories}file{number}=text {directories}empty{number}/ ");
     }
-    let mut world = World {
-        data: Tree::new(&items),
+    let mut scenario = Scenario {
+        data: TempTree::new(&items),
         access: FileAccess::default(),
-        named: vec!["/data".into()],
+        rule_paths: vec!["/data".into()],
     };
-    let mut folders = world.all(FileKind::Dir);
-    folders.retain(|folder| !folder.to_str().unwrap().contains("empty"));
-    let files = world.all(FileKind::Regular);
+    let mut directories = scenario.all(FileKind::Dir);
+    directories.retain(|directory| !directory.to_str().unwrap().contains("empty"));
+    let files = scenario.all(FileKind::Regular);
     loop {
-        let on_folders = (0..3 + dice.below(6)).map(|_| {
+        let directory_rules = (0..3 + rng.below(6)).map(|_| {
             format!(
                 "{}:{},{};",
-                dice.pick(&folders).display(),
-                dice.pick(&FLAGS),
-                dice.pick(&FLAGS)
+                rng.pick(&directories).display(),
+                rng.pick(&FLAGS),
+                rng.pick(&FLAGS)
             )
         });
-        let mut allow: String = on_folders.collect();
-        allow += &format!("/data/{}:{};", dice.pick(&["", "a", "b"]), dice.pick(&FLAGS));
-        allow += &format!("{}:{}", dice.pick(&files).display(), dice.pick(&["R", "W", "rw"]));
-        let place = if dice.below(2) == 0 { dice.pick(&files) } else { dice.pick(&folders[1..]) };
-        let deny = if dice.below(2) == 0 {
-            format!("{}:{}", place.display(), dice.pick(&["*", "write"]))
+        let mut allow: String = directory_rules.collect();
+        allow += &format!("/data/{}:{};", rng.pick(&["", "a", "b"]), rng.pick(&FLAGS));
+        allow += &format!("{}:{}", rng.pick(&files).display(), rng.pick(&["R", "W", "rw"]));
+        let denied_path =
+            if rng.below(2) == 0 { rng.pick(&files) } else { rng.pick(&directories[1..]) };
+        let deny = if rng.below(2) == 0 {
+            format!("{}:{}", denied_path.display(), rng.pick(&["*", "write"]))
         } else {
             String::new()
         };
-        // A rule that seems to narrow another is refused.
+        // The policy is rejected if one rule appears to narrow another, so draw again.
         let Ok(policy) = Policy::from_annotations(
             [("wasmlsm.io/fs-allow", &*allow), ("wasmlsm.io/fs-deny", &*deny)],
             None,
@@ -94,39 +98,40 @@ fn world(dice: &mut Dice) -> (World, String, String) {
         };
         for rule in &policy.allow.fs {
             let path = rule.path.absolute(Path::new("/"));
-            world.access.allow(&path, world.kind(&path), rule.rights());
-            world.named.push(path);
+            scenario.access.allow(&path, scenario.kind(&path), rule.rights());
+            scenario.rule_paths.push(path);
         }
         for rule in &policy.deny.fs {
-            world.access.deny(&place, rule.rights(), String::new());
-            world.named.push(place.clone());
+            scenario.access.deny(&denied_path, rule.rights(), String::new());
+            scenario.rule_paths.push(denied_path.clone());
         }
-        return (world, allow, deny);
+        return (scenario, allow, deny);
     }
 }
 
-/// An operation that only a policy could make fail.
+/// An operation that can fail only because of the policy.
 struct Attempt {
     line: String,
     verdict: FileVerdict,
-    /// The answers that agree with the verdict.
+    /// The probe's answers that are consistent with the verdict.
     answers: Vec<&'static str>,
 }
 
-fn attempt(world: &World, dice: &mut Dice, fresh: usize) -> Option<Attempt> {
-    let (files, folders) = (world.all(FileKind::Regular), world.all(FileKind::Dir));
-    let (file, folder) = (dice.pick(&files), dice.pick(&folders));
-    let new = folder.join(format!("new{fresh}"));
-    let is_loose = |path: &Path| !world.named.iter().any(|named| named.starts_with(path));
-    let is_empty = world.outside(&folder).read_dir().unwrap().next().is_none();
+fn random_attempt(scenario: &Scenario, rng: &mut SeededRng, serial: usize) -> Option<Attempt> {
+    let (files, directories) = (scenario.all(FileKind::Regular), scenario.all(FileKind::Dir));
+    let (file, directory) = (rng.pick(&files), rng.pick(&directories));
+    let new = directory.join(format!("new{serial}"));
+    let is_movable =
+        |path: &Path| !scenario.rule_paths.iter().any(|rule_paths| rule_paths.starts_with(path));
+    let is_empty = scenario.host_path(&directory).read_dir().unwrap().next().is_none();
     let regular = FileKind::Regular;
-    let (verb, paths, operation) = match dice.below(11) {
+    let (verb, paths, operation) = match rng.below(11) {
         0 => ("read", vec![&file], FileOp::Use { path: &file, rights: Rights::READ }),
         1 => ("write", vec![&file], FileOp::Use { path: &file, rights: Rights::WRITE }),
         2 => ("replace", vec![&file], FileOp::Use { path: &file, rights: Rights::W }),
-        // A folder that is denied altogether looks empty.
-        3 if !world.access.denied(&folder).is_all() => {
-            ("list", vec![&folder], FileOp::Use { path: &folder, rights: Rights::LIST })
+        // A directory that is denied with `*` appears empty, so listing it is not compared.
+        3 if !scenario.access.denied(&directory).is_all() => {
+            ("list", vec![&directory], FileOp::Use { path: &directory, rights: Rights::LIST })
         }
         4 => (
             "create",
@@ -143,35 +148,35 @@ fn attempt(world: &World, dice: &mut Dice, fresh: usize) -> Option<Attempt> {
             vec![&new],
             FileOp::Create { path: &new, kind: FileKind::Symlink, rights: Rights::empty() },
         ),
-        7 if is_loose(&file) => {
+        7 if is_movable(&file) => {
             ("unlink", vec![&file], FileOp::Remove { path: &file, kind: regular })
         }
-        8 if is_loose(&folder) && is_empty => {
-            ("rmdir", vec![&folder], FileOp::Remove { path: &folder, kind: FileKind::Dir })
+        8 if is_movable(&directory) && is_empty => {
+            ("rmdir", vec![&directory], FileOp::Remove { path: &directory, kind: FileKind::Dir })
         }
-        9 if is_loose(&file) => (
+        9 if is_movable(&file) => (
             "rename",
             vec![&file, &new],
             FileOp::Rename { from: &file, to: &new, kind: regular, replaces: None },
         ),
-        10 if is_loose(&file) => {
+        10 if is_movable(&file) => {
             ("link", vec![&file, &new], FileOp::Link { from: &file, to: &new, kind: regular })
         }
         _ => return None,
     };
-    let verdict = world.access.judge(operation);
+    let verdict = scenario.access.judge(operation);
     let mut answers = vec!["ok"];
     if verdict != FileVerdict::Allowed {
         answers = vec!["EACCES", "EROFS"];
-        // Both Landlock and a mount boundary refuse a move in this way.
+        // Both Landlock and a mount boundary deny a rename or hard link with EXDEV.
         if paths.len() == 2 {
             answers.push("EXDEV");
         }
-        // An empty directory is mounted over one that is denied altogether.
+        // A directory that is denied with `*` is covered by an empty one, so its files seem absent.
         if paths
             .iter()
             .filter_map(|path| path.parent())
-            .any(|parent| world.access.denied(parent).is_all())
+            .any(|parent| scenario.access.denied(parent).is_all())
         {
             answers.push("ENOENT");
         }
@@ -181,37 +186,40 @@ fn attempt(world: &World, dice: &mut Dice, fresh: usize) -> Option<Attempt> {
 }
 
 fn compare_with_the_evaluator(guest: Guest) {
-    let mut tally = [0, 0];
+    let mut counts = [0, 0];
     for seed in 0..ROUNDS {
-        let mut dice = Dice::new(seed);
-        let (world, allow, deny) = world(&mut dice);
-        let mut probe = over(&world.data, guest, &allow).with("fs-deny", &deny).start();
-        for fresh in 0..OPERATIONS {
-            let Some(Attempt { line, verdict, answers }) = attempt(&world, &mut dice, fresh) else {
+        let mut rng = SeededRng::new(seed);
+        let (scenario, allow, deny) = random_scenario(&mut rng);
+        let mut probe =
+            task_with_data(&scenario.data, guest, &allow).with("fs-deny", &deny).start();
+        for serial in 0..OPERATIONS {
+            let Some(Attempt { line, verdict, answers }) =
+                random_attempt(&scenario, &mut rng, serial)
+            else {
                 continue;
             };
-            let answer = probe.ask(&line);
+            let answer = probe.request(&line);
             assert!(
                 answers.contains(&answer.split(' ').next().unwrap()),
                 "seed {seed}, allow {allow}, deny {deny}: `{line}` gave {answer}, not {verdict:?}"
             );
-            tally[usize::from(verdict == FileVerdict::Allowed)] += 1;
+            counts[usize::from(verdict == FileVerdict::Allowed)] += 1;
         }
     }
-    assert!(tally.iter().all(|count| *count > 200), "too few were denied or allowed: {tally:?}");
+    assert!(counts.iter().all(|count| *count > 200), "too few were denied or allowed: {counts:?}");
 }
 
 #[test]
-fn the_kernel_allows_just_what_the_evaluator_does() {
+fn the_kernel_allows_exactly_what_the_evaluator_allows() {
     compare_with_the_evaluator(Guest::Native);
 }
 
 #[test]
-fn a_module_is_allowed_just_what_the_evaluator_allows() {
+fn a_module_is_allowed_exactly_what_the_evaluator_allows() {
     compare_with_the_evaluator(Guest::Module);
 }
 
 #[test]
-fn a_component_is_allowed_just_what_the_evaluator_allows() {
+fn a_component_is_allowed_exactly_what_the_evaluator_allows() {
     compare_with_the_evaluator(Guest::Component);
 }

@@ -1,4 +1,6 @@
-//! Through `ctr`, on every kernel, with a BPF LSM or without.
+//! Tests through `ctr` that run on every kernel, with or without the BPF LSM.
+//!
+//! In these tests "the gate" is the policy check in front of each WASI call.
 
 mod code;
 mod containment;
@@ -15,9 +17,9 @@ mod slow;
 mod sockets;
 mod tasks;
 
-use wasmlsm_e2e::{Guest, Task, Tree};
+use wasmlsm_e2e::{Guest, Task, TempTree};
 
-/// `guest` with `data` at `/data`, and these file rules.
-fn over(data: &Tree, guest: Guest, rules: &str) -> Task {
+/// Returns a task that runs `guest` with `data` mounted at `/data` and `rules` as its `fs-allow`.
+fn task_with_data(data: &TempTree, guest: Guest, rules: &str) -> Task {
     Task::new(guest).mount(data.root(), "/data").with("fs-allow", rules)
 }

@@ -1,10 +1,10 @@
-//! Network rules with the BPF LSM turned off: the gate, Landlock and seccomp.
+//! Network rules with the BPF LSM turned off, so that the gate, Landlock and seccomp enforce them.
 
 use std::net::TcpListener;
 
 use wasmlsm_e2e::{Guest, Task, node};
 
-fn on_the_node(guest: Guest) -> Task {
+fn host_network_task(guest: Guest) -> Task {
     Task::new(guest).flags("--net-host").with("bpf", "off")
 }
 
@@ -18,19 +18,19 @@ fn with_no_network_rule_there_is_no_network() {
                 "connect tcp {open} -> {verdict} \n send udp {open} -> {verdict} \n listen tcp 127.0.0.1:7001 -> {verdict}"
             )
         };
-        on_the_node(guest).start().expect(&table("EACCES"));
-        on_the_node(guest).with("policy", "container").start().expect(&table("ok"));
+        host_network_task(guest).start().expect(&table("EACCES"));
+        host_network_task(guest).with("policy", "container").start().expect(&table("ok"));
     }
-    on_the_node(Guest::Native)
+    host_network_task(Guest::Native)
         .start()
         .expect("socket 1 1 0 -> ok \n socket 16 3 0 -> EACCES \n socket 17 3 0 -> EACCES");
 }
 
 #[test]
-fn a_wasm_guest_is_held_to_addresses_and_ports_exactly() {
+fn a_wasm_guest_is_restricted_to_exact_addresses_and_ports() {
     let _listeners = ["0.0.0.0:7010", "0.0.0.0:7011", "[::1]:7012"]
         .map(|address| TcpListener::bind(address).unwrap());
-    let mut probe = on_the_node(Guest::Component)
+    let mut probe = host_network_task(Guest::Component)
         .with(
             "net-allow",
             "connect tcp 127.0.0.0/24:7010; connect any [::1]:7012-7013; bind tcp 127.0.0.1:7020",
@@ -56,19 +56,19 @@ fn a_wasm_guest_is_held_to_addresses_and_ports_exactly() {
     );
     probe
         .finish()
-        .says("denied connecting to tcp 127.0.0.1:7011; allow with net-allow=connect tcp 127.0.0.1:7011")
-        .says("`net-deny=connect tcp 127.0.0.9:*` forbids it");
+        .assert_stderr_has("denied connecting to tcp 127.0.0.1:7011; allow with net-allow=connect tcp 127.0.0.1:7011")
+        .assert_stderr_has("`net-deny=connect tcp 127.0.0.9:*` forbids it");
 }
 
 #[test]
-fn a_native_program_gets_the_port_rules_that_landlock_can_say() {
+fn a_native_program_gets_the_port_rules_that_landlock_can_express() {
     let _listeners =
         ["0.0.0.0:7030", "0.0.0.0:7031"].map(|address| TcpListener::bind(address).unwrap());
-    let task = |rules| on_the_node(Guest::Native).with("net-allow", rules);
-    task("connect tcp 127.0.0.1:7030").refused("Landlock knows only `*:PORTS`");
+    let task = |rules| host_network_task(Guest::Native).with("net-allow", rules);
+    task("connect tcp 127.0.0.1:7030").assert_refused("Landlock knows only `*:PORTS`");
 
     if node::landlock_abi() < 4 {
-        task("connect tcp *:7030").refused("Landlock ABI 4 would do too");
+        task("connect tcp *:7030").assert_refused("Landlock ABI 4 would do too");
     } else {
         task("connect tcp *:7030").start().expect(
             "connect tcp 127.0.0.1:7030 -> ok
@@ -82,12 +82,12 @@ fn a_native_program_gets_the_port_rules_that_landlock_can_say() {
         let served =
             task("bind tcp *:7032").run(&["listen tcp 0.0.0.0:7032", "listen tcp 0.0.0.0:7033"]);
         assert_eq!(
-            served.says("can also listen on a port that the kernel picks").ok(),
+            served.assert_stderr_has("can also listen on a port that the kernel picks").ok(),
             "ok\nEACCES"
         );
     }
     if node::landlock_abi() < 10 {
-        task("connect udp *:7030").refused("Landlock ABI 10 would do too");
+        task("connect udp *:7030").assert_refused("Landlock ABI 10 would do too");
     } else {
         task("connect udp *:7030")
             .start()

@@ -1,10 +1,12 @@
-//! Each right allows its operation, and the folder beside it, which has every other right, does not.
+//! Each file right allows its operation, and a neighbouring directory that has every other right
+//! denies it.
 
-use wasmlsm_e2e::{Guest, Task, Tree, node};
+use wasmlsm_e2e::{Guest, Task, TempTree, node};
 
-use crate::over;
+use crate::task_with_data;
 
-/// A flag, what it needs besides, and an operation in the folder `@`.
+/// The flag under test, the other flags that its operation needs, and the operation, in which `@`
+/// stands for the directory.
 type Case = (&'static str, &'static str, &'static str);
 
 const WASI: [Case; 9] = [
@@ -26,51 +28,57 @@ const NATIVE: [Case; 5] = [
     ("MBlock", "", "mknod @/new b 7:0"),
 ];
 
-fn check(guest: Guest, cases: &[Case]) {
-    let data = Tree::new("");
+fn check_rights(guest: Guest, cases: &[Case]) {
+    let data = TempTree::new("");
     let (mut rules, mut table) = (String::new(), String::new());
-    for (flag, besides, operation) in cases {
+    for (flag, extra_flags, operation) in cases {
         for (side, flags, verdict) in [
-            ("with", format!("{besides}{flag}"), "ok"),
+            ("with", format!("{extra_flags}{flag}"), "ok"),
             ("without", format!("*,-{flag}"), "denied|EXDEV"),
         ] {
-            let folder = format!("{side}-{flag}");
-            data.add(&format!("{folder}/file=text {folder}/empty/"));
+            let directory = format!("{side}-{flag}");
+            data.add(&format!("{directory}/file=text {directory}/empty/"));
             if *flag == "X" {
                 std::fs::copy(
                     wasmlsm_e2e::paths::guests().join("probe"),
-                    data.path(&format!("{folder}/probe")),
+                    data.path(&format!("{directory}/probe")),
                 )
                 .unwrap();
             }
-            rules += &format!("/data/{folder}:{flags};");
-            table +=
-                &format!("{} -> {verdict}\n", operation.replace('@', &format!("/data/{folder}")));
+            rules += &format!("/data/{directory}:{flags};");
+            table += &format!(
+                "{} -> {verdict}\n",
+                operation.replace('@', &format!("/data/{directory}"))
+            );
         }
     }
-    // Privileged, so that neither a capability nor the device cgroup is what denies.
-    over(&data, guest, &rules).flags("--privileged --allow-new-privs").start().expect(&table);
+    // The task is privileged, so that no denial comes from a missing capability or the device
+    // cgroup.
+    task_with_data(&data, guest, &rules)
+        .flags("--privileged --allow-new-privs")
+        .start()
+        .expect(&table);
 }
 
 #[test]
 fn each_right_allows_its_operation_and_no_other_does() {
     for guest in Guest::ALL {
-        check(guest, &WASI);
+        check_rights(guest, &WASI);
     }
 }
 
 #[test]
-fn so_does_each_right_that_only_a_native_program_can_use() {
-    check(Guest::Native, &NATIVE);
+fn rights_that_wasi_cannot_use_work_natively_and_each_right_is_needed() {
+    check_rights(Guest::Native, &NATIVE);
 }
 
 #[test]
-fn truncating_can_be_taken_from_writing_where_landlock_can_say_so() {
+fn truncating_can_be_excluded_from_writing_where_landlock_supports_it() {
     for guest in Guest::ALL {
-        let data = Tree::new("whole=text kept=text");
-        let task = over(&data, guest, "/data/whole:W; /data/kept:W,-Trunc");
+        let data = TempTree::new("whole=text kept=text");
+        let task = task_with_data(&data, guest, "/data/whole:W; /data/kept:W,-Trunc");
         if node::landlock_abi() < 3 {
-            task.refused("`-Trunc` needs Landlock ABI 3");
+            task.assert_refused("`-Trunc` needs Landlock ABI 3");
             continue;
         }
         task.start().expect(
@@ -84,19 +92,19 @@ fn truncating_can_be_taken_from_writing_where_landlock_can_say_so() {
 }
 
 #[test]
-fn ioctl_on_a_device_is_a_right_where_landlock_can_say_so() {
+fn ioctl_on_a_device_is_a_right_where_landlock_supports_it() {
     let task =
         Task::new(Guest::Native).with("fs-allow", "/dev/random:R,Ioctl; /dev/urandom:*,-Ioctl");
     if node::landlock_abi() < 5 {
-        return task.refused("`-Ioctl` needs Landlock ABI 5");
+        return task.assert_refused("`-Ioctl` needs Landlock ABI 5");
     }
     task.start().expect("ioctl /dev/random -> ok \n ioctl /dev/urandom -> denied");
 }
 
 #[test]
-fn with_no_annotation_there_is_no_file_but_the_null_and_random_devices() {
+fn with_no_annotation_only_the_null_and_random_devices_can_be_opened() {
     for guest in Guest::ALL {
-        let data = Tree::new("file=text");
+        let data = TempTree::new("file=text");
         Task::new(guest).mount(data.root(), "/data").start().expect(
             "read /data/file -> denied
              list / -> denied
@@ -113,12 +121,12 @@ fn with_no_annotation_there_is_no_file_but_the_null_and_random_devices() {
 #[test]
 fn groups_globs_optional_quoted_and_relative_paths_grant_what_they_say() {
     for guest in Guest::ALL {
-        let data = Tree::new(
+        let data = TempTree::new(
             "ro/f=1 rw/f=2 wo/f=3 a.txt=4 a.key=5 deep/er/b.conf=6 deep/er/c=7 odd;*=8 odd;x=9 here=10",
         );
         let rules = "/data/ro:ro; /data/rw:rw; /data/wo:write\r\n/data/*.txt:R;; /data/**/?.conf:R; ?/absent:rw;
                      \"/data/odd;*\":R; ./here:r";
-        over(&data, guest, rules).flags("--cwd /data").start().expect(
+        task_with_data(&data, guest, rules).flags("--cwd /data").start().expect(
             "read /data/ro/f -> ok 1
              list /data/ro -> ok 1
              write /data/ro/f x -> denied
@@ -139,9 +147,9 @@ fn groups_globs_optional_quoted_and_relative_paths_grant_what_they_say() {
 }
 
 #[test]
-fn policy_policy_inline_and_rules_add_up() {
-    let data = Tree::new("a=1 b=2 c=3");
-    over(&data, Guest::Module, "/data/a:R")
+fn policy_policy_inline_and_rule_annotations_are_combined() {
+    let data = TempTree::new("a=1 b=2 c=3");
+    task_with_data(&data, Guest::Module, "/data/a:R")
         .with("policy", "none")
         .with("policy-inline", r#"{"version": 1, "allow": {"fs": ["/data/b:R"]}}"#)
         .start()
@@ -149,11 +157,11 @@ fn policy_policy_inline_and_rules_add_up() {
 }
 
 #[test]
-fn the_container_policy_gives_what_is_mounted_but_a_wasm_guest_no_proc() {
+fn the_container_policy_allows_all_mounts_but_hides_proc_from_wasm() {
     for guest in Guest::ALL {
-        let (open, shut) = (Tree::new(""), Tree::new("file=text"));
+        let (open, read_only) = (TempTree::new(""), TempTree::new("file=text"));
         let task =
-            Task::new(guest).mount(open.root(), "/open").mount_read_only(shut.root(), "/shut");
+            Task::new(guest).mount(open.root(), "/open").mount_read_only(read_only.root(), "/shut");
         let proc = if guest == Guest::Native { "ok" } else { "ENOENT" };
         task.with("policy", "container").start().expect(&format!(
             "create /new x -> ok
@@ -167,7 +175,7 @@ fn the_container_policy_gives_what_is_mounted_but_a_wasm_guest_no_proc() {
 
 #[test]
 fn the_root_is_the_first_preopen_and_then_each_volume_that_a_rule_reaches() {
-    let (used, unused) = (Tree::new("file=text"), Tree::new(""));
+    let (used, unused) = (TempTree::new("file=text"), TempTree::new(""));
     let task = Task::new(Guest::Module).mount(unused.root(), "/unused").mount(used.root(), "/used");
     task.with("fs-allow", "/used/file:R")
         .start()

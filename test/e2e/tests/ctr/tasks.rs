@@ -1,9 +1,9 @@
-//! The task service.
+//! The shim's task service: signals, stdio, events, statistics and pods.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use wasmlsm_e2e::{Guest, RUNTIME, Task, command, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, RUNTIME, Task, command, eventually, node, run, run_ok};
 
 #[test]
 fn sigterm_ends_a_spinning_a_sleeping_and_a_blocked_guest_with_143() {
@@ -12,30 +12,32 @@ fn sigterm_ends_a_spinning_a_sleeping_and_a_blocked_guest_with_143() {
             let mut probe = Task::new(guest).start();
             let pid = probe.pid();
             if !operation.is_empty() {
-                probe.tell(operation);
+                probe.send(operation);
             }
-            eventually("it is at it", || node::status_of(pid, "State").starts_with(state));
-            must(&format!("ctr task kill {}", probe.id));
+            eventually("the guest is in that state", || {
+                node::status_of(pid, "State").starts_with(state)
+            });
+            run_ok(&format!("ctr task kill {}", probe.id));
             assert_eq!(probe.wait().status, 143, "{guest:?} {operation}");
         }
     }
 }
 
 #[test]
-fn other_signals_give_128_and_their_number() {
+fn other_signals_give_status_128_plus_their_number() {
     for (signal, status) in [("INT", 130), ("KILL", 137), ("40", 168)] {
         let probe = Task::new(Guest::Module).start();
-        must(&format!("ctr task kill -s {signal} {}", probe.id));
+        run_ok(&format!("ctr task kill -s {signal} {}", probe.id));
         assert_eq!(probe.wait().status, status);
     }
 }
 
 #[test]
-fn stdout_and_stderr_stay_apart_and_the_end_of_stdin_arrives() {
+fn stdout_and_stderr_stay_separate_and_stdin_delivers_eof() {
     for guest in Guest::ALL {
         let mut probe = Task::new(guest).start();
         probe.expect("warn problem -> ok");
-        probe.tell("say last");
+        probe.send("say last");
         let outcome = probe.close();
         assert_eq!((outcome.ok(), &*outcome.stderr), ("ok last", "problem\n"));
     }
@@ -53,20 +55,20 @@ fn events_come_in_order_with_the_pid_from_create_on() {
     let task = Task::new(Guest::Module);
     let mut listener = command(["ctr", "events"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(listener.stdout.take().unwrap()).lines().map(Result::unwrap);
-    // Until it has subscribed, events are lost.
+    // Events are lost until `ctr events` has subscribed, so generate some until one arrives.
     let (subscribed, waiting) = std::sync::mpsc::channel::<()>();
-    let prodding = std::thread::spawn(move || {
+    let event_source = std::thread::spawn(move || {
         while waiting.try_recv().is_err() {
-            must("ctr namespace label default prod=1");
+            run_ok("ctr namespace label default prod=1");
         }
     });
     lines.next().unwrap();
     subscribed.send(()).unwrap();
-    prodding.join().unwrap();
+    event_source.join().unwrap();
 
     let mut probe = task.start();
     let pid = probe.pid();
-    probe.tell("exit 9");
+    probe.send("exit 9");
     probe.wait();
     let events: Vec<_> =
         lines.filter(|line| line.contains(" /tasks/") && line.contains(&task.id)).take(4).collect();
@@ -78,7 +80,7 @@ fn events_come_in_order_with_the_pid_from_create_on() {
         );
     }
     assert!(events[2].contains("\"exit_status\":9"));
-    must(&format!("kill {}", listener.id()));
+    run_ok(&format!("kill {}", listener.id()));
     listener.wait().unwrap();
 }
 
@@ -87,7 +89,7 @@ fn the_shim_of_an_idle_task_does_not_wake() {
     let mut probe = Task::new(Guest::Native).start();
     probe.expect("say ready -> ok ready");
     let shim = node::status_of(probe.pid(), "PPid");
-    let switches = || must(&format!("grep -rh --include=status ctxt_switches /proc/{shim}/task"));
+    let switches = || run_ok(&format!("grep -rh --include=status ctxt_switches /proc/{shim}/task"));
     eventually("no thread of the shim has run for a second", || {
         let before = switches();
         std::thread::sleep(std::time::Duration::from_secs(1));
@@ -100,34 +102,34 @@ fn the_shim_of_an_idle_task_does_not_wake() {
 fn pids_and_stats_are_those_of_the_task() {
     let mut probe = Task::new(Guest::Native).flags("--memory-limit 268435456").start();
     probe.expect("fork -> ok \n eat 32 -> ok");
-    let listed = must(&format!("ctr task ps {}", probe.id));
+    let listed = run_ok(&format!("ctr task ps {}", probe.id));
     assert!(listed.lines().count() == 3 && listed.contains(&probe.pid().to_string()), "{listed}");
 
     let stats: serde_json::Value =
-        serde_json::from_str(&must(&format!("ctr task metrics --format json {}", probe.id)))
+        serde_json::from_str(&run_ok(&format!("ctr task metrics --format json {}", probe.id)))
             .unwrap();
-    let either = |v1: &str, v2: &str| {
-        stats.pointer(v1).or(stats.pointer(v2)).and_then(|own| own.as_u64()).expect(v1)
+    let v1_or_v2 = |v1: &str, v2: &str| {
+        stats.pointer(v1).or(stats.pointer(v2)).and_then(|value| value.as_u64()).expect(v1)
     };
     assert!(
-        (32 << 20..64 << 20).contains(&either("/memory/usage/usage", "/memory/usage")),
+        (32 << 20..64 << 20).contains(&v1_or_v2("/memory/usage/usage", "/memory/usage")),
         "{stats}"
     );
-    assert_eq!(either("/memory/usage/limit", "/memory/usage_limit"), 256 << 20);
-    assert_eq!(either("/pids/current", "/pids/current"), 2);
-    assert!(either("/cpu/usage/total", "/cpu/usage_usec") > 0);
+    assert_eq!(v1_or_v2("/memory/usage/limit", "/memory/usage_limit"), 256 << 20);
+    assert_eq!(v1_or_v2("/pids/current", "/pids/current"), 2);
+    assert!(v1_or_v2("/cpu/usage/total", "/cpu/usage_usec") > 0);
 }
 
 #[test]
 fn the_containers_of_a_pod_share_one_shim_and_keep_their_own_rules() {
-    let member = |rules| {
+    let pod_task = |rules| {
         Task::new(Guest::Module)
             .annotation("io.kubernetes.cri.sandbox-id", "pod")
             .with("fs-allow", rules)
     };
-    let (mut first, mut second) = (member("/probe:R").start(), member("/probe.wasm:R").start());
+    let (mut first, mut second) = (pod_task("/probe:R").start(), pod_task("/probe.wasm:R").start());
     assert_eq!(node::status_of(first.pid(), "PPid"), node::status_of(second.pid(), "PPid"));
-    first.expect("open /probe -> ok \n open /probe.wasm -> denied").tell("exit 3");
+    first.expect("open /probe -> ok \n open /probe.wasm -> denied").send("exit 3");
     assert_eq!(first.wait().status, 3);
     second.expect("open /probe -> denied \n open /probe.wasm -> ok");
     second.finish().ok();
@@ -135,7 +137,7 @@ fn the_containers_of_a_pod_share_one_shim_and_keep_their_own_rules() {
 }
 
 #[test]
-fn without_a_pid_namespace_what_init_leaves_behind_ends_with_it() {
+fn without_a_pid_namespace_the_children_of_init_end_with_it() {
     let mut probe = Task::new(Guest::Native).flags("--with-ns pid:/proc/1/ns/pid").start();
     probe.expect("fork -> ok");
     probe.finish().ok();
@@ -143,25 +145,25 @@ fn without_a_pid_namespace_what_init_leaves_behind_ends_with_it() {
 }
 
 #[test]
-fn the_shim_tells_its_version_and_its_runtime_info() {
-    node::ready();
+fn the_shim_prints_its_version_and_its_runtime_info() {
+    node::ensure_ready();
     assert!(
-        must("containerd-shim-wasmlsm-v1 -v")
+        run_ok("containerd-shim-wasmlsm-v1 -v")
             .starts_with(concat!("containerd-shim-wasmlsm-v1 ", env!("CARGO_PKG_VERSION")))
     );
-    run(["containerd-shim-wasmlsm-v1"]).fails("is started by containerd");
-    let asked = if node::containerd_version() > 1 {
+    run(["containerd-shim-wasmlsm-v1"]).assert_fails_with("is started by containerd");
+    let info_command = if node::containerd_version() > 1 {
         format!("ctr plugins inspect-runtime --runtime {RUNTIME}")
     } else {
         "containerd-shim-wasmlsm-v1 -info".into()
     };
-    let info = must(&asked);
+    let info = run_ok(&info_command);
     assert!(info.contains(RUNTIME) && info.contains(env!("CARGO_PKG_VERSION")), "{info}");
 }
 
 #[test]
-fn the_kernel_is_the_one_that_was_stated() {
-    let report: serde_json::Value = serde_json::from_str(&must("wasmlsm doctor --json")).unwrap();
+fn the_kernel_is_the_one_that_hack_test_declared() {
+    let report: serde_json::Value = serde_json::from_str(&run_ok("wasmlsm doctor --json")).unwrap();
     assert_eq!(
         (&report["landlock_abi"], &report["bpf_lsm"]),
         (&node::landlock_abi().into(), &node::has_bpf().into()),
@@ -173,23 +175,27 @@ fn the_kernel_is_the_one_that_was_stated() {
         .iter()
         .find(|check| check["name"] == "containerd")
         .unwrap();
-    let wanted = if node::containerd_version() > 1 { "2." } else { "1.6." };
-    assert!(containerd["found"].as_str().unwrap().starts_with(wanted), "{containerd}");
+    let expected = if node::containerd_version() > 1 { "2." } else { "1.6." };
+    assert!(containerd["found"].as_str().unwrap().starts_with(expected), "{containerd}");
 }
 
 #[test]
-fn with_no_streams_output_is_taken_and_input_is_empty() {
-    let image = wasmlsm_e2e::Tree::new("");
+fn with_no_streams_output_is_discarded_and_input_is_empty() {
+    let image = wasmlsm_e2e::TempTree::new("");
     std::fs::copy(wasmlsm_e2e::paths::tool("busybox/bin/busybox"), image.path("sh")).unwrap();
     let script = "echo out && echo err >&2 && ! read -r line && exit 5";
     assert_eq!(
-        Task::of("/sh").rootfs(image.root()).flags("--null-io").run(&["-c", script]).status,
+        Task::from_entrypoint("/sh")
+            .rootfs(image.root())
+            .flags("--null-io")
+            .run(&["-c", script])
+            .status,
         5
     );
 }
 
 #[test]
-fn cgroups_that_a_task_made_within_its_own_go_with_it() {
+fn cgroups_that_a_task_created_are_removed_with_it() {
     let task =
         Task::new(Guest::Native).mount("/sys/fs/cgroup", "/cgroups").with("policy", "container");
     let hierarchy = if std::fs::exists("/sys/fs/cgroup/pids").unwrap() { "pids" } else { "." };

@@ -1,11 +1,12 @@
-//! The spec's `linux.resources`, at Create and after updates, under the node's cgroup driver.
+//! Compares the spec's `linux.resources` at Create and after updates, under the node's cgroup
+//! driver.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use wasmlsm_e2e::differential::Comparison;
-use wasmlsm_e2e::{must, node, paths, run};
+use wasmlsm_e2e::{node, paths, run, run_ok};
 
 use crate::spec::Spec;
 
@@ -13,7 +14,7 @@ const ROOT: &str = "/sys/fs/cgroup";
 const UNIT: &str = "test-task-compared.scope";
 const MIB: i64 = 1 << 20;
 
-/// The files of either cgroup version that hold a limit.
+/// The files that contain a limit, in both cgroup versions.
 const FILES: &str = "cpu.weight cpu.max cpu.max.burst cpu.idle cpuset.cpus cpuset.mems pids.max \
     memory.max memory.swap.max memory.low memory.min memory.high memory.oom.group io.max io.weight \
     hugetlb.2MB.max hugetlb.2MB.rsvd.max cpu.shares cpu.cfs_quota_us cpu.cfs_period_us \
@@ -50,8 +51,8 @@ enum Driver {
 }
 
 impl Driver {
-    /// `hack/test` runs these tests without systemd, and beside it.
-    fn of_this_node() -> Self {
+    /// Detects the node's driver. `hack/test` runs these tests both with and without systemd.
+    fn detect() -> Self {
         if Path::new("/run/systemd/system").exists() { Self::Systemd } else { Self::Cgroupfs }
     }
 
@@ -74,7 +75,7 @@ impl Driver {
         [ROOT, hierarchy, &group, name].iter().collect()
     }
 
-    /// The cgroup's limits and the unit's properties, one on each line.
+    /// Returns the cgroup's limits and the systemd unit's properties, one on each line.
     fn limits(self) -> String {
         let mut lines = String::new();
         for name in FILES.split_whitespace() {
@@ -82,22 +83,22 @@ impl Driver {
             lines.extend(text.lines().map(|line| format!("{name} {line}\n")));
         }
         if self == Self::Systemd {
-            lines += &must(&format!("systemctl show --property {PROPERTIES} {UNIT}"));
+            lines += &run_ok(&format!("systemctl show --property {PROPERTIES} {UNIT}"));
         }
         lines
     }
 
-    /// Has systemd write the cgroup's files again from what it knows of the unit.
+    /// Makes systemd rewrite the cgroup's files from the unit's properties.
     fn reload(self) {
         if self == Self::Systemd {
-            must("systemctl daemon-reload");
+            run_ok("systemctl daemon-reload");
         }
     }
 }
 
 /// Calls containerd's `Tasks.Update`, for which `ctr` has no command, and returns whether it worked.
 fn update(id: &str, resources: &Value) -> bool {
-    // A protobuf field of bytes, with its length in two bytes.
+    // This encodes a length-delimited protobuf field, with the length as a two-byte varint.
     let field = |number: u8, bytes: &[u8]| {
         let length = [bytes.len() % 128 + 128, bytes.len() / 128];
         [&[(number << 3) | 2][..], &length.map(|byte| u8::try_from(byte).unwrap()), bytes].concat()
@@ -107,7 +108,7 @@ fn update(id: &str, resources: &Value) -> bool {
     let request = [field(1, id.as_bytes()), field(2, &any)].concat();
     let length = u32::try_from(request.len()).unwrap().to_be_bytes();
     fs::write("/run/update", [&[0][..], &length, &request].concat()).unwrap();
-    let headers = must(
+    let headers = run_ok(
         "curl -sS --http2-prior-knowledge --unix-socket /run/containerd/containerd.sock -D - \
          -o /dev/null -H content-type:application/grpc -H containerd-namespace:default \
          --data-binary @/run/update http://localhost/containerd.services.tasks.v1.Tasks/Update",
@@ -120,7 +121,7 @@ fn open_devices(id: &str) -> String {
     run(exec.split(' ').chain([OPEN_DEVICES])).ok().to_owned() + "\n"
 }
 
-/// A limit of every kind that this node has a controller for.
+/// Returns resources with a limit of every kind that this node has a controller for.
 fn every_limit() -> Value {
     let disk = fs::read_dir("/sys/block").unwrap().next().expect("a block device").unwrap();
     let number = fs::read_to_string(disk.path().join("dev")).unwrap();
@@ -151,8 +152,8 @@ fn every_limit() -> Value {
     resources
 }
 
-/// An update in Docker's manner, with a zero for each limit that the user has not named.
-fn as_docker(changes: &[(&str, &str, Value)]) -> Value {
+/// Returns an update as Docker sends it, with a zero for each limit that the user did not set.
+fn docker_update(changes: &[(&str, &str, Value)]) -> Value {
     let mut resources = json!({
         "memory": { "limit": 0, "swap": 0, "reservation": 0, "kernel": 0 },
         "cpu": { "shares": 0, "quota": 0, "period": 0, "cpus": "", "mems": "" },
@@ -164,15 +165,15 @@ fn as_docker(changes: &[(&str, &str, Value)]) -> Value {
     resources
 }
 
-/// Each update, with what it must leave in the files of cgroup v1 and of v2.
+/// Returns each update, with the line that it must produce under cgroup v1 and under v2.
 fn updates() -> Vec<(Value, [&'static str; 2])> {
-    let mut as_cri = json!({
+    let mut cri_update = json!({
         "memory": { "limit": 160 * MIB, "swap": 224 * MIB },
         "cpu": { "shares": 2, "quota": 80_000, "period": 100_000, "cpus": "0-1" },
         "hugepageLimits": every_limit()["hugepageLimits"],
     });
     if is_unified() {
-        as_cri["unified"] =
+        cri_update["unified"] =
             json!({ "memory.oom.group": "0", "memory.high": "max", "memory.min": "4194304" });
     }
     let more_memory = [("memory", "limit", json!(256 * MIB)), ("memory", "swap", json!(512 * MIB))];
@@ -193,8 +194,8 @@ fn updates() -> Vec<(Value, [&'static str; 2])> {
             json!({ "memory": { "swap": 144 * MIB } }),
             ["memory.memsw.limit_in_bytes 150994944", "memory.swap.max 33554432"],
         ),
-        (as_docker(&[("cpu", "shares", json!(1024))]), ["cpu.shares 1024", "cpu.weight 100"]),
-        (as_docker(&more_memory), ["memory.limit_in_bytes 268435456", "memory.max 268435456"]),
+        (docker_update(&[("cpu", "shares", json!(1024))]), ["cpu.shares 1024", "cpu.weight 100"]),
+        (docker_update(&more_memory), ["memory.limit_in_bytes 268435456", "memory.max 268435456"]),
         (
             json!({ "cpu": { "quota": 33_333, "period": 100_000, "cpus": "1" }, "pids": { "limit": 50 } }),
             ["cpuset.cpus 1"; 2],
@@ -203,7 +204,7 @@ fn updates() -> Vec<(Value, [&'static str; 2])> {
             json!({ "memory": { "limit": 1024 * MIB, "swap": 128 * MIB } }),
             ["the update worked: false"; 2],
         ),
-        (as_cri, ["cpu.shares 2", "memory.min 4194304"]),
+        (cri_update, ["cpu.shares 2", "memory.min 4194304"]),
     ]
 }
 
@@ -217,31 +218,31 @@ fn limits_are_the_same_at_create_and_after_each_update() {
         "240:1 cat: can't open '/dev/unassigned': No such device or address",
         "241:7 cat: can't open '/dev/unassigned': No such device or address",
     ];
-    let driver = Driver::of_this_node();
+    let driver = Driver::detect();
     let [runc, wasmlsm] = driver.spec(every_limit()).while_running(|id| {
         let mut steps = Vec::new();
-        let mut note = |step: &str, more: String, expected: &[&'static str]| {
-            let lines = more + &driver.limits();
+        let mut record_step = |step: &str, extra_lines: String, expected: &[&'static str]| {
+            let lines = extra_lines + &driver.limits();
             steps.push((step.to_owned(), lines, expected.to_vec()));
         };
         let iops = ["blkio.throttle.write_iops_device", "wiops=500"][version];
-        note("Create", open_devices(id), &[&devices[..], &["pids.max 100", iops]].concat());
+        record_step("Create", open_devices(id), &[&devices[..], &["pids.max 100", iops]].concat());
         driver.reload();
-        note("a reload", String::new(), &["cpuset.cpus 0"]);
+        record_step("a reload", String::new(), &["cpuset.cpus 0"]);
 
-        must(&format!("{} update --cpu-shares 2048 {id}", nerdctl.display()));
-        note("nerdctl", String::new(), &[["cpu.shares 2048", "cpu.weight 174"][version]]);
+        run_ok(&format!("{} update --cpu-shares 2048 {id}", nerdctl.display()));
+        record_step("nerdctl", String::new(), &[["cpu.shares 2048", "cpu.weight 174"][version]]);
         for (resources, expected) in updates() {
             let outcome = format!("the update worked: {}\n", update(id, &resources));
-            note(&resources.to_string(), outcome, &[expected[version]]);
+            record_step(&resources.to_string(), outcome, &[expected[version]]);
         }
         driver.reload();
-        note("a reload after updates", open_devices(id), &devices);
+        record_step("a reload after updates", open_devices(id), &devices);
 
         let no_limits = json!({ "memory": { "limit": -1, "swap": -1, "reservation": -1 },
             "cpu": { "quota": -1 }, "pids": { "limit": -1 } });
         assert!(update(id, &no_limits));
-        note("no limits", String::new(), &["pids.max max"]);
+        record_step("no limits", String::new(), &["pids.max max"]);
         steps
     });
     for ((step, runc, expected), (_, wasmlsm, _)) in runc.iter().zip(&wasmlsm) {
@@ -254,18 +255,18 @@ fn limits_are_the_same_at_create_and_after_each_update() {
 #[test]
 fn zeros_are_no_limits_and_no_device_rule_allows_only_the_default_devices() {
     let mut comparison = Comparison::default();
-    let driver = Driver::of_this_node();
-    let spec = driver.spec(as_docker(&[]));
+    let driver = Driver::detect();
+    let spec = driver.spec(docker_update(&[]));
     let [runc, wasmlsm] = spec.while_running(|id| open_devices(id) + &driver.limits());
     let denied = "241:7 cat: can't open '/dev/unassigned': Operation not permitted";
     comparison.lines("zeros", [&runc, &wasmlsm], &[denied]);
     comparison.assert_same();
 }
 
-/// These are the differences that the manual lists.
+/// These are the differences from runc that the manual lists.
 #[test]
 fn no_swap_survives_a_reload_and_a_pids_limit_of_zero_is_no_change() {
-    let driver = Driver::of_this_node();
+    let driver = Driver::detect();
     let no_swap = |limit: i64| json!({ "memory": { "limit": limit, "swap": limit } });
     let spec = driver.spec(no_swap(64 * MIB)).set("/linux/resources/pids", json!({ "limit": 70 }));
     spec.while_running_under(wasmlsm_e2e::RUNTIME, |id| {
@@ -283,9 +284,9 @@ fn no_swap_survives_a_reload_and_a_pids_limit_of_zero_is_no_change() {
 
 #[test]
 fn a_limit_that_cannot_be_set_fails_create() {
-    let driver = Driver::of_this_node();
+    let driver = Driver::detect();
     let no_such_disk = json!([{ "major": 240, "minor": 0, "rate": 100 }]);
-    for (resources, words) in [
+    for (resources, message) in [
         (
             json!({ "memory": { "limit": 128 * MIB, "swap": 64 * MIB } }),
             if is_unified() { "swap" } else { "67108864" },
@@ -297,7 +298,10 @@ fn a_limit_that_cannot_be_set_fails_create() {
         (json!({ "blockIO": { "throttleReadIOPSDevice": no_such_disk } }), "240:0"),
     ] {
         let [runc, wasmlsm] = driver.spec(resources).run();
-        assert_eq!(runc.fails(words).status, wasmlsm.fails(words).status);
+        assert_eq!(
+            runc.assert_fails_with(message).status,
+            wasmlsm.assert_fails_with(message).status
+        );
     }
     node::assert_clean();
 }

@@ -1,14 +1,14 @@
-//! The specs that `ctr` and nerdctl make of their flags.
+//! Compares the containers that `ctr` and nerdctl create from their flags.
 
 use wasmlsm_e2e::differential::{self, Comparison, IMAGE, RUNTIMES, UNCONFINED};
-use wasmlsm_e2e::{Client, RUNTIME, Tree, must, paths, run};
+use wasmlsm_e2e::{Client, RUNTIME, TempTree, paths, run, run_ok};
 
 use crate::spec;
 
 #[test]
 fn ctr_gives_the_same_container() {
-    spec::ready();
-    let data = Tree::new("a=1");
+    spec::ensure_ready();
+    let data = TempTree::new("a=1");
     let volume =
         format!("--mount type=bind,src={},dst=/data,options=rbind:ro", data.root().display());
     let mut comparison = Comparison::default();
@@ -33,7 +33,7 @@ fn ctr_gives_the_same_container() {
 
 #[test]
 fn nerdctl_gives_the_same_container() {
-    spec::ready();
+    spec::ensure_ready();
     let program = format!(
         "{} --cni-path {}",
         paths::tool("nerdctl/nerdctl").display(),
@@ -44,9 +44,9 @@ fn nerdctl_gives_the_same_container() {
 }
 
 #[test]
-fn containerd_knows_the_features() {
-    spec::ready();
-    let info = must(&format!("ctr plugins inspect-runtime --runtime {RUNTIME}"));
+fn containerd_reports_the_runtimes_features() {
+    spec::ensure_ready();
+    let info = run_ok(&format!("ctr plugins inspect-runtime --runtime {RUNTIME}"));
     let features = &serde_json::from_str::<serde_json::Value>(&info).unwrap()["Features"];
     let has =
         |list: &serde_json::Value, name: &str| list.as_array().unwrap().contains(&name.into());

@@ -1,6 +1,7 @@
-//! The same specs under runc and under wasmlsm. `docs/runc.md` lists each difference that is left.
+//! Runs the same OCI specs under runc and under wasmlsm. `docs/runc.md` lists each remaining
+//! difference.
 //!
-//! Docker's and the CRI's specs are compared in the suites that run those.
+//! The `docker` and `kubernetes` suites compare the specs that Docker and the CRI generate.
 
 mod cgroups;
 mod clients;

@@ -1,10 +1,10 @@
-//! The spec's mounts and devices. Most cases are of the kinds that runc's own tests have.
+//! Compares the spec's mounts and devices. Most cases are of the kinds that runc's own tests cover.
 
 use std::os::unix::net::UnixListener;
 
 use serde_json::{Value, json};
 use wasmlsm_e2e::differential::Comparison;
-use wasmlsm_e2e::{RUNTIME, Tree, must};
+use wasmlsm_e2e::{RUNTIME, TempTree, run_ok};
 
 use crate::spec::Spec;
 
@@ -15,10 +15,10 @@ fn without_mounts(mut spec: Spec, beneath: &str) -> Spec {
 }
 
 #[test]
-fn any_kind_of_file_can_be_bound() {
-    let data = Tree::new("file=1");
+fn any_kind_of_file_can_be_bind_mounted() {
+    let data = TempTree::new("file=1");
     let _listener = UnixListener::bind(data.path("socket")).unwrap();
-    must(&format!("mkfifo {}", data.path("fifo").display()));
+    run_ok(&format!("mkfifo {}", data.path("fifo").display()));
     let spec = Spec::observing(&["stat -c '%n %F' /in/*", "cat /in/file"])
         .mount("none", data.path("file"), "/in/file", "rbind,rprivate")
         .mount("bind", data.path("socket"), "/in/socket", "bind")
@@ -35,8 +35,8 @@ fn any_kind_of_file_can_be_bound() {
 
 #[test]
 fn mount_options_have_the_same_effect() {
-    let data = Tree::new("inner/ file=1 link->file");
-    must(&format!("mount -t tmpfs none {}", data.path("inner").display()));
+    let data = TempTree::new("inner/ file=1 link->file");
+    run_ok(&format!("mount -t tmpfs none {}", data.path("inner").display()));
     let commands = ["touch /data/new", "touch /data/inner/new", "cat /data/link"];
     let mut comparison = Comparison::default();
     for (options, expected) in [
@@ -52,7 +52,7 @@ fn mount_options_have_the_same_effect() {
         let spec = Spec::observing(&commands).mount("bind", data.root(), "/data", options);
         comparison.runs(options, &spec.run(), &[expected]);
     }
-    must(&format!("umount {}", data.path("inner").display()));
+    run_ok(&format!("umount {}", data.path("inner").display()));
 
     let tmpfs = |options| {
         let spec = Spec::observing(&["stat -c %a /new /old", "cat /old/file", "touch /new/x"])
@@ -72,7 +72,7 @@ fn mount_options_have_the_same_effect() {
 
 #[test]
 fn destinations_masks_and_read_only_paths_are_the_same() {
-    let data = Tree::new("file=1");
+    let data = TempTree::new("file=1");
     let bind = |at| Spec::observing(&[]).mount("bind", data.root(), at, "rbind");
     let hidden = Spec::observing(&[
         "cat /secret/a /single",
@@ -115,7 +115,7 @@ fn destinations_masks_and_read_only_paths_are_the_same() {
 }
 
 #[test]
-fn dev_is_filled_in_the_same_way() {
+fn dev_is_populated_in_the_same_way() {
     let plain =
         || Spec::observing(&["stat -L -c '%n %t:%T' /dev/random /dev/null", "touch /dev/new"]);
     let device = |path: &str, minor: u32| json!({ "path": path, "type": "c", "major": 1, "minor": minor, "fileMode": 0o640, "uid": 5, "gid": 6 });
@@ -123,9 +123,9 @@ fn dev_is_filled_in_the_same_way() {
     let is_dev = |mount: &&mut Value| mount["destination"] == "/dev";
     let dev = read_only.json["mounts"].as_array_mut().unwrap().iter_mut().find(is_dev).unwrap();
     dev["options"].as_array_mut().unwrap().push("ro".into());
-    // It stands for the node's `/dev`, which must not be changed.
-    let node_dev = Tree::new("pts/ ptmx=kept");
-    must(&format!("mknod -m 666 {} c 1 3", node_dev.path("null").display()));
+    // This tree stands in for the node's `/dev`, which the runtime must not modify.
+    let node_dev = TempTree::new("pts/ ptmx=kept");
+    run_ok(&format!("mknod -m 666 {} c 1 3", node_dev.path("null").display()));
     let bound = Spec::observing(&["cat /dev/ptmx"]);
 
     let mut comparison = Comparison::default();
@@ -152,9 +152,10 @@ fn dev_is_filled_in_the_same_way() {
             "ptmx: kept",
         ),
     ] {
-        // A masked file is a bind mount of `/dev/null`, and so has the flags of one `/dev` or another.
+        // Masked paths are removed, because each is a bind mount of `/dev/null` and inherits the
+        // flags of whichever `/dev` the runtime took it from.
         comparison.runs(case, &spec.set("/linux/maskedPaths", json!([])).run(), &[expected]);
     }
     comparison.assert_same();
-    assert_eq!(must(&format!("ls -A {}", node_dev.root().display())), "null\nptmx\npts");
+    assert_eq!(run_ok(&format!("ls -A {}", node_dev.root().display())), "null\nptmx\npts");
 }

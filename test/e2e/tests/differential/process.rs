@@ -1,8 +1,8 @@
-//! The spec's `process`, its namespaces and its seccomp profile.
+//! Compares the spec's `process`, namespaces and seccomp profile.
 
 use serde_json::{Value, json};
 use wasmlsm_e2e::differential::Comparison;
-use wasmlsm_e2e::{RUNTIME, Tree};
+use wasmlsm_e2e::{RUNTIME, TempTree};
 
 use crate::spec::Spec;
 
@@ -59,7 +59,7 @@ fn a_process_has_the_same_ids_capabilities_limits_and_environment() {
     compare("sysctl", sysctl.set("/linux/sysctl", json!({ "kernel.shmmni": "77" })), ": 77");
     comparison.assert_same();
 
-    // Here runc leaves all that root has.
+    // With no `capabilities` in the spec, runc keeps all of root's, whereas wasmlsm keeps none.
     let outcome = capabilities(Value::Null).run_under(RUNTIME);
     assert!(outcome.ok().contains("CapBnd:\t0000000000000000"), "{outcome:?}");
 }
@@ -67,36 +67,37 @@ fn a_process_has_the_same_ids_capabilities_limits_and_environment() {
 #[test]
 fn the_working_directory_is_made_and_entered_as_under_runc() {
     let mut comparison = Comparison::default();
-    let (volume, closed) = (Tree::new(""), Tree::new("inner/"));
-    wasmlsm_e2e::must(&format!("chmod -R 700 {}", closed.root().display()));
-    let at = |cwd: &str| plain().set("/process/cwd", json!(cwd));
-    let read_only = at("/new/work").set("/root/readonly", json!(true));
+    let (volume, closed) = (TempTree::new(""), TempTree::new("inner/"));
+    wasmlsm_e2e::run_ok(&format!("chmod -R 700 {}", closed.root().display()));
+    let with_cwd = |cwd: &str| plain().set("/process/cwd", json!(cwd));
+    let read_only = with_cwd("/new/work").set("/root/readonly", json!(true));
     for (case, spec, expected) in [
-        ("missing", as_user(at("/new/work")), "cwd /new/work 755 0:0"),
+        ("missing", as_user(with_cwd("/new/work")), "cwd /new/work 755 0:0"),
         ("read-only root", read_only, "cwd /new/work 755"),
         (
             "in a volume",
-            at("/data/new").mount("bind", volume.root(), "/data", "rbind"),
+            with_cwd("/data/new").mount("bind", volume.root(), "/data", "rbind"),
             "cwd /data/new",
         ),
-        ("through a symlink", at("/link/new").files("real/ link->/real"), "cwd /real/new"),
+        ("through a symlink", with_cwd("/link/new").files("real/ link->/real"), "cwd /real/new"),
         (
             "closed to the user",
-            as_user(at("/data/inner")).mount("bind", closed.root(), "/data", "rbind"),
+            as_user(with_cwd("/data/inner")).mount("bind", closed.root(), "/data", "rbind"),
             "cwd /data/inner",
         ),
     ] {
         comparison.runs(case, &spec.run(), &[expected]);
     }
-    comparison.failures("a file", &at("/probe").run(), "not a directory");
+    comparison.failures("a file", &with_cwd("/probe").run(), "not a directory");
     comparison.assert_same();
 
-    // Until it starts, init has descriptors of the node's directories.
+    // Until it starts, init has descriptors for directories of the node, which must not become the
+    // working directory.
     for descriptor in 3..16 {
-        let outcome = at(&format!("/proc/self/fd/{descriptor}/escaped")).run_under(RUNTIME);
-        outcome.fails("cannot make the working directory");
-        let outcome = at(&format!("/proc/1/fd/{descriptor}")).run_under(RUNTIME);
-        outcome.fails("cannot make the working directory");
+        let outcome = with_cwd(&format!("/proc/self/fd/{descriptor}/escaped")).run_under(RUNTIME);
+        outcome.assert_fails_with("cannot make the working directory");
+        let outcome = with_cwd(&format!("/proc/1/fd/{descriptor}")).run_under(RUNTIME);
+        outcome.assert_fails_with("cannot make the working directory");
     }
 }
 
@@ -143,7 +144,7 @@ fn an_execd_process_is_set_up_as_under_runc() {
 fn a_spec_that_cannot_run_fails_with_the_same_kind_of_error() {
     let mut comparison = Comparison::default();
     let command = |name: &str| plain().set("/process/args", json!([name]));
-    for (case, spec, words) in [
+    for (case, spec, message) in [
         ("missing name", command("absent"), "executable file not found"),
         ("missing path", command("/bin/absent"), "no such file or directory"),
         ("directory", command("/etc"), "is a directory"),
@@ -165,7 +166,7 @@ fn a_spec_that_cannot_run_fails_with_the_same_kind_of_error() {
             "vm.swappiness",
         ),
     ] {
-        comparison.failures(case, &spec.run(), words);
+        comparison.failures(case, &spec.run(), message);
     }
     for script in ["exit 7", "kill -TERM 0; sleep 1; exit 3"] {
         let spec = plain().set("/process/args", json!(["sh", "-c", script]));
@@ -176,7 +177,7 @@ fn a_spec_that_cannot_run_fails_with_the_same_kind_of_error() {
 
 #[test]
 fn a_seccomp_rule_means_what_it_means_under_runc() {
-    // `kill -0` sends no signal, and `kill -s WINCH` one that is ignored.
+    // `kill -0` sends no signal, and the other signals here are harmless.
     let calls =
         ["kill -0 1", "kill -s WINCH 1", "kill -0 -- -1", "kill -s CONT 1", "kill -s URG 1"];
     let condition = |index: u8, op: &str, value: u64, second: u64| json!({ "index": index, "op": format!("SCMP_CMP_{op}"), "value": value, "valueTwo": second });
@@ -218,7 +219,7 @@ fn each_task_has_a_session_keyring_of_its_own() {
 
 #[test]
 fn a_working_directory_is_made_in_a_volume_only_where_a_rule_allows_it() {
-    let volume = Tree::new("");
+    let volume = TempTree::new("");
     let with_rule = |rule: &str| {
         let spec = plain().files("link->/data").mount("bind", volume.root(), "/data", "rbind");
         spec.set("/process/cwd", json!("/link/new/work"))
@@ -226,7 +227,7 @@ fn a_working_directory_is_made_in_a_volume_only_where_a_rule_allows_it() {
             .set("/annotations", json!({ "wasmlsm.io/fs-allow": rule }))
             .run_under(RUNTIME)
     };
-    with_rule("/data:ro").fails("allow with fs-allow=/data:MDir");
+    with_rule("/data:ro").assert_fails_with("allow with fs-allow=/data:MDir");
     assert!(!volume.path("new").exists());
     assert_eq!(with_rule("/data:MDir").ok(), "ok hi");
     assert!(volume.path("new/work").is_dir());

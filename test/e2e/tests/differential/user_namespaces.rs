@@ -1,8 +1,8 @@
-//! User namespaces and idmapped mounts.
+//! Compares user namespaces and idmapped mounts.
 
 use serde_json::{Value, json};
 use wasmlsm_e2e::differential::Comparison;
-use wasmlsm_e2e::{RUNTIME, Tree, must, node};
+use wasmlsm_e2e::{RUNTIME, TempTree, node, run_ok};
 
 use crate::spec::Spec;
 
@@ -21,9 +21,10 @@ fn in_user_namespace(spec: Spec) -> Spec {
 
 #[test]
 fn a_user_namespace_has_its_mappings_and_its_volumes() {
-    // Only the node's root can reach these volumes.
-    let data = Tree::new("plain/a=1 mapped/a=2");
-    must(&format!("chmod 700 {}", data.root().display()));
+    // Only the node's root user can reach these volumes, so they must be opened outside the user
+    // namespace.
+    let data = TempTree::new("plain/a=1 mapped/a=2");
+    run_ok(&format!("chmod 700 {}", data.root().display()));
     let commands = ["stat -c '%n %u:%g' /plain/a /mapped/a", "touch /mapped/new"];
     let with_volumes = |options| {
         Spec::observing(&commands).mount("bind", data.path("plain"), "/plain", "rbind").mount(
@@ -51,7 +52,7 @@ fn a_user_namespace_has_its_mappings_and_its_volumes() {
 
 #[test]
 fn a_task_in_a_user_namespace_is_still_confined() {
-    let data = Tree::new("a=1 b=2 out/");
+    let data = TempTree::new("a=1 b=2 out/");
     for program in ["/probe", "/probe.wasm"] {
         let work = json!([
             program,

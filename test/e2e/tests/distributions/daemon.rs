@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Once, OnceLock};
 
 use wasmlsm_e2e::image::Image;
-use wasmlsm_e2e::{Outcome, RUNTIME, eventually, must, node, paths, run};
+use wasmlsm_e2e::{Outcome, RUNTIME, eventually, node, paths, run, run_ok};
 
 pub const SHIM: &str = "containerd-shim-wasmlsm-v1";
 pub const PAUSE: &str = "test.example/pause:1";
 
-/// There is no systemd here. A service is a script that ends by running containerd.
+/// A stand-in for `systemctl`, since the test node has no systemd. A service is a script that ends
+/// by running containerd.
 const SYSTEMCTL: &str = r#"#!/bin/sh
 [ "$1" != --quiet ] || exec test -e "/run/services/$3"
 service=/run/services/$2
@@ -27,7 +28,7 @@ echo $! >"$service.pid"
 "#;
 
 pub fn write(path: impl AsRef<Path>, text: &str) {
-    node::require_own();
+    node::require_test_node();
     fs::create_dir_all(path.as_ref().parent().unwrap()).unwrap();
     fs::write(path, text).unwrap();
 }
@@ -41,7 +42,7 @@ pub fn containerd(version: u32) -> PathBuf {
     paths::tool(&format!("containerd{version}/usr/bin/containerd"))
 }
 
-/// Puts that containerd in `directory`.
+/// Makes containerd `version` available in `directory`, as a symlink.
 pub fn unpack(version: u32, directory: &str) {
     fs::create_dir_all(directory).unwrap();
     symlink(containerd(version), Path::new(directory).join("containerd")).unwrap();
@@ -52,9 +53,9 @@ pub fn wasmlsm(line: &str) -> Outcome {
     run(format!("{} {line}", paths::programs().join("wasmlsm").display()).split(' '))
 }
 
-/// The processes whose command line has the shim's name, each with its program.
+/// Returns the pid and program path of each running shim.
 pub fn shims() -> Vec<(i32, String)> {
-    let processes = must("ps -e -ww -o pid=,args=");
+    let processes = run_ok("ps -e -ww -o pid=,args=");
     let parse = |line: &str| {
         let mut words = line.split_whitespace();
         Some((
@@ -65,19 +66,20 @@ pub fn shims() -> Vec<(i32, String)> {
     processes.lines().filter_map(parse).collect()
 }
 
+/// A running containerd service. Dropping it stops the service and removes its files.
 pub struct Daemon {
     service: String,
     socket: String,
-    /// What is removed when the test ends.
+    /// The space-separated paths to remove when the test ends.
     files: String,
 }
 
 impl Daemon {
-    /// Starts `service`, which is the shell's `script`.
+    /// Defines `service` as the shell script `script`, and starts it.
     pub fn start(service: &str, script: &str, socket: &str, files: &str) -> Self {
         static READY: Once = Once::new();
         READY.call_once(|| {
-            node::await_install();
+            node::use_empty_install_dir();
             write_script("/usr/local/bin/systemctl", SYSTEMCTL);
         });
         write_script(&format!("/run/services/{service}"), &format!("#!/bin/sh\nset -e\n{script}"));
@@ -88,7 +90,7 @@ impl Daemon {
     }
 
     pub fn restart(&self) {
-        must(&format!("systemctl restart {}", self.service));
+        run_ok(&format!("systemctl restart {}", self.service));
         self.wait();
     }
 
@@ -98,7 +100,7 @@ impl Daemon {
         });
     }
 
-    /// How often the service has been restarted since it was first started.
+    /// Returns how often the service has been restarted since it was first started.
     pub fn restarts(&self) -> usize {
         fs::read_to_string("/run/restarts")
             .unwrap()
@@ -114,16 +116,16 @@ impl Daemon {
             .split(' '))
     }
 
-    /// The CRI's verbose status, which has its configuration.
+    /// Returns the CRI's verbose status, which includes its configuration.
     pub fn status(&self) -> String {
         String::from_utf8_lossy(&self.call("Status", &[1 << 3, 1]).unwrap()).into()
     }
 
-    /// Starts the pod `default/NAME` under our runtime, as the kubelet would, and returns its id.
+    /// Starts the pod `default/NAME` under wasmlsm, as the kubelet would, and returns its id.
     pub fn run_pod(&self, name: &str) -> Result<String, String> {
         static ARCHIVE: OnceLock<String> = OnceLock::new();
         let archive = ARCHIVE.get_or_init(|| {
-            Image::of_files(PAUSE, &["/probe", "sleep 1000000"], &[paths::guests().join("probe")])
+            Image::from_files(PAUSE, &["/probe", "sleep 1000000"], &[paths::guests().join("probe")])
                 .save()
         });
         self.ctr(&format!("image import {archive}")).ok();
@@ -134,9 +136,9 @@ impl Daemon {
         let metadata = [field(1, name), field(2, name), field(3, "default")].concat();
         let host_network = field(2, field(1, [1 << 3, 2]));
         let config = [field(1, metadata), field(8, host_network)].concat();
-        let answer =
+        let response =
             self.call("RunPodSandbox", &[field(1, config), field(2, "wasmlsm")].concat())?;
-        Ok(String::from_utf8_lossy(&answer[2..]).into())
+        Ok(String::from_utf8_lossy(&response[2..]).into())
     }
 
     pub fn remove_pod(&self, id: &str) {
@@ -145,7 +147,8 @@ impl Daemon {
         eventually("its shim has ended", || shims().is_empty());
     }
 
-    /// Starts a task as `ctr` does, which names the runtime itself. A pod has been run before.
+    /// Starts a task with `ctr`, which names the runtime directly. [`Self::run_pod`] must have been
+    /// called, since it imports the image.
     pub fn run_task(&self, id: &str) {
         self.ctr(&format!("run --detach --null-io --runtime {RUNTIME} {PAUSE} {id}")).ok();
     }
@@ -154,7 +157,7 @@ impl Daemon {
         self.call_service(&format!("RuntimeService/{method}"), request)
     }
 
-    /// One gRPC call. It returns the answer's message, or else the headers that have the error.
+    /// Makes one gRPC call. Returns the response message, or the headers that contain the error.
     fn call_service(&self, method: &str, request: &[u8]) -> Result<Vec<u8>, String> {
         let length = u32::try_from(request.len()).unwrap().to_be_bytes();
         fs::write("/run/request", [&[0], &length[..], request].concat()).unwrap();
@@ -177,9 +180,9 @@ impl Drop for Daemon {
         run(["systemctl", "stop", &self.service]);
         let files = Vec::from_iter(self.files.split(' '));
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
-        for point in mounts.lines().rev().filter_map(|line| line.split(' ').nth(1)) {
-            if files.iter().any(|file| point.starts_with(file)) {
-                run(["umount", "--lazy", point]);
+        for mount_point in mounts.lines().rev().filter_map(|line| line.split(' ').nth(1)) {
+            if files.iter().any(|file| mount_point.starts_with(file)) {
+                run(["umount", "--lazy", mount_point]);
             }
         }
         let service = format!("/run/services/{}", self.service);
@@ -187,7 +190,7 @@ impl Drop for Daemon {
     }
 }
 
-/// A protobuf field of under 128 bytes that is a string or a message.
+/// Encodes a protobuf string or message field of under 128 bytes.
 fn field(number: u8, value: impl AsRef<[u8]>) -> Vec<u8> {
     let value = value.as_ref();
     [&[number << 3 | 2, u8::try_from(value.len()).unwrap()], value].concat()

@@ -1,7 +1,7 @@
-//! `wasmlsm install` on the layouts of k3s, RKE2, k0s, MicroK8s and a plain containerd.
+//! Tests `wasmlsm install` on the file layouts of k3s, RKE2, k0s, MicroK8s and a plain containerd.
 //!
-//! The distributions themselves are not here. A script does what each does before it starts
-//! containerd, and the containerd, its CRI and the pods are real.
+//! The distributions themselves are not installed. A script imitates what each does before it
+//! starts containerd. containerd, its CRI and the pods are real.
 
 mod daemon;
 
@@ -10,13 +10,14 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use daemon::{Daemon, PAUSE, SHIM, containerd, shims, unpack, wasmlsm, write};
-use wasmlsm_e2e::{eventually, must, node};
+use wasmlsm_e2e::{eventually, node, run_ok};
 
 const CRI_2: &str = "plugins.'io.containerd.grpc.v1.cri'";
 const CRI_3: &str = "plugins.'io.containerd.cri.v1.runtime'";
 const K3S_SOCKET: &str = "/run/k3s/containerd/containerd.sock";
 
-/// The CRI's settings in a configuration of `version`, with `/kept` to know them by.
+/// Returns CRI settings for a configuration of `version`. They contain the marker `/run/kept`,
+/// which shows whether they survive an install.
 fn cri_settings(version: u32) -> String {
     let (table, pause) = match version {
         2 => (CRI_2, format!("[{CRI_2}]\nsandbox_image = '{PAUSE}'")),
@@ -33,11 +34,12 @@ fn cri_settings(version: u32) -> String {
     )
 }
 
-/// Installs with a restart, and shows that a pod runs and that the other settings are kept.
+/// Installs with a restart, and checks that a pod runs and that the other settings are kept.
+/// Returns the pod's id.
 fn install_and_run_pod(daemon: &Daemon, flags: &str) -> String {
     assert!(daemon.run_pod("early").unwrap_err().contains("no runtime for"));
-    let said = wasmlsm(&format!("install {flags} --restart"));
-    assert!(said.ok().contains("loads the configuration with the runtime"), "{said:?}");
+    let output = wasmlsm(&format!("install {flags} --restart"));
+    assert!(output.ok().contains("loads the configuration with the runtime"), "{output:?}");
     assert_eq!(daemon.restarts(), 1);
     assert!(wasmlsm(&format!("install {flags} --restart")).ok().starts_with("Nothing to change."));
     assert_eq!(daemon.restarts(), 1);
@@ -46,10 +48,11 @@ fn install_and_run_pod(daemon: &Daemon, flags: &str) -> String {
     daemon.run_pod("site").unwrap()
 }
 
-/// Shows that uninstalling is refused until `pod` is gone, and then takes the runtime out.
+/// Checks that uninstalling is refused while `pod` exists, and removes the runtime afterwards.
 fn uninstall(daemon: &Daemon, flags: &str, pod: &str) {
     let line = format!("uninstall {flags} --restart");
-    wasmlsm(&line).fails(&format!("delete them first: k8s.io/{pod} (pod default/site)"));
+    wasmlsm(&line)
+        .assert_fails_with(&format!("delete them first: k8s.io/{pod} (pod default/site)"));
     daemon.remove_pod(pod);
     wasmlsm(&line).ok();
     daemon.wait();
@@ -57,8 +60,9 @@ fn uninstall(daemon: &Daemon, flags: &str, pod: &str) {
     assert!(!Path::new("/usr/local/bin").join(SHIM).exists());
 }
 
-/// k3s or RKE2 with containerd `version`. `imports` says whether it is new enough to have drop-ins.
-fn rancher(name: &str, service: &str, data: &str, version: u32, imports: bool) -> Daemon {
+/// Starts an imitation of k3s or RKE2 with containerd `version`. `imports` selects a release that
+/// is new enough to support drop-in files.
+fn start_rancher(name: &str, service: &str, data: &str, version: u32, imports: bool) -> Daemon {
     let (etc, bin) = (format!("{data}/agent/etc/containerd"), format!("{data}/data/v1-abc/bin"));
     unpack(version, &bin);
     match name {
@@ -88,9 +92,9 @@ fn rancher(name: &str, service: &str, data: &str, version: u32, imports: bool) -
     Daemon::start(service, &script, K3S_SOCKET, &format!("/run/k3s /etc/rancher {data}"))
 }
 
-/// Ends what the `killall` scripts end: each program in `DATA/data/*/bin` whose name starts with
-/// `containerd-shim`, and its descendants.
-fn kill_as_the_killall_script_does(data: &str) {
+/// Kills the same processes as the distributions' `killall` scripts: each program in
+/// `DATA/data/*/bin` whose name starts with `containerd-shim`, and its descendants.
+fn simulate_killall_script(data: &str) {
     let is_matched = |program: &str| {
         let rest =
             program.strip_prefix(&format!("{data}/data/")).and_then(|rest| rest.split_once('/'));
@@ -112,7 +116,7 @@ fn kill_as_the_killall_script_does(data: &str) {
 fn k3s_is_found_by_the_data_dir_in_its_config_file() {
     write("/etc/rancher/k3s/config.yaml", "data-dir: /opt/unused\n");
     write("/etc/rancher/k3s/config.yaml.d/50-disk.yaml", "data-dir: /opt/k3s\n");
-    let daemon = rancher("k3s", "k3s-agent", "/opt/k3s", 2, true);
+    let daemon = start_rancher("k3s", "k3s-agent", "/opt/k3s", 2, true);
     let pod = install_and_run_pod(&daemon, "--target auto");
     uninstall(&daemon, "--target k3s", &pod);
     assert!(!Path::new("/opt/k3s/data/wasmlsm/bin").join(SHIM).exists());
@@ -124,14 +128,14 @@ fn no_shim_outlives_the_killall_script_of_k3s_or_rke2() {
         ("k3s", "k3s", "/opt/old", "--target k3s --data-dir /opt/old", 1),
         ("rke2", "rke2-server", "/var/lib/rancher/rke2", "--target rke2", 2),
     ] {
-        let daemon = rancher(name, service, data, version, false);
+        let daemon = start_rancher(name, service, data, version, false);
         install_and_run_pod(&daemon, flags);
         daemon.run_task(&format!("task-{name}"));
-        must(&format!("systemctl stop {service}"));
-        wasmlsm(&format!("uninstall {flags}")).fails(&format!("k8s.io/task-{name}"));
-        kill_as_the_killall_script_does(data);
+        run_ok(&format!("systemctl stop {service}"));
+        wasmlsm(&format!("uninstall {flags}")).assert_fails_with(&format!("k8s.io/task-{name}"));
+        simulate_killall_script(data);
         eventually("no shim or task is left", || {
-            shims().is_empty() && !must("ps -e -o args=").contains("/probe sleep")
+            shims().is_empty() && !run_ok("ps -e -o args=").contains("/probe sleep")
         });
         wasmlsm(&format!("uninstall {flags}")).ok();
     }
@@ -145,7 +149,8 @@ fn k0s_gets_a_drop_in_with_either_containerd() {
         let generate = if version == 1 {
             write(main, &format!("# k0s_managed=true\nversion = 2\nimports = ['{merged}']\n"));
             write("/run/k0s/base", &format!("version = 2\n{}", cri_settings(2)));
-            // k0s merges the drop-ins' tables into its own, which leaves none of their comments.
+            // k0s merges the drop-ins' tables into its own configuration, which drops their
+            // comments.
             format!(
                 "{{ cat /run/k0s/base; grep -hv -e '^#' -e ^version /etc/k0s/containerd.d/*.toml || :; }} >{merged}"
             )
@@ -173,7 +178,8 @@ fn k0s_gets_a_drop_in_with_either_containerd() {
     }
 }
 
-/// `/snap` cannot be made on this node, so the node's root is another directory, as in the chart's pod.
+/// `/snap` cannot be created on the test node, so the test passes another directory as `--root`, as
+/// the chart's pod does.
 #[test]
 fn microk8s_gets_the_runtime_in_its_template() {
     let root = "/opt/node";
@@ -183,13 +189,13 @@ fn microk8s_gets_the_runtime_in_its_template() {
     write(format!("{data}/args/containerd-template.toml"), &format!("version = 2\n{settings}"));
     symlink("7", format!("{root}/var/snap/microk8s/current")).unwrap();
     write(format!("{root}/snap/microk8s/current/meta/snap.yaml"), "confinement: classic\n");
-    must(&format!(
+    run_ok(&format!(
         "install -D {} {root}/snap/microk8s/current/bin/containerd",
         containerd(2).display()
     ));
-    for line in must(&format!("ldd {}", containerd(2).display())).lines() {
+    for line in run_ok(&format!("ldd {}", containerd(2).display())).lines() {
         for library in line.split_whitespace().filter(|word| word.starts_with('/')) {
-            must(&format!("install -D {library} {root}{library}"));
+            run_ok(&format!("install -D {library} {root}{library}"));
         }
     }
     let script = format!(
@@ -201,17 +207,17 @@ fn microk8s_gets_the_runtime_in_its_template() {
     let socket = format!("{common}/run/containerd.sock");
     let daemon = Daemon::start("snap.microk8s.daemon-containerd", &script, &socket, root);
 
-    let said = wasmlsm(&format!("install --target auto --root {root}"));
-    assert!(said.ok().contains("loads the configuration with the runtime"), "{said:?}");
-    assert!(said.stdout.contains("systemctl restart snap.microk8s.daemon-containerd"));
+    let output = wasmlsm(&format!("install --target auto --root {root}"));
+    assert!(output.ok().contains("loads the configuration with the runtime"), "{output:?}");
+    assert!(output.stdout.contains("systemctl restart snap.microk8s.daemon-containerd"));
     daemon.restart();
     // This root has no systemctl, so success means that the running containerd has the runtime.
     wasmlsm(&format!("install --target microk8s --root {root} --restart")).ok();
     daemon.remove_pod(&daemon.run_pod("site").unwrap());
 }
 
-/// A plain containerd 2 that is started with `config`.
-fn plain(config: &str) -> Daemon {
+/// Starts a plain containerd 2 with the configuration file `config`.
+fn start_plain_containerd(config: &str) -> Daemon {
     let files = "/etc/containerd /run/containerd /var/lib/containerd";
     Daemon::start(
         "containerd",
@@ -232,7 +238,7 @@ fn files_of_mixed_versions_get_the_runtime_and_keep_their_settings() {
     ] {
         write(node::CONFIG, &format!("imports = ['/etc/containerd/conf.d/*.toml']\n{main}"));
         write("/etc/containerd/conf.d/zz.toml", &import);
-        let daemon = plain(node::CONFIG);
+        let daemon = start_plain_containerd(node::CONFIG);
         let has_settings = || daemon.status().contains("/run/kept");
         let had_settings = has_settings();
         wasmlsm("install --target containerd --restart").ok();
@@ -243,36 +249,39 @@ fn files_of_mixed_versions_get_the_runtime_and_keep_their_settings() {
 }
 
 #[test]
-fn an_install_that_containerd_does_not_take_up_is_rolled_back() {
+fn an_install_that_containerd_does_not_load_is_rolled_back() {
     let main = "version = 3\nimports = ['conf.d/*.toml']\n";
     write(node::CONFIG, main);
     write("/etc/containerd/other.toml", "version = 3\n");
-    let daemon = plain("/etc/containerd/other.toml");
-    let files = || must("find /etc/containerd /usr/local/bin -type f -printf %p,%s\\n");
+    let daemon = start_plain_containerd("/etc/containerd/other.toml");
+    let files = || run_ok("find /etc/containerd /usr/local/bin -type f -printf %p,%s\\n");
     let before = files();
     wasmlsm("install --target containerd --restart")
-        .fails("has restarted without the runtime `wasmlsm`; see whether it is started with /etc/containerd/config.toml")
-        .says("rolled back");
+        .assert_fails_with("has restarted without the runtime `wasmlsm`; see whether it is started with /etc/containerd/config.toml")
+        .assert_stderr_has("rolled back");
     assert_eq!((files(), daemon.restarts()), (before, 2));
 
-    // What containerd's program finds wrong is rolled back before any restart.
+    // A configuration that the containerd binary rejects is rolled back before any restart.
     write("/etc/containerd/conf.d/zz.toml", "version = 3\noom_score = 'high'\n");
     let before = files();
     wasmlsm("install --target containerd --restart")
-        .fails("containerd cannot load the configuration")
-        .says("rolled back");
+        .assert_fails_with("containerd cannot load the configuration")
+        .assert_stderr_has("rolled back");
     assert_eq!((files(), daemon.restarts()), (before, 2));
 
-    // containerd 1 lets the last file replace the section that has the user's own entry for us.
-    let by_hand = format!(
+    // In containerd 1 the last imported file replaces the whole section, including the user's own
+    // entry for wasmlsm.
+    let manual_entry = format!(
         "[{CRI_2}.containerd.runtimes.wasmlsm]\nruntime_type = 'io.containerd.wasmlsm.v1'\npod_annotations = ['wasmlsm.io/*']"
     );
-    write(node::CONFIG, &format!("version = 2\nimports = ['conf.d/zz.toml']\n{by_hand}"));
+    write(node::CONFIG, &format!("version = 2\nimports = ['conf.d/zz.toml']\n{manual_entry}"));
     write("/etc/containerd/conf.d/zz.toml", &format!("version = 2\n{}", cri_settings(2)));
     let unit = "/run/systemd/system/containerd.service";
     write(unit, &format!("[Service]\nExecStart={}\n", containerd(1).display()));
-    let (before, said) = (files(), wasmlsm("install --target containerd"));
+    let (before, output) = (files(), wasmlsm("install --target containerd"));
     fs::remove_file(unit).unwrap();
-    said.fails("without the runtime `wasmlsm`, so another file overrides it").says("rolled back");
+    output
+        .assert_fails_with("without the runtime `wasmlsm`, so another file overrides it")
+        .assert_stderr_has("rolled back");
     assert_eq!(files(), before);
 }

@@ -1,14 +1,14 @@
-//! A guest takes all that it can of something.
+//! A guest tries to exhaust memory, its stack, its descriptors or stdout.
 
 use std::fs;
 
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, Task, TempTree, eventually, node, run, run_ok};
 
-use crate::{forget, shim_of};
+use crate::{delete_task_and_container, shim_of};
 
 #[test]
 fn a_guest_that_fills_its_memory_or_a_table_is_killed_and_one_that_fills_its_stack_traps() {
-    let data = Tree::new("");
+    let data = TempTree::new("");
     for (body, status) in [
         (
             "(loop (memory.fill (i32.shl (memory.grow (i32.const 1)) (i32.const 16)) (i32.const 1) (i32.const 65536)) (br 0))",
@@ -20,7 +20,7 @@ fn a_guest_that_fills_its_memory_or_a_table_is_killed_and_one_that_fills_its_sta
         let text =
             format!(r#"(module (memory 1) (table 1 funcref) (func (export "_start") {body}))"#);
         fs::write(data.path("app.wat"), text).unwrap();
-        let outcome = Task::of("/data/app.wat")
+        let outcome = Task::from_entrypoint("/data/app.wat")
             .mount(data.root(), "/data")
             .flags("--memory-limit 67108864")
             .run(&[]);
@@ -30,9 +30,9 @@ fn a_guest_that_fills_its_memory_or_a_table_is_killed_and_one_that_fills_its_sta
 }
 
 #[test]
-fn a_guest_that_fills_its_descriptors_gets_an_error_and_its_rules_still_hold() {
+fn a_guest_that_fills_its_descriptor_table_gets_an_error_and_stays_confined() {
     for guest in Guest::WASM {
-        let data = Tree::new("a=1 b=2");
+        let data = TempTree::new("a=1 b=2");
         let mut probe =
             Task::new(guest).mount(data.root(), "/data").with("fs-allow", "/data/a:R").start();
         assert!((100..1024).contains(&probe.value("hoard /data/a").parse::<u32>().unwrap()));
@@ -60,17 +60,19 @@ fn a_guest_that_fills_stdout_costs_the_shim_no_memory_and_can_be_stopped() {
     let kibibytes: u64 =
         node::status_of(shim_of(pid), "RssAnon").trim_end_matches(" kB").parse().unwrap();
     assert!(kibibytes < 16 << 10, "{kibibytes} KiB");
-    must(&format!("ctr task kill {}", task.id));
-    eventually("it has ended", || must("ctr task list").contains("STOPPED"));
-    run(["ctr", "task", "delete", &task.id]).says("exit code 143");
-    forget(&task.id);
+    run_ok(&format!("ctr task kill {}", task.id));
+    eventually("the task has exited", || run_ok("ctr task list").contains("STOPPED"));
+    run(["ctr", "task", "delete", &task.id]).assert_stderr_has("exit code 143");
+    delete_task_and_container(&task.id);
     node::assert_clean();
 }
 
 #[test]
-fn a_module_past_the_limit_is_refused_unread() {
-    let data = Tree::new("");
+fn a_module_over_the_size_limit_is_refused_without_being_read() {
+    let data = TempTree::new("");
     fs::write(data.path("app.wasm"), b"\0asm\x01\0\0\0").unwrap();
     fs::File::options().write(true).open(data.path("app.wasm")).unwrap().set_len(1 << 40).unwrap();
-    Task::of("/data/app.wasm").mount(data.root(), "/data").refused("it is larger than 512 MiB");
+    Task::from_entrypoint("/data/app.wasm")
+        .mount(data.root(), "/data")
+        .assert_refused("it is larger than 512 MiB");
 }

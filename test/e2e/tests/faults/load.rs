@@ -1,8 +1,8 @@
-//! Many tasks, at once and in turn.
+//! Many tasks, run concurrently and in sequence.
 
 use std::fs;
 
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, node, run};
+use wasmlsm_e2e::{Guest, Task, TempTree, eventually, node, run};
 
 use crate::shim_of;
 
@@ -10,7 +10,7 @@ use crate::shim_of;
 fn fifty_tasks_at_once_each_keep_their_own_rules_and_status() {
     let count = node::scaled(50, 200);
     let data =
-        Tree::new(&(0..=count).map(|number| format!("{number}={number} ")).collect::<String>());
+        TempTree::new(&(0..=count).map(|number| format!("{number}={number} ")).collect::<String>());
     let start = |number: usize| {
         let task = Task::new(Guest::Module)
             .mount(data.root(), "/data")
@@ -24,29 +24,29 @@ fn fifty_tasks_at_once_each_keep_their_own_rules_and_status() {
             number + 1
         ));
     }
-    probes.iter_mut().enumerate().for_each(|(number, probe)| probe.tell(&format!("exit {number}")));
+    probes.iter_mut().enumerate().for_each(|(number, probe)| probe.send(&format!("exit {number}")));
     for (number, probe) in probes.into_iter().enumerate() {
         assert_eq!(probe.wait().status, i32::try_from(number).unwrap());
     }
     node::assert_clean();
 }
 
-/// A pod's shim lives on while its containers come and go, so what they leak adds up in it.
+/// A pod's shim outlives its containers, so anything that they leak accumulates in the shim.
 #[test]
-fn cycles_in_one_pod_leave_no_growth() {
-    let data = Tree::new("a=1");
-    let member = |guest| {
+fn cycles_of_tasks_in_one_pod_leak_nothing() {
+    let data = TempTree::new("a=1");
+    let pod_task = |guest| {
         Task::new(guest)
             .annotation("io.kubernetes.cri.sandbox-id", "cycles")
             .mount(data.root(), "/data")
     };
-    let anchor = member(Guest::Module).start();
-    let shim = shim_of(anchor.pid());
+    let first_task = pod_task(Guest::Module).start();
+    let shim = shim_of(first_task.pid());
     let cycle = |number: usize| {
         let task = match number % 3 {
-            0 => member(Guest::Native).with("fs-review", "/data"),
-            1 => member(Guest::Module).with("mode", "audit"),
-            _ => member(Guest::Module).with("net-allow", "connect tcp localhost:1"),
+            0 => pod_task(Guest::Native).with("fs-review", "/data"),
+            1 => pod_task(Guest::Module).with("mode", "audit"),
+            _ => pod_task(Guest::Module).with("net-allow", "connect tcp localhost:1"),
         };
         assert_eq!(task.run(&["read /data/a", "exit 3"]).status, 3);
     };
@@ -80,6 +80,6 @@ fn cycles_in_one_pod_leave_no_growth() {
     });
     println!("The shim had {memory} KiB, and has {} KiB.", kibibytes());
     assert!(kibibytes() < memory + 2048);
-    anchor.finish().ok();
+    first_task.finish().ok();
     node::assert_clean();
 }

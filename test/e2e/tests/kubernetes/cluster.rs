@@ -1,4 +1,4 @@
-//! A cluster of one node, on which the chart has installed wasmlsm.
+//! A single-node Kubernetes cluster on which the Helm chart has installed wasmlsm.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -8,10 +8,10 @@ use std::sync::Once;
 
 use serde_json::{Value, json};
 use wasmlsm_e2e::image::{self, Image};
-use wasmlsm_e2e::{Outcome, eventually, must, node, paths, run};
+use wasmlsm_e2e::{Outcome, eventually, node, paths, run, run_ok};
 
 const HOME: &str = "/var/lib/cluster";
-/// The first address for services, at which pods look for the API server.
+/// The first address of the service range, where pods expect the API server.
 const API: &str = "10.89.0.1";
 const INSTALLER: &str = "example.com/wasmlsm-installer:0.1.0";
 
@@ -37,7 +37,7 @@ pub fn get(object: &str) -> Value {
 }
 
 pub fn helm(line: &str) -> String {
-    must(&format!(
+    run_ok(&format!(
         "{} --kubeconfig {HOME}/kubeconfig {line} {}",
         program("helm"),
         paths::repository().join("deploy/chart").display()
@@ -52,10 +52,10 @@ fn daemon(name: &str, flags: &str) {
     );
 }
 
-pub fn ready() {
+pub fn ensure_ready() {
     static READY: Once = Once::new();
     READY.call_once(|| {
-        node::require_own();
+        node::require_test_node();
         fs::create_dir_all(HOME).unwrap();
         start_control_plane();
         start_containerd();
@@ -65,9 +65,9 @@ pub fn ready() {
 }
 
 fn start_control_plane() {
-    must(&format!("ip address add {API}/32 dev lo"));
-    must(&format!("openssl genrsa -out {HOME}/accounts.key"));
-    let token = must("openssl rand -hex 16");
+    run_ok(&format!("ip address add {API}/32 dev lo"));
+    run_ok(&format!("openssl genrsa -out {HOME}/accounts.key"));
+    let token = run_ok("openssl rand -hex 16");
     fs::write(format!("{HOME}/tokens"), format!("{token},admin,1,system:masters")).unwrap();
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "test",
@@ -88,13 +88,14 @@ fn start_control_plane() {
         ),
     );
     eventually("the API server is ready", || kubectl("get --raw /readyz").status == 0);
-    let alone = "--kubeconfig kubeconfig --leader-elect=false --secure-port 0";
-    daemon("kube-controller-manager", &format!("{alone} --root-ca-file pki/apiserver.crt"));
-    daemon("kube-scheduler", alone);
+    let common_flags = "--kubeconfig kubeconfig --leader-elect=false --secure-port 0";
+    daemon("kube-controller-manager", &format!("{common_flags} --root-ca-file pki/apiserver.crt"));
+    daemon("kube-scheduler", common_flags);
 }
 
-/// The configuration does not have our runtime yet. The one that it has, and passes no annotation to,
-/// is what a user gets who adds the runtime by hand and forgets `pod_annotations`.
+/// Starts containerd without the `wasmlsm` handler, which the chart adds later. The `forgetful`
+/// handler receives no annotations, as happens when a user adds the runtime by hand and omits
+/// `pod_annotations`.
 fn start_containerd() {
     let network = json!({ "cniVersion": "1.0.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": { "type": "host-local", "subnet": "10.88.0.0/24" } }] });
     fs::create_dir_all(format!("{HOME}/cni")).unwrap();
@@ -112,24 +113,25 @@ fn start_containerd() {
     );
     fs::create_dir_all("/etc/containerd").unwrap();
     fs::write(node::CONFIG, config).unwrap();
-    node::await_install();
-    node::ready();
+    node::use_empty_install_dir();
+    node::ensure_ready();
 
     let probe = [paths::guests().join("probe")];
     let images = [
-        Image::of_guests(node::PROBES, "/probe.wasm"),
-        Image::of_guests("example.com/site:1", "/server.wasm"),
-        Image::of_files("test.example/pause:1", &["/probe", "sleep 1000000"], &probe),
+        Image::from_guests(node::PROBES, "/probe.wasm"),
+        Image::from_guests("example.com/site:1", "/server.wasm"),
+        Image::from_files("test.example/pause:1", &["/probe", "sleep 1000000"], &probe),
         installer_image(),
     ];
     for archive in
         images.map(Image::save).into_iter().chain([image::probe_layer("test.example/layer:1")])
     {
-        must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
+        run_ok(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
     }
 }
 
-/// What the Dockerfile makes, from this build and this machine's programs.
+/// Builds the equivalent of the Dockerfile's installer image from this build and this machine's
+/// programs.
 fn installer_image() -> Image {
     let mut files = vec![(
         "opt/wasmlsm/install-node".to_owned(),
@@ -149,17 +151,18 @@ fn installer_image() -> Image {
     let libraries: std::collections::BTreeSet<_> =
         needed.split_whitespace().filter(|word| word.starts_with("/lib")).collect();
     files.extend(libraries.into_iter().map(|path| (path[1..].to_owned(), path.into())));
-    Image::of_paths(INSTALLER, &["/opt/wasmlsm/wasmlsm"], &files)
+    Image::from_paths(INSTALLER, &["/opt/wasmlsm/wasmlsm"], &files)
 }
 
 fn start_kubelet() {
-    // The kubelet wants to set these for the whole machine. It is shown files that have them already.
-    let wanted = "vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+    // The kubelet would set these sysctls for the whole machine, so files that already have the
+    // values are mounted over them.
+    let sysctls = "vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
                   kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000";
-    for (name, value) in wanted.split(' ').filter_map(|pair| pair.split_once('=')) {
+    for (name, value) in sysctls.split(' ').filter_map(|pair| pair.split_once('=')) {
         let stand_in = Path::new(HOME).join(name.replace('/', "."));
         fs::write(&stand_in, value).unwrap();
-        must(&format!("mount --bind {} /proc/sys/{name}", stand_in.display()));
+        run_ok(&format!("mount --bind {} /proc/sys/{name}", stand_in.display()));
     }
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
@@ -174,7 +177,8 @@ fn start_kubelet() {
     daemon("kubelet", &format!("--config kubelet.json --kubeconfig kubeconfig --node-ip {API}"));
 }
 
-/// There is no systemd here, so a script in its place asks this test to restart containerd.
+/// Installs the chart. The node has no systemd, so a stand-in for `systemctl` asks this test to
+/// restart containerd.
 fn install() {
     let systemctl = "/usr/local/bin/systemctl";
     fs::write(
@@ -187,7 +191,7 @@ fn install() {
 
     let is_labelled = || get("node node")["metadata"]["labels"]["wasmlsm.io/runtime"] == "true";
     eventually("the installer wants a restart", || {
-        fs::read_to_string("/run/asked").is_ok_and(|asked| asked == "restart containerd\n")
+        fs::read_to_string("/run/asked").is_ok_and(|request| request == "restart containerd\n")
     });
     assert!(!is_labelled());
     node::restart_containerd();

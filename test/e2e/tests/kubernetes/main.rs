@@ -1,15 +1,15 @@
-//! Through a real kubelet and API server.
+//! Tests through a real kubelet and API server.
 
-mod beside_runc;
 mod cluster;
+mod compare_with_runc;
 
 use cluster::{apply, get, kubectl};
 use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
-use wasmlsm_e2e::{eventually, image, must, node, paths, run};
+use wasmlsm_e2e::{eventually, image, node, paths, run, run_ok};
 
 fn pod(name: &str, annotations: &Value, mut spec: Value) -> Value {
-    cluster::ready();
+    cluster::ensure_ready();
     spec.as_object_mut().unwrap().entry("runtimeClassName").or_insert("wasmlsm".into());
     json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name, "annotations": annotations }, "spec": spec })
 }
@@ -18,7 +18,7 @@ fn container(name: &str, command: &[&str]) -> Value {
     json!({ "name": name, "image": node::PROBES, "command": command })
 }
 
-fn await_log(source: &str, text: &str) {
+fn wait_for_log(source: &str, text: &str) {
     eventually(&format!("{source} logs {text:?}"), || {
         kubectl(&format!("logs {source}")).stdout.contains(text)
     });
@@ -32,8 +32,8 @@ fn shims() -> Vec<String> {
         .collect()
 }
 
-fn delete(what: &str) {
-    kubectl(&format!("delete {what}")).ok();
+fn delete(object: &str) {
+    kubectl(&format!("delete {object}")).ok();
     eventually("no shim is left", || shims().is_empty());
 }
 
@@ -89,11 +89,11 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
     assert_eq!(answers("prepare"), "ok, ok, EACCES");
     assert_eq!(answers("sidecar"), "ok hidden, EACCES, EACCES");
     if node::reports_denials() {
-        await_log("whole -c sidecar", "allow with fs-allow=/config:R");
+        wait_for_log("whole -c sidecar", "allow with fs-allow=/config:R");
     }
     let address = get("pod whole")["status"]["podIP"].take();
-    let ask =
-        |path: &str| must(&format!("curl -sS http://{}:8080/{path}", address.as_str().unwrap()));
+    let http_get =
+        |path: &str| run_ok(&format!("curl -sS http://{}:8080/{path}", address.as_str().unwrap()));
     let paths = [
         "config/key",
         "shared/page",
@@ -102,17 +102,17 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
         "var/run/secrets/kubernetes.io/serviceaccount/token",
     ];
     assert_eq!(
-        paths.map(|path| ask(&format!("read+/{path}"))),
+        paths.map(|path| http_get(&format!("read+/{path}"))),
         ["ok old", "ok made", "EACCES", "EACCES", "EACCES"]
     );
-    await_log("whole -c server", "wasmlsm: denied reading /secret/");
+    wait_for_log("whole -c server", "wasmlsm: denied reading /secret/");
 
     kubectl(r#"patch configmap config --patch {"data":{"key":"new"}}"#).ok();
-    eventually("the server sees the update", || ask("read+/config/key") == "ok new");
+    eventually("the server sees the update", || http_get("read+/config/key") == "ok new");
     assert_eq!(kubectl("exec whole -c server -- /probe.wasm").status, 0);
 
-    // The pause container is under the same shim, and confined too.
-    let pause = must("pgrep -fx /probe.sleep.1000000 --newest");
+    // The pause container runs under the same shim and is confined too.
+    let pause = run_ok("pgrep -fx /probe.sleep.1000000 --newest");
     assert!(
         shims().contains(&node::status_of(&pause, "PPid"))
             && node::status_of(&pause, "Seccomp") == "2"
@@ -122,29 +122,29 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
 }
 
 #[test]
-fn a_container_that_ends_is_restarted_with_its_rules_and_a_layer_runs() {
+fn a_container_that_exits_is_restarted_with_its_rules_and_a_wasm_layer_runs() {
     let mut layer = container("layer", &["/app.wasm", "say layer", "sleep 1000"]);
     layer["image"] = "test.example/layer:1".into();
     let spec = json!({ "containers": [container("app", &["/probe.wasm", "open /probe", "open /probe.wasm", "exit 3"]), layer] });
     apply(&pod("again", &json!({ "wasmlsm.io/fs-allow.app": "/probe:R" }), spec)).ok();
     let mut status = Value::Null;
-    eventually("it is restarted", || {
+    eventually("the container is restarted", || {
         status = get("pod again")["status"]["containerStatuses"][0].take();
         status["restartCount"].as_u64() > Some(0)
     });
     assert_eq!(status["lastState"]["terminated"]["exitCode"], 3);
-    await_log("again -c app", "EACCES");
-    await_log("again -c layer", "ok layer");
+    wait_for_log("again -c app", "EACCES");
+    wait_for_log("again -c layer", "ok layer");
 
     let archive = image::replacement_layer("test.example/layer:1");
-    must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
+    run_ok(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
     assert_eq!(kubectl("exec again -c layer -- /app.wasm").status, 0);
-    kubectl("exec again -c layer -- cat /ready").fails("executable file not found");
+    kubectl("exec again -c layer -- cat /ready").assert_fails_with("executable file not found");
     delete("pod again");
 }
 
 #[test]
-fn a_container_runs_the_image_that_the_cri_chose_though_its_name_moves_before_the_start() {
+fn a_container_runs_the_image_that_the_cri_chose_even_if_its_tag_moves_before_the_start() {
     let manifest = pod(
         "moved",
         &json!({}),
@@ -152,34 +152,35 @@ fn a_container_runs_the_image_that_the_cri_chose_though_its_name_moves_before_th
     );
     let name = "test.example/moving:1";
     let import =
-        |archive| must(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
+        |archive| run_ok(&format!("ctr --namespace k8s.io image import --all-platforms {archive}"));
     import(image::probe_layer(name));
     apply(&manifest).ok();
     kubectl("wait --for condition=Ready --timeout 100s pod/moved").ok();
 
-    // As a FIFO, the node's configuration holds the next Create back until it is closed.
+    // Replacing the node's configuration with a FIFO blocks the next Create until the test closes
+    // the FIFO.
     let (config, aside) = ("/etc/wasmlsm/config.toml", "/etc/wasmlsm/config.aside");
-    must("mkdir -p /etc/wasmlsm");
-    must(&format!("touch {config}"));
+    run_ok("mkdir -p /etc/wasmlsm");
+    run_ok(&format!("touch {config}"));
     std::fs::rename(config, aside).unwrap();
-    must(&format!("mkfifo {config}"));
+    run_ok(&format!("mkfifo {config}"));
     kubectl(&format!("debug moved --profile baseline --image {name} -c late -- /probe.wasm")).ok();
-    let mut held = None;
+    let mut fifo_writer = None;
     eventually("the shim reads the configuration", || {
-        held = rustix::fs::open(
+        fifo_writer = rustix::fs::open(
             config,
             OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
             Mode::empty(),
         )
         .ok();
-        held.is_some()
+        fifo_writer.is_some()
     });
     std::fs::rename(aside, config).unwrap();
     import(image::replacement_layer(name));
-    drop(held);
+    drop(fifo_writer);
 
     let mut ended = Value::Null;
-    eventually("it has ended", || {
+    eventually("the process has exited", || {
         ended = get("pod moved")["status"]["ephemeralContainerStatuses"][0]["state"]["terminated"]
             .take();
         !ended.is_null()
@@ -193,7 +194,7 @@ fn a_bad_rule_appears_in_kubectl_describe() {
     let spec =
         json!({ "containers": [container("app", &["/probe.wasm"])], "restartPolicy": "Never" });
     apply(&pod("bad", &json!({ "wasmlsm.io/fs-allow": "/data:Wrte" }), spec)).ok();
-    eventually("it is told", || {
+    eventually("the pod's description has the error", || {
         kubectl("describe pod bad").stdout.contains("unknown flag `Wrte`; did you mean `write`?")
     });
     delete("pod bad");
@@ -203,14 +204,16 @@ fn a_bad_rule_appears_in_kubectl_describe() {
 fn a_handler_without_pod_annotations_gives_the_hint_and_admission_keeps_rules_from_being_lost() {
     let rules = json!({ "wasmlsm.io/fs-allow": "/probe:R" });
     let spec = |class: Value| json!({ "runtimeClassName": class, "containers": [container("app", &["/probe.wasm", "open /probe", "sleep 1000"])] });
-    apply(&pod("lost", &rules, spec(Value::Null))).fails("add `runtimeClassName: wasmlsm`");
+    apply(&pod("lost", &rules, spec(Value::Null)))
+        .assert_fails_with("add `runtimeClassName: wasmlsm`");
     apply(&pod("typo", &json!({ "wasmlsm.io/fs-deny.ap": "/:*" }), spec("wasmlsm".into())))
-        .fails("names no container");
+        .assert_fails_with("names no container");
     apply(&pod("kept", &rules, spec("wasmlsm".into()))).ok();
     for change in ["wasmlsm.io/fs-allow=/:rw", "wasmlsm.io/fs-allow-", "wasmlsm.io/log=node"] {
-        kubectl(&format!("annotate --overwrite pod kept {change}")).fails("cannot be changed");
+        kubectl(&format!("annotate --overwrite pod kept {change}"))
+            .assert_fails_with("cannot be changed");
     }
-    kubectl(r#"patch pod kept --subresource status --patch {"metadata":{"annotations":{"wasmlsm.io/log":"node"}}}"#).fails("cannot be changed");
+    kubectl(r#"patch pod kept --subresource status --patch {"metadata":{"annotations":{"wasmlsm.io/log":"node"}}}"#).assert_fails_with("cannot be changed");
     kubectl("annotate pod kept other=1").ok();
     delete("pod kept");
 
@@ -219,20 +222,20 @@ fn a_handler_without_pod_annotations_gives_the_hint_and_admission_keeps_rules_fr
     eventually("the pod is admitted", || {
         apply(&pod("lost", &rules, spec("forgetful".into()))).status == 0
     });
-    await_log("lost", "add \"wasmlsm.io/*\" to `pod_annotations`");
+    wait_for_log("lost", "add \"wasmlsm.io/*\" to `pod_annotations`");
     delete("pod lost");
 }
 
 #[test]
 fn the_example_deployment_serves_its_page() {
-    cluster::ready();
+    cluster::ensure_ready();
     let example = paths::repository().join("deploy/example.yaml").display().to_string();
-    assert_eq!(must(&format!("wasmlsm check {example}")), "ok: Deployment/site");
+    assert_eq!(run_ok(&format!("wasmlsm check {example}")), "ok: Deployment/site");
     kubectl(&format!("apply -f {example}")).ok();
     kubectl("rollout status --timeout 100s deployment/site").ok();
     let pod = get("pods --selector app=site")["items"][0].take();
     assert!(pod["spec"]["overhead"]["memory"].is_string());
-    let page = must(&format!(
+    let page = run_ok(&format!(
         "curl -sS http://{}:8080/read+/srv/index.html",
         pod["status"]["podIP"].as_str().unwrap()
     ));

@@ -1,12 +1,13 @@
-//! Devices by number, exceptions by right, and `append`.
+//! File rules that need the BPF LSM: devices denied by number, exceptions for single rights, and
+//! `append`.
 
-use wasmlsm_e2e::{Guest, Session, Tree, paths};
+use wasmlsm_e2e::{Guest, Session, TempTree, paths};
 
 use crate::task;
 
 #[test]
 fn a_device_is_denied_by_its_number_at_any_path_and_for_that_task_alone() {
-    let data = Tree::new("");
+    let data = TempTree::new("");
     let with = |denied| {
         task(Guest::Native)
             .mount(data.root(), "/data")
@@ -35,9 +36,10 @@ fn a_device_is_denied_by_its_number_at_any_path_and_for_that_task_alone() {
 }
 
 #[test]
-fn an_exception_takes_away_its_rights_and_leaves_the_rest() {
+fn an_exception_removes_only_the_rights_that_it_names() {
     for guest in Guest::ALL {
-        let data = Tree::new("drop/file=s keep/file=k keep/empty/ closed/file=c flat/ twin/file=t");
+        let data =
+            TempTree::new("drop/file=s keep/file=k keep/empty/ closed/file=c flat/ twin/file=t");
         let limited = task(guest)
             .mount(data.root(), "/data")
             .mount(data.path("drop"), "/alias")
@@ -80,8 +82,8 @@ fn an_exception_takes_away_its_rights_and_leaves_the_rest() {
 }
 
 #[test]
-fn executing_and_ioctl_can_be_excepted() {
-    let data = Tree::with_guests("bin/");
+fn executing_and_ioctl_can_be_denied_by_an_exception() {
+    let data = TempTree::with_guests("bin/");
     std::fs::copy(paths::guests().join("probe"), data.path("bin/probe")).unwrap();
     let task = task(Guest::Native)
         .mount(data.root(), "/data")
@@ -106,7 +108,7 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
         )
     };
     for guest in [Guest::Native, Guest::Module] {
-        let data = Tree::new("sub/key=s sub/open=o");
+        let data = TempTree::new("sub/key=s sub/open=o");
         let mut probe = task(guest)
             .mount(data.root(), "/data")
             .with("fs-allow", "/data:rw")
@@ -118,7 +120,7 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
              read /data/renamed/open -> ok o",
         );
     }
-    // The image is on overlayfs, whose inodes are not those of the files in it.
+    // The image is on overlayfs, whose inodes differ from those of the underlying files.
     task(Guest::Native).with("fs-allow", "/:rw").with("fs-deny", "/probe.wasm:R").start().expect(
         "open /probe.wasm -> denied
          link /probe.wasm /linked -> denied|EXDEV
@@ -130,9 +132,9 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
 }
 
 #[test]
-fn append_adds_at_the_end_and_nothing_changes_what_is_there() {
+fn append_adds_at_the_end_and_cannot_change_existing_data() {
     for guest in Guest::ALL {
-        let data = Tree::new("log=a free=f");
+        let data = TempTree::new("log=a free=f");
         let mut probe = task(guest)
             .mount(data.root(), "/data")
             .with("fs-allow", "/data/log:R,append; /data/free:rw")

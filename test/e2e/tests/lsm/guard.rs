@@ -1,12 +1,12 @@
-//! What no registered task can do, even a privileged one.
+//! Operations that the BPF LSM denies to every registered task, even a privileged one.
 
-use wasmlsm_e2e::{Guest, Session, Tree, must};
+use wasmlsm_e2e::{Guest, Session, TempTree, run_ok};
 
 use crate::task;
 
 #[test]
 fn a_privileged_task_cannot_use_bpf_load_a_module_mount_or_leave_its_cgroup() {
-    let data = Tree::new("");
+    let data = TempTree::new("");
     let privileged = |bpf| {
         let task = task(Guest::Native)
             .flags("--privileged")
@@ -14,7 +14,7 @@ fn a_privileged_task_cannot_use_bpf_load_a_module_mount_or_leave_its_cgroup() {
             .mount(data.root(), "/data");
         task.with("policy", "container").with("bpf", bpf).start()
     };
-    must("mkdir -p /sys/fs/cgroup/elsewhere");
+    run_ok("mkdir -p /sys/fs/cgroup/elsewhere");
     let table = |verdict| {
         format!(
             "bpf -> {verdict}
@@ -28,22 +28,28 @@ fn a_privileged_task_cannot_use_bpf_load_a_module_mount_or_leave_its_cgroup() {
     };
     let mut registered = privileged("required");
     registered.expect(&table("denied"));
-    let own = format!("/sys/fs/cgroup/default/{}", registered.id);
-    assert!(std::fs::create_dir(format!("{own}/child")).is_err(), "its cgroup can have children");
+    let task_cgroup = format!("/sys/fs/cgroup/default/{}", registered.id);
+    assert!(
+        std::fs::create_dir(format!("{task_cgroup}/child")).is_err(),
+        "its cgroup can have children"
+    );
 
-    // Landlock alone stops the mounting.
-    must("rmdir /sys/fs/cgroup/elsewhere");
-    must("mkdir /sys/fs/cgroup/elsewhere");
-    let mut free = privileged("off");
-    free.expect(&table("ok").replace("mkdir /cgroups/elsewhere/child", "mkdir /cgroups/other"));
-    free.finish().ok();
+    // With the BPF LSM off, Landlock still denies the mount, and everything else succeeds.
+    run_ok("rmdir /sys/fs/cgroup/elsewhere");
+    run_ok("mkdir /sys/fs/cgroup/elsewhere");
+    let mut unregistered = privileged("off");
+    unregistered
+        .expect(&table("ok").replace("mkdir /cgroups/elsewhere/child", "mkdir /cgroups/other"));
+    unregistered.finish().ok();
     Session::on_the_node().expect("bpf -> ok \n load_module -> ok");
 }
 
-/// A process with no Landlock and no seccomp, moved into a task's cgroup, shows the programs alone.
+/// A process without Landlock or seccomp is moved into a task's cgroup, so only the BPF programs
+/// can deny it anything.
 #[test]
-fn the_programs_refuse_mounts_by_themselves() {
-    let (data, registered) = (Tree::new(""), task(Guest::Native).with("bpf", "required").start());
+fn the_bpf_programs_deny_mounts_without_landlock_or_seccomp() {
+    let (data, registered) =
+        (TempTree::new(""), task(Guest::Native).with("bpf", "required").start());
     let (mount, unmount) =
         (format!("mount {}", data.root().display()), format!("unmount {}", data.root().display()));
     let mut probe = Session::on_the_node();

@@ -1,4 +1,4 @@
-//! TCP and UDP, by address, in the kernel.
+//! The BPF LSM's enforcement of TCP and UDP rules by address.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,22 +7,22 @@ use std::os::unix::fs::MetadataExt;
 
 use serde_json::json;
 use wasmlsm_confine::bpf;
-use wasmlsm_e2e::{Dice, Guest, Session};
+use wasmlsm_e2e::{Guest, SeededRng, Session};
 use wasmlsm_policy::rule::{NetRule, Protocol};
 use wasmlsm_policy::{NetAccess, NetOp, NetVerdict, Policy};
 
 use crate::task;
 
-fn with(guest: Guest, allow: &str, deny: &str) -> Session {
+fn start_with_rules(guest: Guest, allow: &str, deny: &str) -> Session {
     task(guest).flags("--net-host").with("net-allow", allow).with("net-deny", deny).start()
 }
 
 #[test]
-fn each_task_is_held_to_its_own_addresses_and_the_node_to_none() {
+fn each_task_is_restricted_to_its_own_addresses_and_the_node_is_not() {
     let _listener = TcpListener::bind("[::]:7100").unwrap();
-    let mut other = with(Guest::Native, "connect any 127.0.1.1:*", "");
+    let mut other = start_with_rules(Guest::Native, "connect any 127.0.1.1:*", "");
     for guest in [Guest::Native, Guest::Component] {
-        with(
+        start_with_rules(
             guest,
             "connect any 127.0.0.0/24:7100; connect tcp [::1]:7100; bind any 127.0.0.1:7101",
             "",
@@ -46,7 +46,7 @@ fn each_task_is_held_to_its_own_addresses_and_the_node_to_none() {
 }
 
 #[test]
-fn the_ways_round_a_naive_matcher_are_closed() {
+fn the_tricks_that_bypass_a_naive_matcher_are_denied() {
     let _listener = TcpListener::bind("[::]:7110").unwrap();
     let attempts = "connect tcp 127.0.0.1:7110
         connect tcp 0.0.0.0:7110
@@ -63,7 +63,7 @@ fn the_ways_round_a_naive_matcher_are_closed() {
         attempts.lines().map(|attempt| format!("{attempt} -> {verdict}\n")).collect::<String>()
     };
     Session::on_the_node().expect(&table("ok"));
-    with(
+    start_with_rules(
         Guest::Native,
         "connect any *:*; bind any *:*",
         "connect any 127.0.0.1:*; bind any 127.0.0.1:*",
@@ -78,8 +78,9 @@ fn the_ways_round_a_naive_matcher_are_closed() {
          socket 2 3 17 -> EACCES",
     );
 
-    // A longer prefix hides a shorter one in neither direction.
-    with(
+    // A rule with a longer prefix does not hide one with a shorter prefix, whether that allows or
+    // denies.
+    start_with_rules(
         Guest::Native,
         "connect tcp 127.0.0.0/8:7110; connect tcp 127.0.0.2:1; connect tcp 127.9.9.9:7110",
         "connect tcp 127.9.0.0/16:*",
@@ -120,16 +121,16 @@ const ADDRESSES: [&str; 14] = [
     "::ffff:0.0.0.0",
 ];
 
-/// What an operation that is allowed can answer in a network namespace with no route.
+/// The possible answers to an allowed operation in a network namespace that has no routes.
 const NOT_DENIED: [&str; 5] =
     ["ok", "EINVAL", "ENETUNREACH", "EADDRNOTAVAIL", "Address already in use"];
 
-fn random_policy(dice: &mut Dice) -> String {
+fn random_policy(rng: &mut SeededRng) -> String {
     let mut rules = |count| {
         let rule = |_| {
             let (action, protocol) =
-                (dice.pick(&["connect", "bind"]), dice.pick(&["tcp", "udp", "any", "any"]));
-            format!("{action} {protocol} {}:{}", dice.pick(&NETS), dice.pick(&PORTS))
+                (rng.pick(&["connect", "bind"]), rng.pick(&["tcp", "udp", "any", "any"]));
+            format!("{action} {protocol} {}:{}", rng.pick(&NETS), rng.pick(&PORTS))
         };
         json!({ "net": Vec::from_iter((0..count).map(rule)) })
     };
@@ -137,12 +138,12 @@ fn random_policy(dice: &mut Dice) -> String {
         .to_string()
 }
 
-fn random_address(dice: &mut Dice) -> SocketAddr {
-    let ip: IpAddr = dice.pick(&ADDRESSES).parse().unwrap();
-    SocketAddr::new(ip, dice.pick(&[0, 1, 255, 256, 257, 258, 65535]))
+fn random_address(rng: &mut SeededRng) -> SocketAddr {
+    let ip: IpAddr = rng.pick(&ADDRESSES).parse().unwrap();
+    SocketAddr::new(ip, rng.pick(&[0, 1, 255, 256, 257, 258, 65535]))
 }
 
-/// A line for the probe, and what the evaluator is asked about it.
+/// An operation for the probe, and the equivalent query for the evaluator.
 #[derive(Clone)]
 struct Attempt {
     line: String,
@@ -152,9 +153,9 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn random(dice: &mut Dice) -> Self {
-        let address = random_address(dice);
-        let (verb, operation, protocol) = dice.pick(&[
+    fn random(rng: &mut SeededRng) -> Self {
+        let address = random_address(rng);
+        let (verb, operation, protocol) = rng.pick(&[
             ("connect tcp", NetOp::Connect, Protocol::Tcp),
             ("connect udp", NetOp::Connect, Protocol::Udp),
             ("send udp", NetOp::Connect, Protocol::Udp),
@@ -164,9 +165,9 @@ impl Attempt {
         Self { line: format!("{verb} {address}"), operation, protocol, address }
     }
 
-    /// Ways to listen. The sockets are bound before the probe is under any rule, so that each
-    /// answer is the verdict on listening and not on binding.
-    fn listens(probe: &mut Session, dice: &mut Dice) -> Vec<Self> {
+    /// Returns attempts to listen. Their sockets are bound before any rule applies to the probe, so
+    /// that each answer is the verdict on listening and not on binding.
+    fn listens(probe: &mut Session, rng: &mut SeededRng) -> Vec<Self> {
         let listen = |line, address| Self {
             line,
             operation: NetOp::Listen,
@@ -177,7 +178,7 @@ impl Attempt {
             listen(format!("listen tcp {address} unbound"), address.parse().unwrap())
         });
         let bound = (0..20).map(|_| {
-            let mut address = random_address(dice);
+            let mut address = random_address(rng);
             let answer = probe.value(&format!("bind_and_keep {address}"));
             let (descriptor, port) = answer.split_once(' ').unwrap();
             address.set_port(port.parse().unwrap());
@@ -191,7 +192,8 @@ impl Attempt {
     }
 
     fn is_allowed(&self, policy: &Policy, is_tainted: bool) -> bool {
-        // A socket that a `startup` rule for its port has let be bound may still begin to listen.
+        // A socket that was bound under a `startup` rule for its port may still start listening
+        // after the taint.
         let still_listens = self.operation == NetOp::Listen
             && policy
                 .startup
@@ -212,7 +214,8 @@ impl Attempt {
     }
 }
 
-/// Whether the programs have tainted `cgroup`. A pinned map reads as lines of `KEY: VALUE`.
+/// Returns whether the BPF programs have tainted `cgroup`. Reading a pinned map yields lines of
+/// `KEY: VALUE`.
 fn is_tainted_in_the_kernel(cgroup: u64) -> bool {
     let map =
         fs::read_to_string(format!("/sys/fs/bpf/wasmlsm/{}/maps/taints", bpf::version())).unwrap();
@@ -221,15 +224,15 @@ fn is_tainted_in_the_kernel(cgroup: u64) -> bool {
 
 #[test]
 fn the_programs_and_the_evaluator_agree() {
-    let mut tally = BTreeMap::<_, u32>::new();
+    let mut counts = BTreeMap::<_, u32>::new();
     for seed in 0..10 {
-        let mut dice = Dice::new(seed);
-        let document = random_policy(&mut dice);
+        let mut rng = SeededRng::new(seed);
+        let document = random_policy(&mut rng);
         let policy =
             Policy::from_annotations([("wasmlsm.io/policy-inline", &*document)], None).unwrap();
         let confined = task(Guest::Native).with("policy-inline", &document).start();
-        // This probe has neither Landlock nor seccomp, so every denial is the programs'. Its
-        // network namespace has no route, so what is allowed ends at once.
+        // This probe has neither Landlock nor seccomp, so every denial comes from the BPF programs.
+        // Its network namespace has no routes, so allowed operations return at once.
         let mut probe = Session::new(
             "probe",
             wasmlsm_e2e::command([
@@ -239,17 +242,17 @@ fn the_programs_and_the_evaluator_agree() {
             ]),
             || (),
         );
-        let listens = Attempt::listens(&mut probe, &mut dice);
+        let listens = Attempt::listens(&mut probe, &mut rng);
         let group = format!("/sys/fs/cgroup/default/{}", confined.id);
         fs::write(format!("{group}/cgroup.procs"), probe.value("pid")).unwrap();
         let cgroup = fs::metadata(group).unwrap().ino();
 
         let mut is_tainted = false;
         for _ in 0..300 {
-            let is_listen = dice.below(4) == 0;
-            let attempt = if is_listen { dice.pick(&listens) } else { Attempt::random(&mut dice) };
+            let is_listen = rng.below(4) == 0;
+            let attempt = if is_listen { rng.pick(&listens) } else { Attempt::random(&mut rng) };
             let is_allowed = attempt.is_allowed(&policy, is_tainted);
-            let answer = probe.ask(&attempt.line);
+            let answer = probe.request(&attempt.line);
             let context = format!(
                 "seed {seed}, {document}, tainted {is_tainted}: `{}` at {} gave {answer}",
                 attempt.line, attempt.address
@@ -262,13 +265,13 @@ fn the_programs_and_the_evaluator_agree() {
                 _ if is_listen => "listen",
                 _ => "other",
             };
-            *tally.entry((kind, is_allowed)).or_default() += 1;
+            *counts.entry((kind, is_allowed)).or_default() += 1;
             is_tainted |= is_allowed && attempt.taints(&policy);
             assert_eq!(is_tainted_in_the_kernel(cgroup), is_tainted, "{context}");
         }
     }
     assert!(
-        tally.len() == 6 && tally.values().all(|count| *count > 20),
-        "too few of some kind were denied or allowed: {tally:?}"
+        counts.len() == 6 && counts.values().all(|count| *count > 20),
+        "too few of some kind were denied or allowed: {counts:?}"
     );
 }

@@ -1,19 +1,19 @@
-//! The programs' life on the node.
+//! The lifecycle of the pinned BPF programs and maps: loading, upgrading and cleanup.
 
 use std::collections::BTreeSet;
 use std::fs;
 
 use wasmlsm_confine::bpf::{self, Registration};
 use wasmlsm_confine::cgroup2::Hierarchy;
-use wasmlsm_e2e::{Guest, Session, Task, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, Session, Task, eventually, node, run, run_ok};
 use wasmlsm_policy::{Plan, Policy, Support, Workload};
 
 use crate::task;
 
 const PINS: &str = "/sys/fs/bpf/wasmlsm";
 
-/// A task with an entry in every map.
-fn everywhere() -> Task {
+/// Returns a task that has an entry in every map.
+fn task_in_every_map() -> Task {
     let task = task(Guest::Native)
         .with("policy-inline", "name: web")
         .with("ipc-deny", "mq")
@@ -21,23 +21,24 @@ fn everywhere() -> Task {
     task.with("fs-deny", "/probe.wasm:R").with("net-allow", "connect tcp 10.0.0.1:1")
 }
 
-/// The maps that are not empty. Each pinned version lists the shared ones.
-fn entries() -> BTreeSet<String> {
+/// Returns the names of the maps that are not empty. A set is used because every pinned version
+/// lists the shared maps.
+fn nonempty_maps() -> BTreeSet<String> {
     let maps = node::bpf_status()
         .into_iter()
         .flat_map(|version| version["entries"].as_object().unwrap().clone());
     maps.filter(|(_, count)| *count != 0).map(|(name, _)| name).collect()
 }
 
-fn start_afresh() {
-    node::ready();
-    must("wasmlsm bpf unload");
+fn unload_programs() {
+    node::ensure_ready();
+    run_ok("wasmlsm bpf unload");
     assert!(!fs::exists(PINS).unwrap());
 }
 
 #[test]
 fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_tasks() {
-    start_afresh();
+    unload_programs();
     task(Guest::Module).with("fs-allow", "/:ro").run(&["exit 0"]).ok();
     assert!(node::bpf_status().is_empty());
     task(Guest::Native).with("fs-allow", "/:ro").run(&["exit 0"]).ok();
@@ -49,33 +50,41 @@ fn only_the_families_that_some_task_needs_are_attached_and_unload_waits_for_the_
         (&status["families"], &status["tasks"]),
         (&serde_json::json!(["file", "guard", "net", "watch-file"]), &1.into())
     );
-    run(["wasmlsm", "bpf", "unload"]).fails("1 registered task(s) would lose their rules");
+    run(["wasmlsm", "bpf", "unload"])
+        .assert_fails_with("1 registered task(s) would lose their rules");
     probe.expect("open /dev/urandom -> denied");
     probe.finish().ok();
 
-    assert!(must("wasmlsm bpf load").contains("file,guard,ipc,net"));
-    start_afresh();
+    assert!(run_ok("wasmlsm bpf load").contains("file,guard,ipc,net"));
+    unload_programs();
 }
 
 #[test]
-fn a_failure_to_load_is_neither_taken_for_a_kernel_without_the_lsm_nor_remembered() {
-    start_afresh();
+fn a_failure_to_load_is_neither_mistaken_for_a_missing_lsm_nor_cached() {
+    unload_programs();
     run("setpriv --bounding-set -sys_admin,-bpf wasmlsm bpf load".split(' '))
-        .fails("this process lacks CAP_SYS_ADMIN");
+        .assert_fails_with("this process lacks CAP_SYS_ADMIN");
 
-    // The kernel answers EACCES when libbpf asks for the map that should be pinned here.
+    // With a directory here, the kernel returns EACCES when libbpf opens the pinned map.
     let obstacle = format!("{PINS}/{}/maps/tasks", bpf::version());
     fs::create_dir_all(&obstacle).unwrap();
-    // Unloaded programs are detached in the background, and deny the canary until then.
+    // The kernel detaches unloaded programs in the background, and until then they deny the canary.
     eventually("the failure is reported as one", || {
         let outcome = run(["wasmlsm", "bpf", "load"]);
-        outcome.fails("Permission denied").stderr.contains("cannot tell whether the BPF LSM works")
+        outcome
+            .assert_fails_with("Permission denied")
+            .stderr
+            .contains("cannot tell whether the BPF LSM works")
     });
-    // The gate could enforce this rule alone, but this kernel is able to back it up.
+    // The gate (the policy check in front of each WASI call) could enforce this rule alone. The
+    // task must still be refused, because this kernel can enforce the rule as well.
     eventually("a task is refused for it", || {
         let task = task(Guest::Component).with("net-allow", "connect tcp 127.0.0.1:1");
         let outcome = task.run(&["say ran"]);
-        outcome.fails("Permission denied").stderr.contains("cannot tell whether the BPF LSM works")
+        outcome
+            .assert_fails_with("Permission denied")
+            .stderr
+            .contains("cannot tell whether the BPF LSM works")
     });
     fs::remove_dir(obstacle).unwrap();
 
@@ -83,7 +92,7 @@ fn a_failure_to_load_is_neither_taken_for_a_kernel_without_the_lsm_nor_remembere
 }
 
 #[test]
-fn a_cgroup_that_holds_another_process_is_refused_whatever_that_is_called() {
+fn a_cgroup_that_contains_another_process_is_refused_whatever_its_name() {
     let group = "/sys/fs/cgroup/shared";
     let (mut first, mut second) = (Session::on_the_node(), Session::on_the_node());
     let pid = first.value("pid");
@@ -92,36 +101,37 @@ fn a_cgroup_that_holds_another_process_is_refused_whatever_that_is_called() {
     fs::write(format!("{group}/cgroup.procs"), &pid).unwrap();
     identify().unwrap();
 
-    // The kernel keeps 15 bytes of a name, and so cuts this one in the middle of a character.
+    // The kernel keeps 15 bytes of a process name, so it cuts this one in the middle of a
+    // character.
     second.expect("write /proc/self/comm éééééééé -> ok");
     fs::write(format!("{group}/cgroup.procs"), second.value("pid")).unwrap();
     assert!(identify().unwrap_err().to_string().contains("other processes are in it"));
 }
 
 #[test]
-fn twenty_first_tasks_at_once_load_the_programs_once() {
+fn twenty_concurrent_tasks_load_the_programs_only_once() {
     let newest_link_after = |tasks: usize| -> usize {
-        start_afresh();
-        let lines = (0..tasks).map(|_| everywhere().command_line(&["open /dev/urandom"]));
+        unload_programs();
+        let lines = (0..tasks).map(|_| task_in_every_map().command_line(&["open /dev/urandom"]));
         for running in lines.map(|line| std::thread::spawn(|| run(line))).collect::<Vec<_>>() {
             assert_eq!(running.join().unwrap().ok(), "EACCES");
         }
         Session::on_the_node().value("last_link").parse().unwrap()
     };
     let before = newest_link_after(1);
-    let made = newest_link_after(20) - before;
-    let pinned = must(&format!("find {PINS} -type f ! -path */maps/* ! -path */shared/*"));
+    let new_links = newest_link_after(20) - before;
+    let pinned = run_ok(&format!("find {PINS} -type f ! -path */maps/* ! -path */shared/*"));
     let pinned = pinned.lines().count();
     assert!(pinned > 40);
-    assert_eq!(made, pinned);
+    assert_eq!(new_links, pinned);
 }
 
 #[test]
 fn many_tasks_leave_the_maps_empty() {
-    let mut probe = everywhere().start();
+    let mut probe = task_in_every_map().start();
     probe.expect("sysv_get msg 1 create -> ok");
     // A denial stays in `repeats` for only a second.
-    let lasting = Vec::from_iter(entries().into_iter().filter(|map| map != "repeats"));
+    let lasting = Vec::from_iter(nonempty_maps().into_iter().filter(|map| map != "repeats"));
     assert_eq!(
         lasting.join(" "),
         "file_policies ipc_policies mount_limits net_policies owners peers rings tasks watches"
@@ -131,12 +141,12 @@ fn many_tasks_leave_the_maps_empty() {
         for _ in 0..2 {
             scope.spawn(|| {
                 (0..node::scaled(4, 100)).for_each(|_| {
-                    assert_eq!(everywhere().run(&["open /dev/urandom"]).ok(), "EACCES")
+                    assert_eq!(task_in_every_map().run(&["open /dev/urandom"]).ok(), "EACCES")
                 })
             });
         }
     });
-    assert_eq!(entries(), BTreeSet::new());
+    assert_eq!(nonempty_maps(), BTreeSet::new());
     node::assert_clean();
 }
 
@@ -144,7 +154,8 @@ fn many_tasks_leave_the_maps_empty() {
 fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
     let task = task(Guest::Native).with("dev-deny", "random");
     task.detach("", &["sleep 1000"]).ok();
-    // What is in the task's cgroup has its rules, and this one can still be asked.
+    // The task's rules apply to any process in its cgroup, and this probe stays reachable when the
+    // shim is gone.
     let mut probe = Session::on_the_node();
     fs::write(format!("/sys/fs/cgroup/default/{}/cgroup.procs", task.id), probe.value("pid"))
         .unwrap();
@@ -156,25 +167,25 @@ fn rules_outlive_a_restarted_containerd_and_a_killed_shim() {
     let table = "open /dev/urandom -> denied \n open /dev/zero -> ok";
 
     node::restart_containerd();
-    assert!(must("ctr task list").contains("RUNNING"));
+    assert!(run_ok("ctr task list").contains("RUNNING"));
     probe.expect(table);
 
-    // With containerd away, nobody cleans up after the shim.
+    // While containerd is stopped, nothing cleans up after the killed shim.
     node::stop_containerd();
     node::kill(node::status_of(&init, "PPid").parse().unwrap());
     probe.expect(table);
     node::start_containerd();
-    must(&format!("ctr container delete {}", task.id));
+    run_ok(&format!("ctr container delete {}", task.id));
     node::assert_clean();
-    assert_eq!(entries(), BTreeSet::new());
+    assert_eq!(nonempty_maps(), BTreeSet::new());
 }
 
 #[test]
-fn a_newer_shim_works_beside_the_pins_of_an_older_ones_tasks() {
-    start_afresh();
+fn a_newer_shim_works_alongside_the_pinned_programs_of_an_older_one() {
+    unload_programs();
     let mut old = task(Guest::Native).with("dev-deny", "random").start();
     fs::rename(format!("{PINS}/{}", bpf::version()), format!("{PINS}/v-older")).unwrap();
-    // A build whose canary is denied by another's programs still loads its own.
+    // A build loads its own programs even if another build's programs already deny its canary.
     let mut new = task(Guest::Native).with("dev-deny", "null").start();
     old.expect("open /dev/urandom -> denied \n open /dev/zero -> ok");
     new.expect("open /dev/urandom -> ok \n open /dev/zero -> denied");
@@ -193,7 +204,7 @@ fn a_newer_shim_works_beside_the_pins_of_an_older_ones_tasks() {
 #[test]
 fn a_full_map_refuses_a_task_until_dead_cgroups_are_collected() {
     use std::os::unix::fs::MetadataExt;
-    start_afresh();
+    unload_programs();
     let policy = Policy::from_annotations([("wasmlsm.io/bpf", "required")], None).unwrap();
     let plan =
         Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) }).unwrap();
@@ -210,7 +221,7 @@ fn a_full_map_refuses_a_task_until_dead_cgroups_are_collected() {
         }
     }
     assert_eq!(count, 4097);
-    task(Guest::Native).with("bpf", "required").refused("it is full, with 4096 entries");
+    task(Guest::Native).with("bpf", "required").assert_refused("it is full, with 4096 entries");
     task(Guest::Native).run(&["exit 0"]).ok();
 
     (0..count).for_each(|number| fs::remove_dir(group(number)).unwrap());
@@ -232,5 +243,5 @@ fn a_task_is_registered_by_a_cgroup_of_its_own_which_an_exec_joins() {
     task(Guest::Native).start().expect("open /dev/urandom -> ok");
     denied.finish().ok();
     node::assert_clean();
-    assert_eq!(entries(), BTreeSet::new());
+    assert_eq!(nonempty_maps(), BTreeSet::new());
 }

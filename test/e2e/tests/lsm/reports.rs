@@ -1,22 +1,23 @@
-//! What the kernel reports of each layer's denials.
+//! The kernel's reports of denials, and their attribution to an enforcement layer.
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, Task, Tree, records};
+use wasmlsm_e2e::{Guest, Task, TempTree, records};
 
 use crate::task;
 
 #[test]
-fn what_escaped_code_is_denied_is_recorded_with_bpf_required() {
-    let data = Tree::new("b=2");
-    let task = Task::of("/escape.wasm").mount(data.root(), "/data").with("bpf", "required");
+fn escaped_code_has_its_denials_recorded_with_bpf_required() {
+    let data = TempTree::new("b=2");
+    let task =
+        Task::from_entrypoint("/escape.wasm").mount(data.root(), "/data").with("bpf", "required");
     let open = format!("raw new,{},{},s/data/b,0", libc::SYS_openat, libc::AT_FDCWD);
-    assert_eq!(task.run(&[&open]).says("denied reading /data/b").ok(), "ok -13");
+    assert_eq!(task.run(&[&open]).assert_stderr_has("denied reading /data/b").ok(), "ok -13");
     records::find(&task.id, json!({ "path": "/data/b", "layer": "landlock" }));
 }
 
 #[test]
-fn each_layers_denial_is_told_apart() {
-    let data = Tree::new("a=1 drop/b=2 out/");
+fn each_denial_is_attributed_to_its_layer() {
+    let data = TempTree::new("a=1 drop/b=2 out/");
     let task = task(Guest::Native)
         .mount(data.root(), "/data")
         .with("fs-allow", "/data:ro; /data/drop:rw")

@@ -1,20 +1,20 @@
-//! Changes that are held for review, through `ctr`.
+//! Tests through `ctr` of `fs-review`, which holds a task's changes to a volume for review.
 
 mod committing;
-mod holding;
+mod held_changes;
 mod originals;
 mod renames;
-mod room;
+mod size_limit;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use wasmlsm_e2e::{Guest, Outcome, Task, Tree, run};
+use wasmlsm_e2e::{Guest, Outcome, Task, TempTree, run};
 
-/// `guest` with `data` at `/data`, writable and under review.
-fn reviewed(data: &Tree, guest: Guest) -> Task {
+/// Returns a task that runs `guest` with `data` mounted at `/data`, writable and under review.
+fn reviewed(data: &TempTree, guest: Guest) -> Task {
     Task::new(guest)
         .mount(data.root(), "/data")
         .with("fs-allow", "/data:rw")
@@ -25,11 +25,11 @@ fn wasmlsm(line: &str) -> Outcome {
     run(["wasmlsm"].into_iter().chain(line.split(' ')))
 }
 
-/// All that is beneath `root`, each with its type, mode and content.
+/// Returns every path beneath `root`, with its type, mode and content.
 fn snapshot(root: &Path) -> BTreeMap<PathBuf, String> {
-    let (mut all, mut folders) = (BTreeMap::new(), vec![root.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+    let (mut all, mut directories) = (BTreeMap::new(), vec![root.to_owned()]);
+    while let Some(directory) = directories.pop() {
+        for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
             let status = path.symlink_metadata().unwrap();
             let content = match path.read_link() {
                 Ok(target) => target.display().to_string(),
@@ -40,7 +40,7 @@ fn snapshot(root: &Path) -> BTreeMap<PathBuf, String> {
                 path.strip_prefix(root).unwrap().into(),
                 format!("{:o} {content}", status.mode()),
             );
-            folders.extend(status.is_dir().then_some(path));
+            directories.extend(status.is_dir().then_some(path));
         }
     }
     all

@@ -1,17 +1,17 @@
-//! The node's configuration, and the keys for one container of a pod.
+//! The node's configuration, and annotations that apply to one container of a pod.
 
 use std::fs;
 
 use wasmlsm_e2e::image::{self, Image};
 use wasmlsm_e2e::node::{self, configure};
-use wasmlsm_e2e::{Guest, RUNTIME, Task, Tree, must, paths};
+use wasmlsm_e2e::{Guest, RUNTIME, Task, TempTree, paths, run_ok};
 
 const TENANT: (&str, &str) = (
     "policies/tenant.yaml",
     "allow: {fs: ['/data:ro', '/data/out:rw', '/absent:rw'], net: ['connect tcp *:443']}\ndeny: {fs: ['/data/key:*']}",
 );
 
-fn over(data: &Tree, guest: Guest) -> Task {
+fn task_with_data(data: &TempTree, guest: Guest) -> Task {
     Task::new(guest).mount(data.root(), "/data")
 }
 
@@ -27,14 +27,14 @@ fn in_pod(task: Task, namespace: &str, container: &str) -> Task {
 }
 
 #[test]
-fn the_default_policy_holds_until_an_annotation_allows_something() {
+fn the_default_policy_applies_until_an_annotation_allows_something() {
     let _node = configure(&[
         ("config.toml", "default-policy = 'a'"),
         ("policies/a.toml", "allow.fs = ['/data:ro']"),
         ("policies/b.json", r#"{"allow": {"fs": ["/data/b:R"]}}"#),
     ]);
-    let data = Tree::new("a=1 b=2");
-    let task = || over(&data, Guest::Module);
+    let data = TempTree::new("a=1 b=2");
+    let task = || task_with_data(&data, Guest::Module);
     task().start().expect("read /data/a -> ok \n read /data/b -> ok");
     task()
         .with("fs-deny", "/data/b:*")
@@ -44,13 +44,13 @@ fn the_default_policy_holds_until_an_annotation_allows_something() {
     task().with("policy", "none").start().expect("read /data/a -> denied");
     task()
         .with("policy", "c")
-        .refused("no policy is called `c` on this node; use one of: none, container, a, b");
+        .assert_refused("no policy is called `c` on this node; use one of: none, container, a, b");
 }
 
 #[test]
 fn a_rule_above_the_ceiling_fails_create_and_the_ceiling_is_a_ruleset_of_its_own() {
-    let data = Tree::new("in=1 key=s out/ out/up->../in");
-    let task = |key, rule| over(&data, Guest::Native).with(key, rule);
+    let data = TempTree::new("in=1 key=s out/ out/up->../in");
+    let task = |key, rule| task_with_data(&data, Guest::Native).with(key, rule);
     task("fs-allow", "/data:ro").start().expect("rulesets -> ok 1");
 
     let _node = configure(&[("config.toml", "ceiling = 'tenant'"), TENANT]);
@@ -65,7 +65,7 @@ fn a_rule_above_the_ceiling_fails_create_and_the_ceiling_is_a_ruleset_of_its_own
         ("policy", "container"),
     ] {
         task(key, rule)
-            .refused(&format!("`{key}={rule}`: it is above this node's ceiling `tenant`"));
+            .assert_refused(&format!("`{key}={rule}`: it is above this node's ceiling `tenant`"));
     }
     task("fs-allow", "/data:ro; /data/out:rw").start().expect(
         "read /data/in -> ok
@@ -75,7 +75,7 @@ fn a_rule_above_the_ceiling_fails_create_and_the_ceiling_is_a_ruleset_of_its_own
          rename /data/out/new /data/out/sub/new -> ok
          rulesets -> ok 2",
     );
-    over(&data, Guest::Component)
+    task_with_data(&data, Guest::Component)
         .with("net-allow", "connect tcp example.com:443")
         .start()
         .expect("read /data/in -> denied");
@@ -83,8 +83,8 @@ fn a_rule_above_the_ceiling_fails_create_and_the_ceiling_is_a_ruleset_of_its_own
 
 #[test]
 fn a_namespaces_ceiling_applies_as_well_and_an_exempt_image_has_its_own_policy() {
-    node::ready();
-    let listed = must("ctr image list");
+    node::ensure_ready();
+    let listed = run_ok("ctr image list");
     let row = listed.lines().find(|row| row.starts_with(node::PROBES)).unwrap();
     let config = "ceiling = 'tenant'\n[namespaces.team-a]\nceiling = 'narrow'\n";
     let _node = configure(&[
@@ -92,13 +92,13 @@ fn a_namespaces_ceiling_applies_as_well_and_an_exempt_image_has_its_own_policy()
         TENANT,
         ("policies/narrow.yaml", "allow: {fs: ['/data/in:R', '/probe:R']}"),
     ]);
-    let data = Tree::new("in=1 key=s out/");
+    let data = TempTree::new("in=1 key=s out/");
     let task = |namespace, rule| {
-        in_pod(over(&data, Guest::Native), namespace, "app").with("fs-allow", rule)
+        in_pod(task_with_data(&data, Guest::Native), namespace, "app").with("fs-allow", rule)
     };
     task("team-b", "/data:ro").start().expect("list /data -> ok");
-    task("team-a", "/data:ro").refused("ceiling `narrow`");
-    task("team-a", "/probe:R").refused("ceiling `tenant`");
+    task("team-a", "/data:ro").assert_refused("ceiling `narrow`");
+    task("team-a", "/probe:R").assert_refused("ceiling `tenant`");
     task("team-a", "/data/in:R").start().expect("read /data/in -> ok \n rulesets -> ok 3");
 
     let digest = row.split_whitespace().nth(2).unwrap();
@@ -108,111 +108,114 @@ fn a_namespaces_ceiling_applies_as_well_and_an_exempt_image_has_its_own_policy()
     )
     .unwrap();
     task("team-a", "/data/in:R").start().expect("read /data/key -> ok s");
-    let other = Tree::with_guests("");
+    let other = TempTree::with_guests("");
     task("team-a", "/data/in:R").rootfs(other.root()).start().expect("read /data/key -> denied");
 
-    // Nor is a container exempt whose image's name has since been moved to the exempt one.
-    Image::of_files("test.example/moved:1", &["/probe"], &[other.path("probe")]).import();
+    // A container does not become exempt when its image's tag is later moved to the exempt image.
+    Image::from_files("test.example/moved:1", &["/probe"], &[other.path("probe")]).import();
     let create =
         format!("ctr container create --runtime {RUNTIME} test.example/moved:1 task-moved /probe");
     wasmlsm_e2e::run(create.split(' ').chain(["list /"])).ok();
-    must(&format!("ctr image tag --force {} test.example/moved:1", node::PROBES));
-    assert_eq!(must("ctr task start task-moved"), "EACCES");
-    must("ctr container delete task-moved");
+    run_ok(&format!("ctr image tag --force {} test.example/moved:1", node::PROBES));
+    assert_eq!(run_ok("ctr task start task-moved"), "EACCES");
+    run_ok("ctr container delete task-moved");
 }
 
-/// Every image that is only a Wasm layer has the same empty root file system.
+/// All images that consist of only a Wasm layer have the same empty root file system, so that
+/// cannot identify them.
 #[test]
-fn a_pinned_wasm_layer_gains_no_exemption_when_its_name_moves_to_an_exempt_image() {
+fn a_pinned_wasm_layer_gains_no_exemption_when_its_tag_moves_to_an_exempt_image() {
     let name = "test.example/exempt-later:1";
-    let data = Tree::new("key=s");
-    let task = Task::of("/probe.wasm").image(name).flags("--platform wasip1/wasm");
-    let import = |archive| must(&format!("ctr image import --all-platforms {archive}"));
+    let data = TempTree::new("key=s");
+    let task = Task::from_entrypoint("/probe.wasm").image(name).flags("--platform wasip1/wasm");
+    let import = |archive| run_ok(&format!("ctr image import --all-platforms {archive}"));
     import(image::probe_layer(name));
     let task = task.mount(data.root(), "/data");
     task.detach("--null-io", &["read /data/key"]).ok();
-    must(&format!("ctr task delete --force {}", task.id));
+    run_ok(&format!("ctr task delete --force {}", task.id));
 
     let exempt_current_image = || {
-        let listed = must(&format!("ctr image list name=={name}"));
+        let listed = run_ok(&format!("ctr image list name=={name}"));
         let digest = listed.split_whitespace().find(|word| word.starts_with("sha256:")).unwrap();
         let config = format!("[[exempt]]\nimage = '{digest}'\npolicy = 'container'");
         configure(&[("config.toml", &config)])
     };
     let start = format!("ctr task start {}", task.id);
     let node = exempt_current_image();
-    assert_eq!(must(&start), "ok s");
+    assert_eq!(run_ok(&start), "ok s");
     drop(node);
     import(image::replacement_layer(name));
     let _node = exempt_current_image();
-    assert_eq!(must(&start), "EACCES");
-    must(&format!("ctr container delete {}", task.id));
+    assert_eq!(run_ok(&start), "EACCES");
+    run_ok(&format!("ctr container delete {}", task.id));
 }
 
 #[test]
-fn a_container_with_keys_of_its_own_takes_the_pods_denies_and_not_its_allows() {
-    let data = Tree::new("pod/file=1 own/file=2 own/key=s");
-    let member = |name| {
-        let task =
-            in_pod(over(&data, Guest::Module), "default", name).with("fs-allow", "/data/pod:ro");
+fn a_container_with_its_own_annotations_inherits_the_pods_denies_but_not_its_allows() {
+    let data = TempTree::new("pod/file=1 own/file=2 own/key=s");
+    let pod_task = |name| {
+        let task = in_pod(task_with_data(&data, Guest::Module), "default", name)
+            .with("fs-allow", "/data/pod:ro");
         task.with("fs-deny", "/data/own/key:*")
             .with("fs-allow.own", "/data/own:ro")
             .with("fs-allow.broken", "/data:Q")
     };
-    member("plain").start().expect("read /data/pod/file -> ok \n read /data/own/file -> denied");
-    member("own").start().expect("read /data/pod/file -> denied \n read /data/own/file -> ok \n read /data/own/key -> denied");
-    member("broken").refused("wasmlsm.io/fs-allow.broken:1:7");
-    as_pause(member("plain")).start().expect("read /data/pod/file -> denied");
-    over(&data, Guest::Module).with("fs-allow.own", "/data:ro").refused("this task is in no pod");
+    pod_task("plain").start().expect("read /data/pod/file -> ok \n read /data/own/file -> denied");
+    pod_task("own").start().expect("read /data/pod/file -> denied \n read /data/own/file -> ok \n read /data/own/key -> denied");
+    pod_task("broken").assert_refused("wasmlsm.io/fs-allow.broken:1:7");
+    as_pause(pod_task("plain")).start().expect("read /data/pod/file -> denied");
+    task_with_data(&data, Guest::Module)
+        .with("fs-allow.own", "/data:ro")
+        .assert_refused("this task is in no pod");
 }
 
 #[test]
-fn the_switches_hold() {
+fn the_native_and_bpf_switches_are_enforced() {
     let _node = configure(&[("config.toml", "native = false")]);
-    Task::new(Guest::Native).refused("this node runs only Wasm");
+    Task::new(Guest::Native).assert_refused("this node runs only Wasm");
     as_pause(Task::new(Guest::Native)).run(&["exit 0"]).ok();
     Task::new(Guest::Native)
         .annotation("io.kubernetes.cri.container-type", "sandbox")
-        .refused("which it is not");
+        .assert_refused("which it is not");
     let task = Task::new(Guest::Module).with("fs-allow", "/probe:read").start();
-    task.exec("", "/probe").wait().fails("this node runs only Wasm");
+    task.exec("", "/probe").wait().assert_fails_with("this node runs only Wasm");
 
     fs::write("/etc/wasmlsm/config.toml", "bpf = 'always'").unwrap();
-    Task::new(Guest::Module).with("bpf", "off").refused("this node registers every task");
+    Task::new(Guest::Module).with("bpf", "off").assert_refused("this node registers every task");
     if node::has_bpf() {
         Task::new(Guest::Native).flags("--privileged").start().expect("bpf -> EPERM");
     } else {
-        Task::new(Guest::Module).refused("it needs the BPF LSM");
+        Task::new(Guest::Module).assert_refused("it needs the BPF LSM");
     }
 }
 
 #[test]
 fn config_path_names_another_file_with_its_own_cache_and_compile_budget() {
-    let folder = Tree::new("");
+    let directory = TempTree::new("");
     let task = |memory| {
         let config = format!(
             "[cache]\ndir = '{}'\n[compile]\nmemory = '{memory}'\ncpus = 1.5\nconcurrency = 1",
-            folder.path("cache").display()
+            directory.path("cache").display()
         );
-        fs::write(folder.path("other.toml"), config).unwrap();
-        let task =
-            Task::of("/esbuild/esbuild.wasm").mount_read_only(paths::tool("esbuild"), "/esbuild");
-        task.flags(&format!("--runtime-config-path {}", folder.path("other.toml").display()))
+        fs::write(directory.path("other.toml"), config).unwrap();
+        let task = Task::from_entrypoint("/esbuild/esbuild.wasm")
+            .mount_read_only(paths::tool("esbuild"), "/esbuild");
+        task.flags(&format!("--runtime-config-path {}", directory.path("other.toml").display()))
     };
-    task("32MiB").refused("needing over 32 MiB; raise `memory` under `[compile]`");
+    task("32MiB").assert_refused("needing over 32 MiB; raise `memory` under `[compile]`");
     node::assert_clean();
     Task::new(Guest::Module)
-        .flags(&format!("--runtime-config-path {}", folder.path("other.toml").display()))
+        .flags(&format!("--runtime-config-path {}", directory.path("other.toml").display()))
         .run(&["exit 0"])
         .ok();
-    assert_eq!(folder.path("cache/v1").read_dir().unwrap().count(), 1);
+    assert_eq!(directory.path("cache/v1").read_dir().unwrap().count(), 1);
     Task::new(Guest::Module)
         .flags("--runtime-config-path /absent.toml")
-        .refused("/absent.toml:1:1: it cannot be read");
+        .assert_refused("/absent.toml:1:1: it cannot be read");
 }
 
 #[test]
-fn a_broken_file_stops_tasks_with_its_line_and_column() {
+fn a_broken_config_file_fails_create_with_its_line_and_column() {
     for (files, message) in [
         (
             [("config.toml", "version = 1\nceilling = 'x'"), TENANT],
@@ -225,7 +228,7 @@ fn a_broken_file_stops_tasks_with_its_line_and_column() {
         ),
     ] {
         let _node = configure(&files);
-        Task::new(Guest::Module).refused(message);
+        Task::new(Guest::Module).assert_refused(message);
         assert!(
             wasmlsm_e2e::run(["wasmlsm", "doctor"])
                 .stdout
@@ -235,10 +238,10 @@ fn a_broken_file_stops_tasks_with_its_line_and_column() {
 }
 
 #[test]
-fn each_ready_policy_allows_its_work_and_no_more() {
+fn each_bundled_policy_allows_its_workload_and_no_more() {
     let _node = configure(&[]);
-    must(&format!("cp -r {} /etc/wasmlsm", paths::repository().join("policies").display()));
-    let (first, second) = (Tree::new("page=1 app/.env=s app/.git/config=s"), Tree::new(""));
+    run_ok(&format!("cp -r {} /etc/wasmlsm", paths::repository().join("policies").display()));
+    let (first, second) = (TempTree::new("page=1 app/.env=s app/.git/config=s"), TempTree::new(""));
     let task = |policy, at| {
         Task::new(Guest::Component)
             .mount(first.root(), at)
@@ -253,7 +256,7 @@ fn each_ready_policy_allows_its_work_and_no_more() {
          connect tcp 10.0.0.1:5432 -> EACCES",
     );
     task("batch-job", "/input").start().expect("read /input/page -> ok \n write /input/page x -> denied \n create /output/result x -> ok \n lookup example.com -> EACCES");
-    must("ip address replace 10.1.2.3/32 dev lo");
+    run_ok("ip address replace 10.1.2.3/32 dev lo");
     let _database = std::net::TcpListener::bind("0.0.0.0:5432").unwrap();
     task("database-client", "/etc/database").flags("--net-host").start().expect(
         "read /etc/database/page -> ok

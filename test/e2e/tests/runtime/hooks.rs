@@ -1,37 +1,38 @@
-//! OCI hooks, and what is cleaned up when a task does not end in the usual way.
+//! OCI hooks, and the cleanup after a task that ends abnormally.
 
 use std::fs;
 
 use serde_json::{Value, json};
-use wasmlsm_e2e::{Guest, Task, Tree, must, node, paths, run};
+use wasmlsm_e2e::{Guest, Task, TempTree, node, paths, run, run_ok};
 
 const STAGES: [&str; 6] =
     ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];
 
-/// A task whose hooks each add their input to a file in `log`, and of which one then fails.
-fn hooked(image: &Tree, log: &Tree, failing: &'static str) -> Task {
+/// Returns a task with a hook for each stage, which appends its input to a file in `log`. The hook
+/// of the stage `failing` then fails.
+fn task_with_hooks(image: &TempTree, log: &TempTree, failing: &'static str) -> Task {
     fs::copy(paths::tool("busybox/bin/busybox"), image.path("sh")).unwrap();
-    let folder = log.root().display().to_string();
-    let task = Task::new(Guest::Module).rootfs(image.root()).mount(log.root(), &folder);
-    task.with("fs-allow", &format!("/sh:read; {folder}:rw")).edit_spec(move |spec| {
+    let directory = log.root().display().to_string();
+    let task = Task::new(Guest::Module).rootfs(image.root()).mount(log.root(), &directory);
+    task.with("fs-allow", &format!("/sh:read; {directory}:rw")).edit_spec(move |spec| {
         for stage in STAGES {
             let ending = if stage == failing { "echo no good >&2; exit 3" } else { "" };
-            let script = format!("read -r state; echo \"$state\" >> {folder}/{stage}; {ending}");
+            let script = format!("read -r state; echo \"$state\" >> {directory}/{stage}; {ending}");
             let shell = if stage == "startContainer" { "/sh" } else { "/bin/sh" };
             spec["hooks"][stage] = json!([{ "path": shell, "args": ["sh", "-c", script] }]);
         }
     })
 }
 
-fn calls(log: &Tree, stage: &str) -> Vec<Value> {
+fn calls(log: &TempTree, stage: &str) -> Vec<Value> {
     let text = fs::read_to_string(log.path(stage)).unwrap_or_default();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 #[test]
 fn each_hook_runs_once_with_the_state_of_its_stage() {
-    let (image, log) = (Tree::with_guests(""), Tree::new(""));
-    let probe = hooked(&image, &log, "").start();
+    let (image, log) = (TempTree::with_guests(""), TempTree::new(""));
+    let probe = task_with_hooks(&image, &log, "").start();
     let (id, pid) = (probe.id.clone(), json!(probe.pid()));
     probe.finish().ok();
     node::assert_clean();
@@ -64,10 +65,10 @@ fn a_failing_hook_fails_create_or_start_and_poststop_still_runs() {
         ("createContainer", "create container hooks"),
         ("startContainer", "a startContainer hook failed"),
     ] {
-        let (image, log) = (Tree::with_guests(""), Tree::new(""));
-        let outcome = hooked(&image, &log, stage).run(&["say ran"]);
+        let (image, log) = (TempTree::with_guests(""), TempTree::new(""));
+        let outcome = task_with_hooks(&image, &log, stage).run(&["say ran"]);
         assert_eq!(
-            outcome.fails(message).stderr.contains("failed to create shim task"),
+            outcome.assert_fails_with(message).stderr.contains("failed to create shim task"),
             stage != "startContainer"
         );
         node::assert_clean();
@@ -76,9 +77,9 @@ fn a_failing_hook_fails_create_or_start_and_poststop_still_runs() {
 }
 
 #[test]
-fn what_a_killed_shim_left_is_removed() {
-    let (image, log) = (Tree::with_guests(""), Tree::new(""));
-    for task in [hooked(&image, &log, ""), Task::new(Guest::Native)] {
+fn leftovers_of_a_killed_shim_are_removed() {
+    let (image, log) = (TempTree::with_guests(""), TempTree::new(""));
+    for task in [task_with_hooks(&image, &log, ""), Task::new(Guest::Native)] {
         let probe = task.start();
         node::kill(node::status_of(probe.pid(), "PPid").parse().unwrap());
         probe.wait();
@@ -92,13 +93,13 @@ fn what_a_killed_shim_left_is_removed() {
 fn a_task_that_never_started_has_a_pid_and_can_be_deleted() {
     let task = Task::new(Guest::Module);
     let id = task.id.clone();
-    task.detach("--null-io --pid-file /absent/pid", &["say ran"]).fails("/absent");
-    let listed = must("ctr task list");
+    task.detach("--null-io --pid-file /absent/pid", &["say ran"]).assert_fails_with("/absent");
+    let listed = run_ok("ctr task list");
     assert!(listed.ends_with("CREATED"), "{listed}");
     let pid = listed.split_whitespace().rev().nth(1).unwrap();
     assert_eq!(node::status_of(pid, "Seccomp"), "2");
 
-    run(["ctr", "task", "delete", "--force", &id]).says("exit code 137");
-    must(&format!("ctr container delete {id}"));
+    run(["ctr", "task", "delete", "--force", &id]).assert_stderr_has("exit code 137");
+    run_ok(&format!("ctr container delete {id}"));
     node::assert_clean();
 }

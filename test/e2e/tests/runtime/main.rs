@@ -1,4 +1,4 @@
-//! Through `ctr`: the rest of the task API, HTTP, and the node's configuration.
+//! Tests through `ctr` of exec, hooks, logs, resources, HTTP and the node's configuration.
 
 mod config;
 mod exec;

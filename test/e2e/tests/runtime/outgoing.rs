@@ -1,4 +1,4 @@
-//! Host names and outgoing HTTP, against servers of ours in a network namespace of their own.
+//! Host name rules and outgoing HTTP, against test servers in a separate network namespace.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -7,14 +7,15 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-use wasmlsm_e2e::{Guest, Server, Task, Tree, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, Server, Task, TempTree, eventually, node, run, run_ok};
 
 const NAMESPACE: &str = "/run/netns/outgoing";
-/// What the name server has been asked.
-static QUESTIONS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+/// The host names that the test's DNS server has been queried for.
+static DNS_QUERIES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-/// Gives each name in `.test` an address: 127.0.0.9 if it starts with `inner`, or else 127.0.0.2.
-fn serve_names(socket: &UdpSocket) {
+/// Serves DNS for `.test`. A host name resolves to 127.0.0.9 if it starts with `inner`, and to
+/// 127.0.0.2 otherwise.
+fn serve_dns(socket: &UdpSocket) {
     let mut packet = [0; 512];
     while let Ok((length, peer)) = socket.recv_from(&mut packet) {
         let end = 12 + packet[12..length].iter().position(|byte| *byte == 0).unwrap();
@@ -56,7 +57,7 @@ fn serve_names(socket: &UdpSocket) {
                 if name.starts_with("inner") { 9 } else { 2 },
             ]);
         }
-        QUESTIONS.lock().unwrap().push(name);
+        DNS_QUERIES.lock().unwrap().push(name);
         socket.send_to(&reply, peer).unwrap();
     }
 }
@@ -71,12 +72,13 @@ fn serve_http(listener: &TcpListener) {
     }
 }
 
-/// The files that a client would mount, and the servers' certificate.
-static FILES: LazyLock<Tree> = LazyLock::new(|| {
-    node::ready();
-    must("ip netns add outgoing");
-    must("ip -n outgoing link set lo up");
-    let inside = || {
+/// The `hosts` and `resolv.conf` files that a client would mount, and the TLS certificates. The
+/// first use also starts the servers.
+static FILES: LazyLock<TempTree> = LazyLock::new(|| {
+    node::ensure_ready();
+    run_ok("ip netns add outgoing");
+    run_ok("ip -n outgoing link set lo up");
+    let bind_in_namespace = || {
         rustix::thread::move_into_link_name_space(fs::File::open(NAMESPACE).unwrap().as_fd(), None)
             .unwrap();
         (
@@ -84,19 +86,19 @@ static FILES: LazyLock<Tree> = LazyLock::new(|| {
             ["0.0.0.0:80", "0.0.0.0:81"].map(|at| TcpListener::bind(at).unwrap()),
         )
     };
-    let (names, listeners) = std::thread::spawn(inside).join().unwrap();
-    std::thread::spawn(move || serve_names(&names));
+    let (dns_socket, listeners) = std::thread::spawn(bind_in_namespace).join().unwrap();
+    std::thread::spawn(move || serve_dns(&dns_socket));
     for listener in listeners {
         std::thread::spawn(move || serve_http(&listener));
     }
 
-    let files = Tree::new("");
+    let files = TempTree::new("");
     fs::write(files.path("resolv.conf"), "nameserver 127.0.0.53\nsearch corp.test\n").unwrap();
     fs::write(files.path("hosts"), "127.0.0.3 listed.example\n").unwrap();
     let at = files.root().display();
     let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -noenc";
-    must(&format!("{new} -subj /CN=authority -keyout {at}/ca.key -out {at}/ca.pem"));
-    must(&format!(
+    run_ok(&format!("{new} -subj /CN=authority -keyout {at}/ca.key -out {at}/ca.pem"));
+    run_ok(&format!(
         "{new} -subj /CN=api -CA {at}/ca.pem -CAkey {at}/ca.key -keyout {at}/key.pem -out {at}/cert.pem \
          -addext subjectAltName=DNS:api.test -addext basicConstraints=CA:FALSE"
     ));
@@ -119,7 +121,7 @@ fn client(rules: &str) -> Task {
 }
 
 #[test]
-fn a_name_rule_allows_that_lookup_and_what_it_gives_at_that_port() {
+fn a_host_name_rule_allows_the_lookup_and_its_addresses_on_that_port() {
     let mut probe = client("connect tcp api.test:80; connect tcp *.wild.test:80; connect tcp listed.example:80; connect tcp short:80; connect tcp absent.example.:80").start();
     probe.expect(
         "connect tcp 127.0.0.2:80 -> EACCES
@@ -140,17 +142,19 @@ fn a_name_rule_allows_that_lookup_and_what_it_gives_at_that_port() {
     );
     probe
         .finish()
-        .says("denied looking up secret.test; allow with net-allow=connect tcp secret.test:PORT")
-        .says("net-allow=connect tcp api.test:81");
-    let asked = QUESTIONS.lock().unwrap();
+        .assert_stderr_has(
+            "denied looking up secret.test; allow with net-allow=connect tcp secret.test:PORT",
+        )
+        .assert_stderr_has("net-allow=connect tcp api.test:81");
+    let queries = DNS_QUERIES.lock().unwrap();
     assert!(
-        asked.contains(&"short.corp.test".into())
-            && !asked.iter().any(|name| name.contains("secret"))
+        queries.contains(&"short.corp.test".into())
+            && !queries.iter().any(|name| name.contains("secret"))
     );
 }
 
 #[test]
-fn a_star_allows_any_lookup_an_address_none_and_denies_hold_after_resolution() {
+fn a_star_allows_any_lookup_an_address_allows_none_and_denies_apply_after_resolution() {
     client("connect tcp *:80").with("net-deny", "connect any 127.0.0.9:*").start().expect(
         "get http any.test -> ok 200 hello
          get http inner.test -> EACCES
@@ -163,20 +167,21 @@ fn a_star_allows_any_lookup_an_address_none_and_denies_hold_after_resolution() {
 }
 
 #[test]
-fn a_name_can_be_denied_where_that_cannot_be_got_round() {
+fn a_host_name_can_be_denied_only_if_no_address_rule_bypasses_the_deny() {
     let denying = |allow| client(allow).with("net-deny", "connect any admin.corp.test:*");
     denying("connect tcp *.corp.test:80")
         .start()
         .expect("get http www.corp.test -> ok \n get http admin.corp.test -> EACCES");
-    denying("connect tcp 127.0.0.0/8:80").refused("lets the guest reach that host by its address");
+    denying("connect tcp 127.0.0.0/8:80")
+        .assert_refused("lets the guest reach that host by its address");
     Task::new(Guest::Native)
         .with("net-allow", "connect tcp api.test:80")
-        .refused("a native program looks names up by itself");
+        .assert_refused("a native program looks names up by itself");
 }
 
 #[test]
-fn the_images_own_hosts_file_steers_no_name() {
-    let image = Tree::with_guests("etc/hosts=");
+fn the_images_hosts_file_is_ignored_for_lookups() {
+    let image = TempTree::with_guests("etc/hosts=");
     fs::write(image.path("etc/hosts"), "127.0.0.9 api.test\n").unwrap();
     let task = Task::new(Guest::Component)
         .rootfs(image.root())
@@ -188,19 +193,21 @@ fn the_images_own_hosts_file_steers_no_name() {
 }
 
 #[test]
-fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_name() {
+fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_host_name() {
     const RULES: &str = "connect tcp api.test:443; connect tcp other.test:443";
     client(RULES).start().expect("get https api.test -> EPERM");
     client(RULES).with("ca-file", "/files/ca.pem").start().expect("get https api.test -> ok 200 <HTML \n get https other.test -> EPERM \n read /files/ca.pem -> denied");
-    client(RULES).with("ca-file", "/files/ca.key").refused("it is not a list of certificates");
-    client(RULES).with("ca-file", "/files/absent").refused("the container has no such file");
+    client(RULES)
+        .with("ca-file", "/files/ca.key")
+        .assert_refused("it is not a list of certificates");
+    client(RULES).with("ca-file", "/files/absent").assert_refused("the container has no such file");
 
     fs::create_dir_all("/etc/ssl/certs").unwrap();
     fs::copy(FILES.path("ca.pem"), "/etc/ssl/certs/ca-certificates.crt").unwrap();
     client(RULES).start().expect("get https api.test -> ok");
 }
 
-/// Reads from `stream` until what has come ends with `end`, and returns whether it does.
+/// Reads from `stream` until the data ends with `end`. Returns false if the stream ends first.
 fn read_until(stream: &mut TcpStream, end: &str) -> bool {
     let (mut received, mut byte) = (Vec::new(), [0]);
     while !received.ends_with(end.as_bytes()) {
@@ -214,13 +221,14 @@ fn read_until(stream: &mut TcpStream, end: &str) -> bool {
 
 #[test]
 fn the_body_of_an_outgoing_request_is_complete_only_if_the_guest_finishes_it() {
-    let data = Tree::new("");
+    let data = TempTree::new("");
     let upstream = TcpListener::bind("127.0.0.1:7201").unwrap();
-    let task = Task::of("/server.wasm").flags("--net-host").mount(data.root(), "/data");
+    let task =
+        Task::from_entrypoint("/server.wasm").flags("--net-host").mount(data.root(), "/data");
     let task = task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7201");
     let server = Server::start(&task.with("fs-allow", "/data:ro"), 8080);
     for ending in ["finish", "abort", "exit", "drop", "return"] {
-        let request = server.begin(&format!("post+127.0.0.1:7201+/data/{ending}+{ending}"));
+        let request = server.start_request(&format!("post+127.0.0.1:7201+/data/{ending}+{ending}"));
         let (mut stream, _) = upstream.accept().unwrap();
         assert!(read_until(&mut stream, "first\r\n"));
         data.add(&format!("{ending}="));
@@ -233,7 +241,7 @@ fn the_body_of_an_outgoing_request_is_complete_only_if_the_guest_finishes_it() {
 
 #[test]
 fn a_response_that_ends_early_is_an_error_to_the_guest() {
-    node::ready();
+    node::ensure_ready();
     let upstream = TcpListener::bind("127.0.0.1:7202").unwrap();
     let task = Task::new(Guest::Component).flags("--net-host");
     let mut probe = task.with("net-allow", "connect tcp 127.0.0.1:7202").start();
@@ -249,7 +257,7 @@ fn a_response_that_ends_early_is_an_error_to_the_guest() {
                 assert!(read_until(&mut stream, "\r\n\r\n"));
                 stream.write_all(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes()).unwrap();
             });
-            assert_eq!(probe.ask("get http 127.0.0.1:7202 all"), answer, "{rest}");
+            assert_eq!(probe.request("get http 127.0.0.1:7202 all"), answer, "{rest}");
         });
     }
 }

@@ -1,9 +1,9 @@
-//! Pause and out-of-memory, under either version of cgroups.
+//! Pausing, out-of-memory events and resource updates, under both cgroup versions.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use wasmlsm_e2e::{Guest, Task, command, eventually, must, node, run};
+use wasmlsm_e2e::{Guest, Task, command, eventually, node, run, run_ok};
 
 fn is_frozen(id: &str) -> bool {
     let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
@@ -15,15 +15,16 @@ fn is_frozen(id: &str) -> bool {
 fn a_paused_task_is_frozen_until_it_is_resumed_or_killed() {
     let mut probe = Task::new(Guest::Module).start();
     let id = probe.id.clone();
-    must(&format!("ctr task pause {id}"));
-    assert!(is_frozen(&id) && must("ctr task list").contains("PAUSED"));
-    run(format!("ctr task exec --exec-id more {id} /probe.wasm").split(' ')).fails("paused");
-    must(&format!("ctr task resume {id}"));
+    run_ok(&format!("ctr task pause {id}"));
+    assert!(is_frozen(&id) && run_ok("ctr task list").contains("PAUSED"));
+    run(format!("ctr task exec --exec-id more {id} /probe.wasm").split(' '))
+        .assert_fails_with("paused");
+    run_ok(&format!("ctr task resume {id}"));
     assert!(!is_frozen(&id));
     probe.expect("say awake -> ok");
 
-    must(&format!("ctr task pause {id}"));
-    must(&format!("ctr task kill -s KILL {id}"));
+    run_ok(&format!("ctr task pause {id}"));
+    run_ok(&format!("ctr task kill -s KILL {id}"));
     assert_eq!(probe.wait().status, 137);
     node::assert_clean();
 }
@@ -34,14 +35,14 @@ fn running_out_of_memory_is_an_event_before_the_exit() {
     let lines = BufReader::new(listener.stdout.take().unwrap()).lines().map(Result::unwrap);
     let mut probe = Task::new(Guest::Module).flags("--memory-limit 33554432").start();
     let id = probe.id.clone();
-    probe.tell("eat 512");
+    probe.send("eat 512");
     assert_eq!(probe.wait().status, 137);
     let mut last = lines.filter(|line| {
         line.contains(&id) && (line.contains("/tasks/oom") || line.contains("/tasks/exit"))
     });
     assert!(last.next().unwrap().contains("/tasks/oom"));
     assert!(last.any(|line| line.contains("/tasks/exit")));
-    must(&format!("kill {}", listener.id()));
+    run_ok(&format!("kill {}", listener.id()));
     listener.wait().unwrap();
 }
 
@@ -53,14 +54,14 @@ fn a_cgroup_in_systemds_form_goes_where_its_unit_would() {
     let probe = task.flags(&flags).start();
     let groups = std::fs::read_to_string(format!("/proc/{}/cgroup", probe.pid())).unwrap();
     assert!(groups.contains(&format!(":/outer.slice/outer-inner.slice/{unit}\n")), "{groups}");
-    assert!(must(&format!("ctr task metrics {}", probe.id)).contains("memory."));
-    must(&format!("ctr task pause {}", probe.id));
-    must(&format!("ctr task resume {}", probe.id));
+    assert!(run_ok(&format!("ctr task metrics {}", probe.id)).contains("memory."));
+    run_ok(&format!("ctr task pause {}", probe.id));
+    run_ok(&format!("ctr task resume {}", probe.id));
     probe.exec("", "/probe.wasm").expect("say joined -> ok");
-    // Under cgroup v2, `hack/test` runs this beside systemd.
+    // Under cgroup v2, `hack/test` runs this test on a node with systemd.
     if std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap() {
         assert_eq!(
-            must(&format!("systemctl show --property MemoryMax {unit}")),
+            run_ok(&format!("systemctl show --property MemoryMax {unit}")),
             "MemoryMax=67108864"
         );
     }
@@ -72,7 +73,8 @@ fn a_cgroup_in_systemds_form_goes_where_its_unit_would() {
 
 #[test]
 fn an_update_changes_a_limit_and_keeps_the_device_rules() {
-    // No driver has this number. Opening it gives EPERM under a device rule, and ENXIO without.
+    // No driver has this device number. Opening it gives EPERM if the device cgroup denies it, and
+    // ENXIO otherwise.
     let make_device = "mknod /unassigned c 240:0 -> ok";
     Task::new(Guest::Native)
         .with("fs-allow", "/:*")
@@ -88,7 +90,7 @@ fn an_update_changes_a_limit_and_keeps_the_device_rules() {
         let devices = "open /dev/zero -> ok \n open /unassigned -> EPERM";
         probe.expect(make_device).expect(devices);
         let nerdctl = wasmlsm_e2e::paths::tool("nerdctl/nerdctl");
-        must(&format!(
+        run_ok(&format!(
             "{} update --memory 256m --memory-swap 256m {}",
             nerdctl.display(),
             probe.id
@@ -98,8 +100,8 @@ fn an_update_changes_a_limit_and_keeps_the_device_rules() {
 }
 
 #[test]
-fn a_task_in_anothers_pid_namespace_sees_its_cgroup_and_takes_kubernetes_propagation() {
-    let (first, image) = (Task::new(Guest::Native).start(), wasmlsm_e2e::Tree::with_guests(""));
+fn a_task_in_a_shared_pid_namespace_sees_its_cgroup_and_accepts_rshared_propagation() {
+    let (first, image) = (Task::new(Guest::Native).start(), wasmlsm_e2e::TempTree::with_guests(""));
     let flags = format!("--with-ns pid:/proc/{}/ns/pid --memory-limit 67108864", first.pid());
     let second = Task::new(Guest::Native)
         .rootfs(image.root())
@@ -107,7 +109,7 @@ fn a_task_in_anothers_pid_namespace_sees_its_cgroup_and_takes_kubernetes_propaga
         .with("fs-allow", "/sys/fs/cgroup:ro");
     let is_unified = std::fs::exists("/sys/fs/cgroup/cgroup.controllers").unwrap();
     let second = second.edit_spec(move |spec| {
-        // As the CRI does.
+        // The CRI adds a cgroup namespace under cgroup v2.
         if is_unified {
             spec["linux"]["namespaces"].as_array_mut().unwrap().push(serde_json::json!({ "type": "cgroup" }));
         }

@@ -1,4 +1,5 @@
-//! The gate with no Landlock behind it, so that whatever it lets through happens.
+//! Tests of the gate, which is the policy check in front of each WASI call. Landlock is turned off,
+//! so anything that the gate wrongly allows takes effect.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -8,15 +9,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags};
-use wasmlsm_e2e::{Dice, Session, Tree, command, must, node};
+use wasmlsm_e2e::{SeededRng, Session, TempTree, command, node, run_ok};
 
 use crate::model::{Expected, Model, Node, RULES};
 use crate::{as_user, home};
 
-const TOPS: [&str; 4] = ["rw", "ro", "make", "none"];
+const TOP_DIRECTORIES: [&str; 4] = ["rw", "ro", "make", "none"];
 
 #[test]
-fn a_padded_path_is_judged_as_the_file_that_it_names() {
+fn a_padded_path_is_checked_as_the_file_that_it_names() {
     let home = home();
     home.add("d/x/ d/keep=1 out/x/ out/gone=1");
     for module in ["probe.wasm", "component.wasm"] {
@@ -26,14 +27,18 @@ fn a_padded_path_is_judged_as_the_file_that_it_names() {
                 .map(|(top, name)| format!("unlink+{top}/x/../{}{name}", "./".repeat(padding)));
             let rules = "--no-landlock --fs-allow d:ro,MReg --fs-allow out:rw";
             let outcome = as_user(&home, &format!("run {module} --dir . {rules} -- {keep} {gone}"));
-            assert_eq!(outcome.says("d/keep; allow with").ok(), "EACCES\nok", "{padding}");
+            assert_eq!(
+                outcome.assert_stderr_has("d/keep; allow with").ok(),
+                "EACCES\nok",
+                "{padding}"
+            );
             assert!(home.path("d/keep").exists() && !home.path("out/gone").exists());
         }
     }
 }
 
 #[test]
-fn a_path_that_cannot_be_resolved_gets_the_error_that_says_why() {
+fn a_path_that_cannot_be_resolved_gets_the_matching_errno() {
     let home = home();
     home.add("data/loop->loop data/absolute->/etc");
     let too_long = format!("unlink+data/{}a", "./".repeat(9000));
@@ -46,20 +51,22 @@ fn a_path_that_cannot_be_resolved_gets_the_error_that_says_why() {
     }
 }
 
-/// Thirteen directories, one within the other. Two such runs are longer than `PATH_MAX`.
-fn long_run() -> String {
+/// Returns a path of thirteen nested directories. Two of these joined are longer than `PATH_MAX`.
+fn long_subpath() -> String {
     vec!["x".repeat(200); 13].join("/")
 }
 
 fn initial_model() -> Model {
     let mut nodes = BTreeMap::new();
-    for top in TOPS {
-        let (half, bottom) =
-            (Path::new(top).join(long_run()), Path::new(top).join(long_run()).join(long_run()));
+    for top in TOP_DIRECTORIES {
+        let (half, bottom) = (
+            Path::new(top).join(long_subpath()),
+            Path::new(top).join(long_subpath()).join(long_subpath()),
+        );
         for directory in [top.into(), Path::new(top).join("d"), half, bottom] {
             nodes.extend(directory.ancestors().map(|path| (path.to_owned(), Node::Directory)));
             nodes.insert(directory.join("a"), Node::File(top.into()));
-            nodes.insert(directory.join("long"), Node::Symlink(long_run()));
+            nodes.insert(directory.join("long"), Node::Symlink(long_subpath()));
             let up = "../".repeat(directory.iter().count());
             nodes.insert(directory.join("to-rw"), Node::Symlink(format!("{up}rw")));
             nodes.insert(directory.join("to-ro"), Node::Symlink(format!("{up}ro/d/")));
@@ -107,35 +114,36 @@ fn read_tree(root: &Path) -> Model {
     Model(nodes)
 }
 
-fn random_path(dice: &mut Dice) -> String {
-    let mut steps = vec![dice.pick(&["rw", "rw", "ro", "make", "none"]).to_owned()];
-    for _ in 0..dice.below(3) {
-        let step = match dice.below(10) {
-            0 => long_run(),
-            1 => "./".repeat(2030 + dice.below(30)) + ".",
-            2 => "d/../".repeat(dice.below(900)) + "d",
+fn random_path(rng: &mut SeededRng) -> String {
+    let mut steps = vec![rng.pick(&["rw", "rw", "ro", "make", "none"]).to_owned()];
+    for _ in 0..rng.below(3) {
+        let step = match rng.below(10) {
+            0 => long_subpath(),
+            1 => "./".repeat(2030 + rng.below(30)) + ".",
+            2 => "d/../".repeat(rng.below(900)) + "d",
             3 => "long/long".into(),
-            _ => dice.pick(&["d", "d", "long", "to-rw", "to-ro", "..", "", "new"]).into(),
+            _ => rng.pick(&["d", "d", "long", "to-rw", "to-ro", "..", "", "new"]).into(),
         };
         steps.push(step);
     }
     steps.push(
-        dice.pick(&["a", "a", "a", "new", "new", "b", "d", "secret", "dangling", "to-ro"]).into(),
+        rng.pick(&["a", "a", "a", "new", "new", "b", "d", "secret", "dangling", "to-ro"]).into(),
     );
-    steps.join("/") + dice.pick(&["", "", "", "", "", "", "", "", "/", "/.", "/.."])
+    steps.join("/") + rng.pick(&["", "", "", "", "", "", "", "", "/", "/.", "/.."])
 }
 
-/// Wasmtime fails some calls on such a path that Linux would make.
+/// Returns whether `path` is one for which Wasmtime fails some calls that Linux would allow.
 fn is_unusual(path: &str) -> bool {
     path.len() >= 4096 || path.ends_with(['/', '.'])
 }
 
 #[test]
-fn on_long_padded_and_linked_paths_the_gate_allows_just_what_a_plain_model_does() {
-    let home = Tree::with_guests("");
+fn on_long_padded_and_symlinked_paths_the_gate_agrees_with_a_reference_model() {
+    let home = TempTree::with_guests("");
     let mut counts = BTreeMap::<_, usize>::new();
     for seed in 0..node::scaled(8, 200) as u64 {
-        let (mut dice, mut model, place) = (Dice::new(seed), initial_model(), Tree::new(""));
+        let (mut rng, mut model, place) =
+            (SeededRng::new(seed), initial_model(), TempTree::new(""));
         write_tree(&place.path("tree"), &model);
         let module = home.path(if seed % 2 == 0 { "probe.wasm" } else { "component.wasm" });
         let mut client =
@@ -143,35 +151,35 @@ fn on_long_padded_and_linked_paths_the_gate_allows_just_what_a_plain_model_does(
         client.arg(module).current_dir(place.root()).env("HOME", home.root());
         let mut probe = Session::new("the gate", client, || ());
         for _ in 0..400 {
-            let call = dice.pick(&[
+            let call = rng.pick(&[
                 "read", "list", "replace", "truncate", "create", "mkdir", "symlink", "unlink",
                 "rmdir", "rename",
             ]);
-            let path = random_path(&mut dice);
+            let path = random_path(&mut rng);
             let second = match call {
-                "rename" => random_path(&mut dice),
-                "symlink" => dice.pick(&["a", "../ro/a", "../none", "../../..", "new"]).into(),
-                _ => format!("text{}", dice.below(100)),
+                "rename" => random_path(&mut rng),
+                "symlink" => rng.pick(&["a", "../ro/a", "../none", "../../..", "new"]).into(),
+                _ => format!("text{}", rng.below(100)),
             };
             let line = match call {
                 "rename" => format!("rename /{path} /{second}"),
                 "symlink" => format!("symlink {second} /{path}"),
                 _ => format!("{call} /{path} {second}"),
             };
-            let (answer, expected) = (probe.ask(&line), model.expect(call, &path, &second));
-            let (is_done, may_fail) =
+            let (answer, expected) = (probe.request(&line), model.expect(call, &path, &second));
+            let (succeeded, may_fail) =
                 (answer.starts_with("ok"), is_unusual(&path) || is_unusual(&second));
-            let (outcome, is_right) = match expected {
-                Expected::Leaves(after) if is_done => {
+            let (outcome, is_as_expected) = match expected {
+                Expected::Succeeds(after) if succeeded => {
                     model = after;
                     ("allowed", true)
                 }
-                Expected::Leaves(_) => ("allowed, but failed", may_fail),
-                Expected::Denied => ("denied", answer == "EACCES" || (may_fail && !is_done)),
-                Expected::Fails => ("failed", !is_done),
+                Expected::Succeeds(_) => ("allowed, but failed", may_fail),
+                Expected::Denied => ("denied", answer == "EACCES" || (may_fail && !succeeded)),
+                Expected::Fails => ("failed", !succeeded),
             };
             assert!(
-                is_right,
+                is_as_expected,
                 "seed {seed}: the model says {outcome}, and the guest got {answer}: {line}"
             );
             *counts
@@ -187,10 +195,10 @@ fn on_long_padded_and_linked_paths_the_gate_allows_just_what_a_plain_model_does(
 }
 
 #[test]
-fn no_file_takes_on_the_rule_of_a_path_that_it_is_moved_to() {
+fn no_file_gains_rights_by_being_moved_to_another_rules_path() {
     let home = home();
     home.add("d/keep=1 d/out=2 d/other=3 d/secret/key=4 d/public/");
-    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    run_ok(&format!("chown -R 1000:1000 {}", home.root().display()));
     let rules = "--fs-allow d:MReg,D,MDir,DDir --fs-allow d/out:rw --fs-allow d/public:ro";
     let work = "unlink+d/out link+d/keep+d/out rename+d/keep+d/out rename+d/secret+d/public rename+d/other+d/moved";
     let outcome =

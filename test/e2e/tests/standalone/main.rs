@@ -1,4 +1,4 @@
-//! `wasmlsm run`, by a user who is not root.
+//! Tests of `wasmlsm run`, mostly as a user who is not root.
 
 mod gate;
 mod model;
@@ -6,19 +6,20 @@ mod reviews;
 
 use std::fs;
 
-use wasmlsm_e2e::{Outcome, Terminal, Tree, must, node, paths, run};
+use wasmlsm_e2e::{Outcome, TempTree, Terminal, node, paths, run, run_ok};
 
-/// A home, with the program in it, since that user may not reach the build.
-fn home() -> Tree {
-    let home = Tree::with_guests("data/a=1 data/b=2 out/");
+/// Creates a home directory for user 1000. It has a copy of `wasmlsm`, because that user may be
+/// unable to reach the build directory.
+fn home() -> TempTree {
+    let home = TempTree::with_guests("data/a=1 data/b=2 out/");
     fs::copy(paths::programs().join("wasmlsm"), home.path("wasmlsm")).unwrap();
     fs::copy(paths::guests().join("escape.wasm"), home.path("escape.wasm")).unwrap();
-    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    run_ok(&format!("chown -R 1000:1000 {}", home.root().display()));
     home
 }
 
-/// A `+` in `line` is a space within a word.
-fn as_user(home: &Tree, line: &str) -> Outcome {
+/// Runs `wasmlsm` as user 1000. In `line`, `+` stands for a space inside an argument.
+fn as_user(home: &TempTree, line: &str) -> Outcome {
     let line = format!(
         "setpriv --reuid 1000 --regid 1000 --clear-groups env -C {0} HOME={0} ./wasmlsm {line}",
         home.root().display()
@@ -27,12 +28,15 @@ fn as_user(home: &Tree, line: &str) -> Outcome {
 }
 
 #[test]
-fn the_loop_needs_no_root() {
+fn the_learning_workflow_needs_no_root() {
     let home = home();
     let probe = |flags: &str, work: &str| {
         as_user(&home, &format!("run probe.wasm --mapdir data:/data {flags} -- {work}"))
     };
-    assert_eq!(probe("--audit --name try", "read+/data/a").says("wasmlsm learn try").ok(), "ok 1");
+    assert_eq!(
+        probe("--audit --name try", "read+/data/a").assert_stderr_has("wasmlsm learn try").ok(),
+        "ok 1"
+    );
     fs::write(home.path("policy.yaml"), as_user(&home, "learn try").ok()).unwrap();
     assert_eq!(probe("--policy policy.yaml", "read+/data/a read+/data/b").ok(), "ok 1\nEACCES");
     assert!(as_user(&home, "cache ls").ok().contains("ready"));
@@ -49,7 +53,11 @@ fn a_review_needs_no_root_and_ends_with_the_summary() {
         ),
     );
     assert_eq!(
-        outcome.says("Files\n").says("Network: none").says("Held: 2 changes").ok(),
+        outcome
+            .assert_stderr_has("Files\n")
+            .assert_stderr_has("Network: none")
+            .assert_stderr_has("Held: 2 changes")
+            .ok(),
         "ok\nok\nok new"
     );
     assert_eq!([home.read("data/a"), home.read("data/b")], ["1", "2"]);
@@ -64,22 +72,22 @@ fn a_file_that_cannot_be_written_stays_held_while_the_others_are_committed() {
     let review = |flags: &str| {
         as_user(&home, &format!("run probe.wasm --dir data --review --name edit {flags}"))
     };
-    review("--fs-allow data:ro -- read+data/a").says("Changes: none").ok();
+    review("--fs-allow data:ro -- read+data/a").assert_stderr_has("Changes: none").ok();
     home.add("data/closed/f=1 data/z=1");
-    must(&format!("chown -R 1000:1000 {}", home.root().display()));
-    must(&format!("chmod 555 {}", home.path("data/closed").display()));
+    run_ok(&format!("chown -R 1000:1000 {}", home.root().display()));
+    run_ok(&format!("chmod 555 {}", home.path("data/closed").display()));
     review("--fs-allow data:rw -- replace+data/closed/f+x replace+data/z+x").ok();
-    as_user(&home, "commit edit").fails("Permission denied");
+    as_user(&home, "commit edit").assert_fails_with("Permission denied");
     assert_eq!([home.read("data/closed/f"), home.read("data/z")], ["1", "x"]);
     as_user(&home, "discard edit").ok();
     assert_eq!(home.path(".local/state/wasmlsm/reviews/v1").read_dir().unwrap().count(), 0);
 }
 
 #[test]
-fn under_a_learned_policy_each_call_ends_as_it_did_on_trial() {
+fn under_a_learned_policy_each_call_has_the_same_result_as_in_audit_mode() {
     let home = home();
     home.add("data/folder/");
-    must(&format!("chown -R 1000:1000 {}", home.root().display()));
+    run_ok(&format!("chown -R 1000:1000 {}", home.root().display()));
     let failing = "mkdir+data/folder unlink+data/absent rename+data/absent+data/c create+data/a+x write+data/absent+x";
     for (module, work, answers) in [
         ("probe.wasm", failing, "EEXIST\nENOENT\nENOENT\nEEXIST\nENOENT"),
@@ -94,7 +102,7 @@ fn under_a_learned_policy_each_call_ends_as_it_did_on_trial() {
 }
 
 #[test]
-fn rule_paths_are_the_hosts_and_the_guest_has_only_its_folders() {
+fn rule_paths_are_host_paths_and_the_guest_sees_only_its_preopens() {
     let home = home();
     for module in ["probe.wasm", "component.wasm"] {
         let flags = "--dir data --mapdir out:/results --fs-allow data/a:R --fs-allow out:W,MReg";
@@ -102,7 +110,7 @@ fn rule_paths_are_the_hosts_and_the_guest_has_only_its_folders() {
             "read+data/a read+data/b create+/results/new+x mkdir+/results/d read+/etc/passwd";
         let outcome = as_user(&home, &format!("run {module} {flags} -- {work}"));
         let suggested = format!("allow with fs-allow={}:R", home.path("data/b").display());
-        let answers: Vec<_> = outcome.says(&suggested).ok().lines().collect();
+        let answers: Vec<_> = outcome.assert_stderr_has(&suggested).ok().lines().collect();
         assert_eq!(answers[..4], ["ok 1", "EACCES", "ok", "EACCES"]);
         assert!(!answers[4].starts_with("ok"));
         fs::remove_file(home.path("out/new")).unwrap();
@@ -110,13 +118,14 @@ fn rule_paths_are_the_hosts_and_the_guest_has_only_its_folders() {
     assert_eq!(as_user(&home, "run probe.wasm -- exit+7").status, 7);
     assert_eq!(as_user(&home, "run probe.wasm -- abort").status, 134);
     as_user(&home, "run probe.wasm --mapdir data:/guest --fs-allow /guest:ro")
-        .fails("not the guest's");
-    as_user(&home, "run absent.wasm").fails("cannot run absent.wasm");
-    as_user(&home, "run probe.wasm --dir data --fs-deny data/a:*").fails("it takes a mount");
+        .assert_fails_with("not the guest's");
+    as_user(&home, "run absent.wasm").assert_fails_with("cannot run absent.wasm");
+    as_user(&home, "run probe.wasm --dir data --fs-deny data/a:*")
+        .assert_fails_with("it takes a mount");
 }
 
 #[test]
-fn with_no_mount_times_change_only_where_a_rule_writes() {
+fn without_mounts_timestamps_change_only_where_a_rule_allows_writing() {
     let home = home();
     let outcome = as_user(
         &home,
@@ -131,7 +140,7 @@ fn with_no_mount_times_change_only_where_a_rule_writes() {
 }
 
 #[test]
-fn the_kernel_holds_the_rules_unless_landlock_is_left_out() {
+fn the_kernel_enforces_the_rules_unless_landlock_is_disabled() {
     let home = home();
     let open = |name| {
         format!("raw+own,{},{},s{},0", libc::SYS_openat, libc::AT_FDCWD, home.path(name).display())
@@ -155,7 +164,7 @@ fn the_kernel_holds_the_rules_unless_landlock_is_left_out() {
 }
 
 #[test]
-fn network_rules_hold() {
+fn network_rules_are_enforced() {
     let home = home();
     let work =
         "connect+tcp+127.0.0.1:9 connect+tcp+127.0.0.1:10 lookup+localhost lookup+other.test";
@@ -169,18 +178,18 @@ fn network_rules_hold() {
 }
 
 #[test]
-fn a_write_rule_over_the_home_does_not_open_the_cache() {
+fn a_write_rule_on_the_home_directory_does_not_expose_the_cache() {
     let home = home();
     let outcome = as_user(
         &home,
         "run probe.wasm --dir . --fs-allow .:rw -- mkdir+.cache/wasmlsm/v1/x rename+.cache+moved mkdir+fine",
     );
-    assert_eq!(outcome.says("covers the code cache").ok(), "EACCES\nEACCES\nok");
+    assert_eq!(outcome.assert_stderr_has("covers the code cache").ok(), "EACCES\nEACCES\nok");
 }
 
 #[test]
-fn a_long_compile_shows_its_progress_on_a_terminal_and_colour_is_only_there() {
-    node::require_own();
+fn a_long_compile_shows_progress_on_a_terminal_and_only_a_terminal_gets_colour() {
+    node::require_test_node();
     let module = paths::tool("esbuild/esbuild.wasm").display().to_string();
     let (screen, status) = Terminal::run([
         "env",
@@ -197,5 +206,5 @@ fn a_long_compile_shows_its_progress_on_a_terminal_and_colour_is_only_there() {
 
     let check = ["env", "-u", "NO_COLOR", "TERM=xterm", "wasmlsm", "check", "-a", "fs-allow=/a:Q"];
     assert!(Terminal::run(check).screen().0.contains('\u{1b}'));
-    assert!(!run(check).fails("unknown flag").stderr.contains('\u{1b}'));
+    assert!(!run(check).assert_fails_with("unknown flag").stderr.contains('\u{1b}'));
 }

@@ -1,4 +1,4 @@
-//! A plain model of a directory tree and of the rules on it. It shares no code with the gate.
+//! A simple reference model of a directory tree and its rules. It shares no code with the gate.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,20 +10,21 @@ pub enum Node {
     Symlink(String),
 }
 
-/// The rules, for the directories at the top of the tree. `none` has no rule.
+/// The rules for the top directories of the tree. The directory `none` has no rule.
 pub const RULES: &str = "tree/rw:rw; tree/ro:ro; tree/make:ro,MReg";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Model(pub BTreeMap<PathBuf, Node>);
 
-/// What a call must come to.
+/// The expected result of a call.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Expected {
-    /// It fails whatever the rules say.
+    /// The call fails regardless of the rules.
     Fails,
+    /// The call is valid, but the rules deny it.
     Denied,
-    /// It succeeds, and leaves this tree.
-    Leaves(Model),
+    /// The call succeeds and results in this tree.
+    Succeeds(Model),
 }
 
 fn is_readable(path: &Path) -> bool {
@@ -39,7 +40,7 @@ fn is_in_writable_directory(path: &Path) -> bool {
 }
 
 impl Model {
-    /// Where `name` leads from the directory `from`. The last name need not exist.
+    /// Resolves `name` relative to the directory `from`. The last component need not exist.
     fn resolve(
         &self,
         from: &Path,
@@ -70,17 +71,19 @@ impl Model {
         self.0.range(top.to_owned()..).take_while(move |(path, _)| path.starts_with(top))
     }
 
-    /// What the probe's `call` does with the path `name`, and with a second path or a text.
+    /// Predicts the result of the probe's `call` on the path `name`. `second` is the call's second
+    /// path or its text.
     pub fn expect(&self, call: &str, name: &str, second: &str) -> Expected {
         let mut after = self.clone();
         match after.apply(call, name, second) {
             None => Expected::Fails,
             Some(false) => Expected::Denied,
-            Some(true) => Expected::Leaves(after),
+            Some(true) => Expected::Succeeds(after),
         }
     }
 
-    /// Makes the call as if there were no rules, and returns whether the rules allow it.
+    /// Applies the call as if there were no rules, and returns whether the rules allow it. Returns
+    /// `None` if the call itself fails.
     fn apply(&mut self, call: &str, name: &str, second: &str) -> Option<bool> {
         let follows = ["read", "list", "replace", "truncate"].contains(&call);
         let ignores_slash = ["mkdir", "rename"].contains(&call);

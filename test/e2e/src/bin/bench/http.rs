@@ -1,70 +1,78 @@
-//! HTTP components under load from wrk, which has the same processors.
+//! Measures HTTP components under load from wrk, which shares the processors with the server.
 
 use std::cell::RefCell;
 
-use wasmlsm_e2e::{eventually, must, paths, run};
+use wasmlsm_e2e::{eventually, paths, run, run_ok};
 
-use crate::contender::*;
 use crate::row::Target::{AtLeast, AtMost};
 use crate::row::{Row, Series};
+use crate::runtimes::*;
 
 const REUSING: &str = "wasmlsm, with reuse";
 
-/// Starts a server, and returns its requests a second with the 99th percentile in milliseconds.
-fn load(contender: &Contender, app: App, path: &str, body: &str) -> (f64, f64) {
-    let server = contender.detach(app, "serve");
-    let tasks = must("ctr task list");
+/// Starts a server and loads it. Returns the requests per second and the 99th percentile latency in
+/// milliseconds.
+fn load(runtime: &Runtime, app: App, path: &str, body: &str) -> (f64, f64) {
+    let server = runtime.detach(app, "serve");
+    let tasks = run_ok("ctr task list");
     let row = tasks.lines().find_map(|row| row.strip_prefix(&format!("{} ", server.0)));
     let pid = row.and_then(|row| row.split_whitespace().next()).expect("the task is listed");
-    let (inside, url) =
+    let (nsenter, url) =
         (format!("nsenter --net -t {pid}"), format!("http://127.0.0.1:8080/{path}"));
-    must(&format!("{inside} ip link set lo up"));
-    eventually("it answers", || run(format!("{inside} curl -s {url}").split(' ')).stdout == body);
+    run_ok(&format!("{nsenter} ip link set lo up"));
+    eventually("the server answers", || {
+        run(format!("{nsenter} curl -s {url}").split(' ')).stdout == body
+    });
 
-    must(&format!("{inside} wrk -t1 -c16 -d1s {url}"));
-    let report = must(&format!("{inside} wrk -t1 -c16 -d4s --latency {url}"));
+    run_ok(&format!("{nsenter} wrk -t1 -c16 -d1s {url}"));
+    let report = run_ok(&format!("{nsenter} wrk -t1 -c16 -d4s --latency {url}"));
     assert!(!report.contains("Non-2xx") && !report.contains("Socket errors"), "{report}");
-    let figure = |label: &str| {
+    let parse_value = |label: &str| {
         let text = report.lines().find_map(|line| line.trim().strip_prefix(label)).expect(label);
         let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let scale = [("us", 1e-3), ("s", 1e3)].iter().find(|own| own.0 == unit).map(|own| own.1);
+        let scale =
+            [("us", 1e-3), ("s", 1e3)].iter().find(|scale| scale.0 == unit).map(|scale| scale.1);
         number.trim().parse::<f64>().expect("a number") * scale.unwrap_or(1.0)
     };
-    (figure("Requests/sec:"), figure("99%"))
+    (parse_value("Requests/sec:"), parse_value("99%"))
 }
 
-/// The rates and the latencies.
-fn compare(field: &Field, work: &str, load: impl Fn(&Contender) -> (f64, f64)) -> [Row; 2] {
-    let mut all = field.pick(&[OURS, PEER_LAYER]);
-    all.insert(1, field.ours().with(REUSING, "http-reuse", "1000"));
+/// Returns one row of request rates and one of latencies.
+fn compare(setup: &BenchSetup, work: &str, load: impl Fn(&Runtime) -> (f64, f64)) -> [Row; 2] {
+    let mut all = setup.pick(&[WASMLSM, PEER_LAYER]);
+    all.insert(1, setup.wasmlsm().with(REUSING, "http-reuse", "1000"));
     let latencies = RefCell::new(Vec::new());
-    let rate = |contender: &Contender| {
-        let (rate, latency) = load(contender);
-        latencies.borrow_mut().push((contender.name, latency));
+    let rate = |runtime: &Runtime| {
+        let (rate, latency) = load(runtime);
+        latencies.borrow_mut().push((runtime.name, latency));
         rate
     };
-    let rates = Row::alternate(work, "a second", 5, each(all, rate));
+    let rates = Row::alternate(work, "a second", 5, samplers_for(all, rate));
     let latencies = latencies.into_inner();
-    let of = |Series { name, .. }: &Series| {
-        Series::new(name, latencies.iter().filter(|own| own.0 == name).map(|own| own.1).collect())
+    let latency_series = |Series { name, .. }: &Series| {
+        Series::new(
+            name,
+            latencies.iter().filter(|sample| sample.0 == name).map(|sample| sample.1).collect(),
+        )
     };
-    let series = rates.series.iter().map(of).collect();
+    let series = rates.series.iter().map(latency_series).collect();
     [rates, Row::new(&format!("{work}: p99"), "ms", series)]
 }
 
-pub fn small(field: &Field) -> Vec<Row> {
+pub fn small(setup: &BenchSetup) -> Vec<Row> {
     let app = App::import("server", &paths::guests().join("server.wasm"));
-    let [rates, latencies] =
-        compare(field, "HTTP, small component", |own| load(own, app, "say+hello", "ok hello"));
+    let [rates, latencies] = compare(setup, "HTTP, small component", |runtime| {
+        load(runtime, app, "say+hello", "ok hello")
+    });
     vec![
-        rates.ratio(OURS, PEER_LAYER, AtLeast(1.2)).charted(),
-        latencies.ratio(OURS, PEER_LAYER, AtMost(1.0)),
+        rates.ratio(WASMLSM, PEER_LAYER, AtLeast(1.2)).charted(),
+        latencies.ratio(WASMLSM, PEER_LAYER, AtMost(1.0)),
     ]
 }
 
-pub fn python(field: &Field) -> Vec<Row> {
+pub fn python(setup: &BenchSetup) -> Vec<Row> {
     let app = App::import("python", &paths::tool("python/app.wasm"));
     let [rates, latencies] =
-        compare(field, "HTTP, Python component", |own| load(own, app, "", "hello"));
+        compare(setup, "HTTP, Python component", |runtime| load(runtime, app, "", "hello"));
     vec![rates.ratio(REUSING, PEER_LAYER, AtLeast(10.0)).charted(), latencies]
 }

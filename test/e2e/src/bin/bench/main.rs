@@ -1,12 +1,13 @@
-//! The benchmarks. `hack/bench` builds the contenders, and runs this on a node of its own.
+//! The benchmarks. `hack/bench` builds the runtimes to compare, and runs this program on a
+//! disposable test node.
 
 mod chart;
-mod contender;
 mod density;
 mod guests;
 mod http;
 mod report;
 mod row;
+mod runtimes;
 mod standalone;
 mod starts;
 
@@ -14,10 +15,10 @@ use std::fs;
 use std::path::PathBuf;
 
 use clap::Parser;
-use contender::Field;
 use row::Row;
+use runtimes::BenchSetup;
 
-type Group = fn(&Field) -> Vec<Row>;
+type Group = fn(&BenchSetup) -> Vec<Row>;
 
 const GROUPS: [(&str, Group); 11] = [
     ("start", starts::small),
@@ -29,27 +30,27 @@ const GROUPS: [(&str, Group); 11] = [
     ("compute", guests::compute),
     ("http", http::small),
     ("python", http::python),
-    ("run", standalone::published),
+    ("run", standalone::published_workloads),
     ("growth", standalone::growth),
 ];
 
-/// Measures wasmlsm beside other runtimes, taking turns.
+/// Compares wasmlsm with other runtimes, sampling each in turn.
 #[derive(Parser)]
 #[command(bin_name = "hack/bench")]
 struct Args {
-    /// The folder of the release build
+    /// The directory of the release build
     #[arg(long, hide = true)]
     programs: PathBuf,
-    /// A further shim to measure, such as runwasi's containerd-shim-wasmtime-v1
+    /// Another shim to measure, such as runwasi's containerd-shim-wasmtime-v1
     #[arg(long, value_name = "PATH")]
     peer: Option<PathBuf>,
-    /// The Wasmtime command, to measure beside `wasmlsm run`
+    /// The Wasmtime command, to compare with `wasmlsm run`
     #[arg(long, value_name = "PATH")]
     wasmtime: Option<PathBuf>,
-    /// Where to write bench.md, bench.json and bench.svg, in place of target/bench
+    /// Where to write bench.md, bench.json and bench.svg, instead of target/bench
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Only these groups
+    /// Run only these groups
     #[arg(value_name = "GROUP", value_parser = GROUPS.map(|(name, _)| name))]
     only: Vec<String>,
 }
@@ -58,13 +59,14 @@ fn main() -> std::io::Result<()> {
     let Args { programs, peer, wasmtime, out, only } = Args::parse();
     let out = out.unwrap_or_else(|| wasmlsm_e2e::paths::programs().with_file_name("bench"));
     fs::create_dir_all(&out)?;
-    let field = Field::install(&programs, peer.as_deref(), wasmtime)?;
+    let setup = BenchSetup::install(&programs, peer.as_deref(), wasmtime)?;
     let mut rows = Vec::new();
     for (name, measure) in GROUPS {
-        if only.is_empty() || only.iter().any(|own| own == name) {
+        if only.is_empty() || only.iter().any(|group| group == name) {
             eprintln!("Measuring: {name}");
-            rows.extend(measure(&field));
-            // After each group, so that one that fails loses no other's results.
+            rows.extend(measure(&setup));
+            // The reports are written after each group, so that a failing group does not lose the
+            // earlier results.
             fs::write(out.join("bench.md"), report::table(&rows))?;
             fs::write(out.join("bench.json"), format!("{:#}\n", report::json(&rows)))?;
             fs::write(out.join("bench.svg"), chart::svg(&rows))?;

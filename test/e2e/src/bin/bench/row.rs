@@ -1,4 +1,5 @@
-//! One kind of work: each contender's samples, and the ratios that matter.
+//! One row of the report, which holds each runtime's samples for a workload and the ratios between
+//! them, and the functions that time a command.
 
 use std::fmt;
 use std::process::Command;
@@ -6,13 +7,13 @@ use std::time::Instant;
 
 use wasmlsm_e2e::{Outcome, node};
 
-/// A contender's name, and what takes one sample of it.
+/// A label, and a function that takes one sample.
 pub type Sampler<'a> = (String, Box<dyn FnMut() -> f64 + 'a>);
 
 pub struct Row {
     pub work: String,
     pub unit: &'static str,
-    /// Each in ascending order.
+    /// One series for each runtime. The samples of a series are in ascending order.
     pub series: Vec<Series>,
     pub ratios: Vec<Ratio>,
     pub is_charted: bool,
@@ -23,7 +24,7 @@ pub struct Series {
     pub samples: Vec<f64>,
 }
 
-/// Of two medians.
+/// The median of the series `of`, divided by the median of the series `to`.
 pub struct Ratio {
     pub of: String,
     pub to: String,
@@ -43,29 +44,36 @@ impl Row {
         Self { work: work.into(), unit, series, ratios: Vec::new(), is_charted: false }
     }
 
-    /// Samples each in turn, and starts each round with another.
-    pub fn alternate(work: &str, unit: &'static str, rounds: usize, mut all: Vec<Sampler>) -> Self {
-        let mut samples = vec![Vec::new(); all.len()];
+    /// Calls each sampler once per round. Each round starts with a different sampler, so that none
+    /// benefits from its position.
+    pub fn alternate(
+        work: &str,
+        unit: &'static str,
+        rounds: usize,
+        mut samplers: Vec<Sampler>,
+    ) -> Self {
+        let mut samples = vec![Vec::new(); samplers.len()];
         for round in 0..rounds {
-            for index in (0..samples.len()).cycle().skip(round).take(all.len()) {
-                samples[index].push(all[index].1());
+            for index in (0..samples.len()).cycle().skip(round).take(samplers.len()) {
+                samples[index].push(samplers[index].1());
             }
         }
-        let series = all.iter().zip(samples).map(|((name, _), own)| Series::new(name, own));
+        let series =
+            samplers.iter().zip(samples).map(|((name, _), values)| Series::new(name, values));
         Self::new(work, unit, series.collect())
     }
 
-    /// The same after a round that does not count, which fills the caches.
-    pub fn warm(work: &str, unit: &'static str, rounds: usize, mut all: Vec<Sampler>) -> Self {
-        all.iter_mut().for_each(|(_, sample)| _ = sample());
-        Self::alternate(work, unit, rounds, all)
+    /// Like [`Self::alternate`], after one unrecorded round that fills the caches.
+    pub fn warm(work: &str, unit: &'static str, rounds: usize, mut samplers: Vec<Sampler>) -> Self {
+        samplers.iter_mut().for_each(|(_, sample)| _ = sample());
+        Self::alternate(work, unit, rounds, samplers)
     }
 
     pub fn median(&self, name: &str) -> Option<f64> {
-        Some(self.series.iter().find(|own| own.name == name)?.quantile(2))
+        Some(self.series.iter().find(|series| series.name == name)?.quantile(2))
     }
 
-    /// Adds that ratio, if both took part.
+    /// Adds the ratio of the two medians, if both series were measured.
     pub fn ratio(mut self, of: &str, to: &str, target: Target) -> Self {
         let value = self.median(of).zip(self.median(to)).map(|(of, to)| of / to);
         self.ratios.extend(value.map(|value| Ratio {
@@ -88,18 +96,18 @@ impl Series {
         Self { name: name.into(), samples }
     }
 
-    /// That many quarters of the way up: 2 is the median.
+    /// Returns a quartile: 1 is the lower quartile, 2 the median and 3 the upper quartile.
     pub fn quantile(&self, quarters: usize) -> f64 {
-        let place = (self.samples.len() - 1) * quarters;
-        f64::midpoint(self.samples[place / 4], self.samples[place.div_ceil(4)])
+        let position = (self.samples.len() - 1) * quarters;
+        f64::midpoint(self.samples[position / 4], self.samples[position.div_ceil(4)])
     }
 }
 
 impl Ratio {
     pub fn is_met(&self) -> Option<bool> {
         match self.target {
-            Target::AtMost(most) => Some(self.value <= most),
-            Target::AtLeast(least) => Some(self.value >= least),
+            Target::AtMost(max) => Some(self.value <= max),
+            Target::AtLeast(min) => Some(self.value >= min),
             Target::Unset => None,
         }
     }
@@ -108,8 +116,8 @@ impl Ratio {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::AtMost(most) => write!(f, "at most {most}"),
-            Self::AtLeast(least) => write!(f, "at least {least}"),
+            Self::AtMost(max) => write!(f, "at most {max}"),
+            Self::AtLeast(min) => write!(f, "at least {min}"),
             Self::Unset => Ok(()),
         }
     }
@@ -119,23 +127,24 @@ pub fn sampler<'a>(name: &str, sample: impl FnMut() -> f64 + 'a) -> Sampler<'a> 
     (name.into(), Box::new(sample))
 }
 
-/// Runs `words` with no wrapper, and returns the milliseconds with the outcome.
-pub fn attempt(words: &[impl AsRef<str>]) -> (f64, Outcome) {
-    let mut command = Command::new(words[0].as_ref());
-    command.args(words[1..].iter().map(AsRef::as_ref)).env("PATH", node::search_path());
+/// Runs `args` directly, without the harness's `timeout` wrapper. Returns the elapsed milliseconds
+/// and the outcome.
+pub fn try_timed(args: &[impl AsRef<str>]) -> (f64, Outcome) {
+    let mut command = Command::new(args[0].as_ref());
+    command.args(args[1..].iter().map(AsRef::as_ref)).env("PATH", node::search_path());
     let start = Instant::now();
     let output = command.output().expect("the program starts");
     (start.elapsed().as_secs_f64() * 1e3, output.into())
 }
 
-/// Runs `words`, which must succeed, and returns the milliseconds with the output.
-pub fn timed(words: &[impl AsRef<str>]) -> (f64, String) {
-    let (spent, outcome) = attempt(words);
-    (spent, outcome.ok().into())
+/// Runs `args` and asserts success. Returns the elapsed milliseconds and stdout.
+pub fn timed(args: &[impl AsRef<str>]) -> (f64, String) {
+    let (elapsed, outcome) = try_timed(args);
+    (elapsed, outcome.ok().into())
 }
 
-/// The number in a probe's answer.
-pub fn answer(output: &str) -> f64 {
-    let number = output.strip_prefix("ok ").and_then(|own| own.parse().ok());
-    number.unwrap_or_else(|| panic!("the probe said: {output}"))
+/// Parses the number in a probe's `ok NUMBER` answer.
+pub fn parse_probe_number(output: &str) -> f64 {
+    let number = output.strip_prefix("ok ").and_then(|value| value.parse().ok());
+    number.unwrap_or_else(|| panic!("unexpected answer from the probe: {output}"))
 }

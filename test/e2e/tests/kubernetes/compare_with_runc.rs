@@ -1,10 +1,11 @@
-//! The specs that the CRI sends, under runc and under wasmlsm, and the features that it asks about.
+//! Compares the CRI's containers under runc and under wasmlsm, and tests the runtime features that
+//! the CRI queries.
 
 use std::fs;
 
 use serde_json::{Value, json};
 use wasmlsm_e2e::differential::{self, Comparison, IMAGE, RUNC};
-use wasmlsm_e2e::{Tree, eventually, must, node};
+use wasmlsm_e2e::{TempTree, eventually, node, run_ok};
 
 use crate::cluster::{self, apply, get, kubectl};
 use crate::{delete, pod};
@@ -20,23 +21,24 @@ fn has_features() -> bool {
 #[test]
 fn pods_run_as_under_runc_and_with_the_features_that_the_shim_announces() {
     const DROP_IN: &str = "/etc/containerd/conf.d/zz-wasmlsm-features.toml";
-    cluster::ready();
-    must(&format!("ctr --namespace k8s.io image import {}", differential::prepare()));
-    // An older CRI asks only runtimes of runc's type for their features. `docs/runc.md` has this remedy.
+    cluster::ensure_ready();
+    run_ok(&format!("ctr --namespace k8s.io image import {}", differential::prepare()));
+    // An older CRI queries the features only of runtimes that have runc's type. `docs/runc.md`
+    // documents this workaround.
     let is_old = !has_features();
     if is_old {
-        let remedy = format!(
+        let workaround = format!(
             "version = 3
              [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.wasmlsm]
              runtime_type = '{RUNC}'
              runtime_path = '/usr/local/bin/containerd-shim-wasmlsm-v1'"
         );
-        fs::write(DROP_IN, remedy).unwrap();
+        fs::write(DROP_IN, workaround).unwrap();
         node::restart_containerd();
         eventually("the kubelet knows the features", has_features);
     }
-    the_cri_gives_the_same_containers();
-    a_pod_with_a_user_namespace_runs_and_is_confined();
+    compare_cri_containers();
+    check_user_namespace_pod();
     if is_old {
         fs::remove_file(DROP_IN).unwrap();
         node::restart_containerd();
@@ -63,9 +65,9 @@ fn logs_of(pod: &Value) -> Vec<String> {
     logs
 }
 
-fn the_cri_gives_the_same_containers() {
-    let data = Tree::new("inner/");
-    must(&format!("mount -t tmpfs none {}", data.path("inner").display()));
+fn compare_cri_containers() {
+    let data = TempTree::new("inner/");
+    run_ok(&format!("mount -t tmpfs none {}", data.path("inner").display()));
     let container = |name: &str, security: Value| {
         json!({
             "name": name, "image": IMAGE, "command": ["/observe", "touch /data/inner/new"], "workingDir": "/work",
@@ -86,9 +88,9 @@ fn the_cri_gives_the_same_containers() {
         "containers": [container("plain", json!({})), container("restricted", restricted), container("privileged", json!({ "privileged": true }))],
         "volumes": [{ "name": "data", "hostPath": { "path": data.root() } }, { "name": "scratch", "emptyDir": {} }],
     });
-    let ours = pod("compared", &json!({ "wasmlsm.io/policy": "container" }), spec);
-    let mut of_runc = ours.clone();
-    (of_runc["spec"]["runtimeClassName"], of_runc["metadata"]["annotations"]) =
+    let wasmlsm_pod = pod("compared", &json!({ "wasmlsm.io/policy": "container" }), spec);
+    let mut runc_pod = wasmlsm_pod.clone();
+    (runc_pod["spec"]["runtimeClassName"], runc_pod["metadata"]["annotations"]) =
         (Value::Null, Value::Null);
 
     // The CRI takes the variables from a map, so their order differs from one container to the next.
@@ -108,7 +110,7 @@ fn the_cri_gives_the_same_containers() {
     let cases =
         [("plain", "cwd /work"), ("restricted", "uid=1000"), ("privileged", "mount /sys sysfs rw")];
     for ((case, expected), (runc, wasmlsm)) in
-        cases.into_iter().zip(logs_of(&of_runc).iter().zip(&logs_of(&ours)))
+        cases.into_iter().zip(logs_of(&runc_pod).iter().zip(&logs_of(&wasmlsm_pod)))
     {
         comparison.outputs(
             case,
@@ -117,11 +119,11 @@ fn the_cri_gives_the_same_containers() {
         );
     }
     comparison.assert_same();
-    must(&format!("umount {}", data.path("inner").display()));
+    run_ok(&format!("umount {}", data.path("inner").display()));
 }
 
-fn a_pod_with_a_user_namespace_runs_and_is_confined() {
-    let data = Tree::new("a=1 b=2 out/");
+fn check_user_namespace_pod() {
+    let data = TempTree::new("a=1 b=2 out/");
     let container = |name: &str, program: &str| {
         let command =
             [program, "read /data/a", "read /data/b", &format!("create /data/out/{name} x")];
@@ -140,7 +142,7 @@ fn a_pod_with_a_user_namespace_runs_and_is_confined() {
         assert_eq!(answers, ["ok 1", "EACCES", "ok"]);
     }
     let map = Vec::from_iter(logs[2].split_whitespace());
-    assert!(matches!(map[..], ["ok", "0", on_the_node, "65536"] if on_the_node != "0"), "{map:?}");
-    // The volume is idmapped, so the pod's root writes to it as the node's.
-    assert_eq!(must(&format!("stat -c %u {}", data.path("out/wasm").display())), "0");
+    assert!(matches!(map[..], ["ok", "0", host_uid, "65536"] if host_uid != "0"), "{map:?}");
+    // The volume is idmapped, so files that the pod's root creates belong to the node's root.
+    assert_eq!(run_ok(&format!("stat -c %u {}", data.path("out/wasm").display())), "0");
 }

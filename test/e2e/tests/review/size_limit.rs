@@ -3,35 +3,38 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use wasmlsm_e2e::{Guest, Task, Tree, eventually, must, node};
+use wasmlsm_e2e::{Guest, Task, TempTree, eventually, node, run_ok};
 
 use crate::{reviewed, wasmlsm};
 
-fn limit_to(store: &Tree, size: &str) -> node::Configured {
+fn limit_to(store: &TempTree, size: &str) -> node::ConfigGuard {
     let text = format!("[reviews]\ndir = '{}'\nmax-size = '{size}'", store.root().display());
     node::configure(&[("config.toml", &text)])
 }
 
-fn names_in(store: &Tree) -> String {
-    must(&format!("ls {}", store.root().display()))
+fn names_in(store: &TempTree) -> String {
+    run_ok(&format!("ls {}", store.root().display()))
 }
 
 #[test]
 fn no_task_can_write_past_the_limit_and_one_that_tries_is_killed() {
-    let (data, store) = (Tree::new(""), Tree::new(""));
+    let (data, store) = (TempTree::new(""), TempTree::new(""));
     let _node = limit_to(&store, "4MiB");
     for guest in [Guest::Module, Guest::Native] {
         let mut probe = reviewed(&data, guest).start();
         let id = probe.expect("fill /data/small 1 -> ok").id.clone();
-        probe.tell("fill /data/large 256");
+        probe.send("fill /data/large 256");
         assert_eq!(probe.wait().status, 137);
-        eventually("it is marked", || must("wasmlsm reviews").contains("too-large"));
+        eventually("the review is marked too large", || {
+            run_ok("wasmlsm reviews").contains("too-large")
+        });
         let image = store.path("max-4194304.ext4").metadata().unwrap();
         assert!(image.blocks() * 512 <= 4 << 20);
-        let held = must(&format!("find {} -name large -printf %s", store.root().display()));
-        assert!((1..3 << 20).contains(&held.parse::<u64>().unwrap()), "{held}");
+        let stored_size =
+            run_ok(&format!("find {} -name large -printf %s", store.root().display()));
+        assert!((1..3 << 20).contains(&stored_size.parse::<u64>().unwrap()), "{stored_size}");
 
-        reviewed(&data, guest).refused("commit or discard some");
+        reviewed(&data, guest).assert_refused("commit or discard some");
         wasmlsm(&format!("discard {id}")).ok();
         assert_eq!(names_in(&store), "");
     }
@@ -39,13 +42,13 @@ fn no_task_can_write_past_the_limit_and_one_that_tries_is_killed() {
 
 #[test]
 fn reviews_outlive_an_unmount_and_a_change_of_the_limit() {
-    let (data, store) = (Tree::new(""), Tree::new(""));
+    let (data, store) = (TempTree::new(""), TempTree::new(""));
     let (first, second) = (reviewed(&data, Guest::Native), reviewed(&data, Guest::Native));
     let node = limit_to(&store, "4MiB");
     first.run(&["create /data/a 1"]).ok();
     node::assert_clean();
-    // A reboot does this.
-    must(&format!("umount {}", store.path("max-4194304").display()));
+    // The unmount simulates a reboot.
+    run_ok(&format!("umount {}", store.path("max-4194304").display()));
     drop(node);
 
     let _node = limit_to(&store, "32MiB");
@@ -58,30 +61,30 @@ fn reviews_outlive_an_unmount_and_a_change_of_the_limit() {
 }
 
 #[test]
-fn a_disk_that_fills_beneath_the_reviews_costs_no_earlier_review() {
-    let (data, store) = (Tree::new(""), Tree::new(""));
-    must(&format!("mount -t tmpfs -o size=48m,mode=700 none {}", store.root().display()));
+fn a_full_disk_beneath_the_reviews_damages_no_earlier_review() {
+    let (data, store) = (TempTree::new(""), TempTree::new(""));
+    run_ok(&format!("mount -t tmpfs -o size=48m,mode=700 none {}", store.root().display()));
     let _node = limit_to(&store, "32MiB");
     let (earlier, later) = (reviewed(&data, Guest::Native), reviewed(&data, Guest::Native));
     earlier.run(&["create /data/a 1"]).ok();
     let mut probe = later.start();
     probe.expect("create /data/b 2 -> ok");
     fs::write(store.path("filler"), vec![1; 48 << 20]).unwrap_err();
-    probe.ask("fill /data/c 8");
+    probe.request("fill /data/c 8");
     probe.finish();
     node::assert_clean();
 
     fs::remove_file(store.path("filler")).unwrap();
     assert_eq!(wasmlsm(&format!("commit {}", earlier.id)).ok(), "new      /data/a");
     assert_eq!(data.read("a"), "1");
-    wasmlsm(&format!("diff {}", later.id)).says("last writes may be missing");
+    wasmlsm(&format!("diff {}", later.id)).assert_stderr_has("last writes may be missing");
     wasmlsm(&format!("discard {}", later.id)).ok();
-    must(&format!("umount {}", store.root().display()));
+    run_ok(&format!("umount {}", store.root().display()));
 }
 
 #[test]
 fn no_rule_reaches_the_file_system_of_the_reviews() {
-    let (data, store) = (Tree::new(""), Tree::new(""));
+    let (data, store) = (TempTree::new(""), TempTree::new(""));
     let _node = limit_to(&store, "4MiB");
     let task = reviewed(&data, Guest::Native);
     task.run(&["create /data/a 1"]).ok();
