@@ -1,4 +1,4 @@
-;; Prints the start of each file that it is given by an absolute path, and exits 1 if one would not open.
+;; Prints the start of each file whose absolute path is an argument. Exits with 1 if an open fails.
 (module
   (import "wasi_snapshot_preview1" "args_sizes_get" (func $args_sizes (param i32 i32) (result i32)))
   (import "wasi_snapshot_preview1" "args_get" (func $args (param i32 i32) (result i32)))
@@ -8,7 +8,8 @@
   (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
   (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
 
-  ;; 0: the argument count. 8: a descriptor. 16: an iovec. 1024: argv. 4096: its text. 32768: a buffer.
+  ;; The memory has the argument count at 0, a descriptor at 8, an iovec at 16, argv at 1024,
+  ;; the argument strings at 4096, and the read buffer at 32768.
   (memory (export "memory") 1)
 
   (func $length (param $text i32) (result i32) (local $end i32)
@@ -18,7 +19,7 @@
         (then (local.set $end (i32.add (local.get $end) (i32.const 1))) (br $next))))
     (i32.sub (local.get $end) (local.get $text)))
 
-  ;; Descriptor 3 is `/`, so the path loses its first character.
+  ;; Descriptor 3 is the preopen for `/`, so the path's leading slash is skipped.
   (func $print (param $path i32) (result i32)
     (local.set $path (i32.add (local.get $path) (i32.const 1)))
     (if (call $open (i32.const 3) (i32.const 1) (local.get $path) (call $length (local.get $path))

@@ -10,6 +10,7 @@
 
 mod client;
 pub mod differential;
+mod environment;
 pub mod image;
 pub mod node;
 pub mod paths;

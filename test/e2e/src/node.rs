@@ -2,7 +2,6 @@
 //! check that tasks leave nothing behind.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,6 +9,7 @@ use std::sync::{Mutex, Once};
 
 use rustix::process::{Pid, Signal};
 
+use crate::environment::required_env;
 use crate::image::Image;
 use crate::{eventually, paths, run, run_ok};
 
@@ -22,11 +22,6 @@ pub const LOG: &str = "/var/log/containerd.log";
 /// containerd's configuration.
 pub const CONFIG: &str = "/etc/containerd/config.toml";
 const PID_FILE: &str = "/run/containerd.pid";
-
-fn required_env(name: &str) -> String {
-    std::env::var(name)
-        .unwrap_or_else(|_| panic!("{name} is not set: run these tests with hack/test"))
-}
 
 /// Returns the Landlock ABI that `hack/test` declares for this kernel.
 pub fn landlock_abi() -> u32 {
@@ -55,26 +50,11 @@ pub fn containerd_version() -> u32 {
     release.split('.').next().and_then(|major| major.parse().ok()).expect("1, 2 or 2.3")
 }
 
-/// Mounts an empty `/usr/local/bin` for a test to install into. From then on [`search_path`] has
+/// Mounts an empty `/usr/local/bin` for a test to install into. From then on [`paths::search_path`] has
 /// that directory instead of the build directory.
 pub fn use_empty_install_dir() {
     require_test_node();
     run_ok("mount -t tmpfs installed /usr/local/bin");
-}
-
-fn has_install_dir() -> bool {
-    fs::read_to_string("/proc/self/mounts").unwrap().contains("installed /usr/local/bin ")
-}
-
-/// Returns the `PATH` for every program that runs on the node.
-pub fn search_path() -> OsString {
-    let containerd =
-        paths::tool(&format!("containerd{}/usr/bin", required_env("WASMLSM_TEST_CONTAINERD")));
-    // A test of the installer must run the installed shim and not the one in the build directory.
-    let installed = Path::new("/usr/local/bin").into();
-    let binaries = if has_install_dir() { installed } else { paths::programs() };
-    std::env::join_paths([binaries, containerd, "/usr/sbin".into(), "/usr/bin".into()])
-        .expect("no colon")
 }
 
 /// Panics unless this is a disposable test node, which the tests are free to modify.
@@ -106,7 +86,7 @@ pub fn ensure_ready() {
 pub fn spawn_daemon(command: &mut Command, log: &str) -> u32 {
     require_test_node();
     let log = File::options().create(true).append(true).open(log).unwrap();
-    let command = command.env("PATH", search_path()).stdin(Stdio::null());
+    let command = command.env("PATH", paths::search_path()).stdin(Stdio::null());
     let mut daemon =
         command.stdout(log.try_clone().unwrap()).stderr(log).spawn().expect("the daemon starts");
     let pid = daemon.id();

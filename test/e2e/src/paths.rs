@@ -1,6 +1,10 @@
-//! The locations of the repository and of the build's outputs.
+//! The locations of the repository, the build's outputs and the programs under test.
 
+use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
+
+use crate::environment::required_env;
 
 /// Returns the root of the repository.
 pub fn repository() -> PathBuf {
@@ -32,4 +36,20 @@ pub fn tool(path: &str) -> PathBuf {
     let file = programs().with_file_name("tools").join(path);
     assert!(file.exists(), "{} is missing: hack/test fetches it", file.display());
     file
+}
+
+/// Returns the `PATH` for every program that runs on the node.
+pub fn search_path() -> OsString {
+    let containerd =
+        tool(&format!("containerd{}/usr/bin", required_env("WASMLSM_TEST_CONTAINERD")));
+    // A test of the installer must run the installed shim and not the one in the build directory.
+    let installed = Path::new("/usr/local/bin").into();
+    let binaries = if has_install_dir() { installed } else { programs() };
+    std::env::join_paths([binaries, containerd, "/usr/sbin".into(), "/usr/bin".into()])
+        .expect("no colon")
+}
+
+/// Returns whether a test has mounted an empty `/usr/local/bin` to install into.
+fn has_install_dir() -> bool {
+    fs::read_to_string("/proc/self/mounts").unwrap().contains("installed /usr/local/bin ")
 }

@@ -60,7 +60,7 @@ pub fn command<S: AsRef<OsStr>>(args: impl IntoIterator<Item = S>) -> Command {
     command
         .args(["--foreground", "--signal=KILL", &test_timeout().as_secs().to_string()])
         .args(args);
-    command.env("PATH", crate::node::search_path()).stdin(Stdio::null());
+    command.env("PATH", crate::paths::search_path()).stdin(Stdio::null());
     command
 }
 

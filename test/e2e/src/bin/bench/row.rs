@@ -5,7 +5,7 @@ use std::fmt;
 use std::process::Command;
 use std::time::Instant;
 
-use wasmlsm_e2e::{Outcome, node};
+use wasmlsm_e2e::{Outcome, paths};
 
 /// A label, and a function that takes one sample.
 pub type Sampler<'a> = (String, Box<dyn FnMut() -> f64 + 'a>);
@@ -131,7 +131,7 @@ pub fn sampler<'a>(name: &str, sample: impl FnMut() -> f64 + 'a) -> Sampler<'a> 
 /// and the outcome.
 pub fn try_timed(args: &[impl AsRef<str>]) -> (f64, Outcome) {
     let mut command = Command::new(args[0].as_ref());
-    command.args(args[1..].iter().map(AsRef::as_ref)).env("PATH", node::search_path());
+    command.args(args[1..].iter().map(AsRef::as_ref)).env("PATH", paths::search_path());
     let start = Instant::now();
     let output = command.output().expect("the program starts");
     (start.elapsed().as_secs_f64() * 1e3, output.into())
