@@ -12,7 +12,7 @@ pub fn read_all(id: &str) -> Vec<Value> {
 
 /// Returns whether `record` has every key of the JSON object `fields`, with the same value.
 pub fn has_fields(record: &Value, fields: &Value) -> bool {
-    fields.as_object().expect("fields").iter().records(|(key, value)| record[key] == *value)
+    fields.as_object().expect("fields").iter().all(|(key, value)| record[key] == *value)
 }
 
 /// Returns the first record of the task `id` that has `fields`, and panics if there is none. It

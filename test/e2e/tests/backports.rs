@@ -141,7 +141,7 @@ fn without_the_signal_scope_other_features_are_enforced_and_doctor_warns() {
 fn a_rule_that_needs_a_missing_feature_is_refused_and_its_neighbour_runs() {
     reject_ruleset_bits(IOCTL_DEV, libc::EINVAL);
     let task = |rule| Task::new(Guest::Module).with("fs-allow", rule);
-    task("/probe:*,-Ioctl").rejected("`-Ioctl` needs Landlock ABI 5");
+    task("/probe:*,-Ioctl").assert_refused("`-Ioctl` needs Landlock ABI 5");
     task("/probe:R").run(&["exit 0"]).ok();
     assert_eq!(
         doctor().1["found"],
@@ -152,5 +152,5 @@ fn a_rule_that_needs_a_missing_feature_is_refused_and_its_neighbour_runs() {
 #[test]
 fn a_feature_check_that_fails_with_another_errno_does_not_drop_the_feature() {
     reject_ruleset_bits(SCOPE_SIGNAL, libc::ENOMEM);
-    Task::new(Guest::Module).rejected("make a Landlock ruleset");
+    Task::new(Guest::Module).assert_refused("make a Landlock ruleset");
 }
