@@ -1,4 +1,4 @@
-//! Tells the crate Wasmtime's exact version, which Wasmtime itself does not export.
+//! Passes Wasmtime's exact version to the crate, because Wasmtime itself does not export it.
 
 fn main() {
     println!("cargo::rerun-if-changed=../../Cargo.lock");

@@ -1,6 +1,7 @@
-//! The engine under runwasi's own task service, with no confinement: a baseline for benchmarks.
+//! Runs the engine under runwasi's own task service with no confinement, as a baseline for
+//! benchmarks.
 //!
-//! Install it as `containerd-shim-stock-v1`. Never run a guest in it that you do not trust.
+//! Install it as `containerd-shim-stock-v1`. Never use it to run a guest that you do not trust.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use anyhow::Result;
 use containerd_shim_wasm::sandbox::Sandbox;
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
 use containerd_shim_wasm::shim::{Cli, Shim};
-use wasmlsm_engine::{Code, Gate, Reporter, WasmSandbox, World};
+use wasmlsm_engine::{Code, Gate, GuestContext, Reporter, WasmSandbox};
 use wasmlsm_policy::{FileAccess, FileKind, NetAccess, Policy, Preopen, Rights};
 
 struct Stock;
@@ -35,13 +36,13 @@ impl Sandbox for Unconfined {
         let gate =
             Arc::new(Gate::new(files, NetAccess::of(&policy), None, Reporter::new(&policy, None)));
         let cwd = std::env::current_dir()?.to_string_lossy().into();
-        let world = World {
+        let guest = GuestContext {
             gate,
             preopens: vec![Preopen::new(root, root)],
             cwd,
             roots: Default::default(),
         };
-        WasmSandbox::new(code, world, None).run_wasi(context).await
+        WasmSandbox::new(code, guest, None).run_wasi(context).await
     }
 }
 

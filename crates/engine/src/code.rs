@@ -1,4 +1,5 @@
-//! Compiled code, linked against WASI.
+//! Compiles, serializes and maps Wasm code, and links it against the WASI functions that the gate
+//! checks.
 
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -11,17 +12,25 @@ use wasmparser::Payload;
 use wasmtime::component::{self, Component};
 use wasmtime::{Config, Engine, InstancePre, Module, Precompiled};
 
-use crate::functions::table::Table;
-use crate::host::{ComponentHost, ModuleHost};
-use crate::{Functions, gate, server};
+use crate::functions::{FunctionTable, Functions};
+use crate::server;
+use crate::wasi::{self, ComponentHost, ModuleHost};
 
-/// More frames than fit on a guest's stack.
-const WHOLE_STACK: Option<NonZeroUsize> = NonZeroUsize::new(1 << 16);
+/// The function that runwasi runs if the entrypoint has no `#function` suffix.
+pub(crate) const DEFAULT_FUNCTION: &str = "_start";
+
+/// A backtrace limit that exceeds the number of frames that fit on a guest's stack. A function rule
+/// applies at any depth, so its backtraces must not be cut short.
+const MAX_BACKTRACE_FRAMES: Option<NonZeroUsize> = NonZeroUsize::new(1 << 16);
 const HTTP_HANDLER: &str = "wasi:http/incoming-handler@";
 
-/// A module or a component whose every import is provided.
+/// A compiled module or component whose imports have all been resolved.
 #[derive(Clone)]
-pub struct Code(pub(crate) Linked, Arc<Table>);
+pub struct Code {
+    pub(crate) linked: Linked,
+    /// Filled only by [`Self::compile`], so that [`Self::serialize`] can append it.
+    function_table: Arc<FunctionTable>,
+}
 
 #[derive(Clone)]
 pub(crate) enum Linked {
@@ -29,25 +38,29 @@ pub(crate) enum Linked {
     Component(component::InstancePre<ComponentHost>),
 }
 
-/// The two configurations: code that one compiles in one process, it loads in any other.
+/// Creates an engine with one of the two configurations. Code that was compiled with a
+/// configuration can be loaded with the same configuration in any other process.
 ///
-/// Only an HTTP server's code can be interrupted, since the checks for that slow it down.
+/// Only an HTTP server's code is interruptible, because the epoch checks slow code down.
 pub(crate) fn engine(interruptible: bool) -> Result<Engine> {
     Ok(Engine::new(&config(interruptible))?)
 }
 
 fn config(interruptible: bool) -> Config {
     let mut config = Config::new();
-    // By default an environment variable decides this.
+    // By default an environment variable controls this, and the compiled code must not depend on
+    // the environment.
     config.wasm_backtrace_details(wasmtime::WasmBacktraceDetails::Disable);
     config.epoch_interruption(interruptible);
     config
 }
 
+/// Whether the outermost component exports an HTTP handler. Exports of nested components do not
+/// count.
 fn exports_http_handler(component: &[u8]) -> bool {
     let mut depth = 0;
-    wasmparser::Parser::new(0).parse_all(component).map_while(Result::ok).any(|part| {
-        match part {
+    wasmparser::Parser::new(0).parse_all(component).map_while(Result::ok).any(|payload| {
+        match payload {
             Payload::Version { .. } => depth += 1,
             Payload::End(_) => depth -= 1,
             Payload::ComponentExportSection(exports) if depth == 1 => {
@@ -67,8 +80,8 @@ impl Code {
     pub fn compile(bytes: &[u8]) -> Result<Self> {
         if Engine::detect_precompiled(bytes).is_some() {
             bail!(
-                "it is precompiled, which makes it native code that nothing has checked; put the \
-                 `.wasm` file that it was made from in the image"
+                "it is precompiled native code, which cannot be verified; put the `.wasm` file that \
+                 it was compiled from in the image"
             );
         }
         let invalid = |error: &dyn std::fmt::Display| {
@@ -77,79 +90,86 @@ impl Code {
         };
         let binary = wat::parse_bytes(bytes).map_err(|error| invalid(&error))?;
         let engine = engine(exports_http_handler(&binary))?;
-        // The "layer" field of the header.
-        let code = if binary.get(6) == Some(&1) {
+        // Byte 6 is the "layer" field of the header, which is 0 for a module and 1 for a component.
+        let linked = if binary.get(6) == Some(&1) {
             Self::link_component(Component::from_binary(&engine, &binary).map_err(|e| invalid(&e))?)
         } else {
             Self::link_module(Module::from_binary(&engine, &binary).map_err(|e| invalid(&e))?)
         };
-        Ok(Self(code?.0, Arc::new(Table::of(&binary))))
+        Ok(Self { linked: linked?, function_table: Arc::new(FunctionTable::parse(&binary)) })
     }
 
-    /// The code as [`Self::map`] takes it.
+    /// Returns the contents of the file that [`Self::map`] loads.
     pub fn serialize(&self) -> Result<Vec<u8>> {
-        let mut code = match &self.0 {
+        let mut code = match &self.linked {
             Linked::Module(linked) => linked.module().serialize()?,
             Linked::Component(linked) => linked.component().serialize()?,
         };
-        self.1.append_to(&mut code)?;
+        self.function_table.append_to(&mut code)?;
         Ok(code)
     }
 
-    /// Maps compiled code from `path`. It starts no thread, and keeps the file open.
+    /// Maps compiled code from `path`. This starts no thread, and keeps the file open.
     ///
     /// # Safety
     ///
-    /// The file is run as it is. It must come from [`Self::serialize`] and never change.
+    /// The file is executed as native code without verification. It must contain the output of
+    /// [`Self::serialize`], and must never change.
     pub unsafe fn map(path: &Path) -> Result<Self> {
-        // SAFETY: the caller vouches for the file.
+        // SAFETY: the caller guarantees that the file is unchanged output of `serialize`.
         Ok(unsafe { Self::map_for(path, &Policy::default()) }?.0)
     }
 
-    /// The same for a task with `policy`, along with the functions that it has rules for.
+    /// Does the same as [`Self::map`] for a task with `policy`, and also locates the functions that
+    /// the policy has function rules for. Fails if the code lacks one of them.
     ///
     /// # Safety
     ///
-    /// As for [`Self::map`].
+    /// The requirements of [`Self::map`] apply.
     pub unsafe fn map_for(path: &Path, policy: &Policy) -> Result<(Self, Functions)> {
-        let has_rules = !policy.stated().functions.is_empty();
+        let has_function_rules = !policy.stated().functions.is_empty();
         let config = |interruptible| {
             let mut config = config(interruptible);
-            if has_rules {
-                config.wasm_backtrace_max_frames(WHOLE_STACK);
+            if has_function_rules {
+                config.wasm_backtrace_max_frames(MAX_BACKTRACE_FRAMES);
             }
             config
         };
-        // SAFETY: the caller vouches for the file. The wrong configuration refuses it.
+        // SAFETY: the caller guarantees that the file is unchanged output of `serialize`. Wasmtime
+        // returns an error if the file was compiled with another configuration.
         let component =
             |config| unsafe { Component::deserialize_file(&Engine::new(&config)?, path) };
-        let code =
-            match Engine::detect_precompiled_file(path)?.context("it is not compiled code")? {
-                // SAFETY: the caller vouches for the file.
-                Precompiled::Module => Self::link_module(unsafe {
-                    Module::deserialize_file(&Engine::new(&config(false))?, path)
-                }?),
-                Precompiled::Component => {
-                    Self::link_component(component(config(false)).or_else(|_| {
-                        let unpooled = component(config(true))?;
-                        let pooled = server::pooled(config(true), &unpooled)
-                            .and_then(|config| component(config).ok());
-                        wasmtime::Result::<_>::Ok(pooled.unwrap_or(unpooled))
-                    })?)
-                }
-            };
-        let table = if has_rules || policy.mode == Mode::Audit {
-            Table::read(path)?
-        } else {
-            Table::default()
+        let linked = match Engine::detect_precompiled_file(path)?
+            .context("the file is not code that Wasmtime compiled")?
+        {
+            // SAFETY: the caller guarantees that the file is unchanged output of `serialize`.
+            Precompiled::Module => Self::link_module(unsafe {
+                Module::deserialize_file(&Engine::new(&config(false))?, path)
+            }?),
+            Precompiled::Component => {
+                // Only an HTTP server fails to load as non-interruptible. It is loaded once to
+                // learn what its instances need, and then again with a pool of that size.
+                Self::link_component(component(config(false)).or_else(|_| {
+                    let unpooled = component(config(true))?;
+                    let pooled = server::with_instance_pool(config(true), &unpooled)
+                        .and_then(|config| component(config).ok());
+                    wasmtime::Result::<_>::Ok(pooled.unwrap_or(unpooled))
+                })?)
+            }
         };
-        Ok((code?, Functions::new(table, policy.stated())?))
+        let table = if has_function_rules || policy.mode == Mode::Audit {
+            FunctionTable::read(path)?
+        } else {
+            FunctionTable::default()
+        };
+        let code = Self { linked: linked?, function_table: Arc::default() };
+        Ok((code, Functions::new(table, policy.stated())?))
     }
 
-    /// Whether running it as `context` says means serving HTTP.
+    /// Whether running this code with the entrypoint of `context` starts an HTTP server.
     pub fn serves_http(&self, context: &impl RuntimeContext) -> bool {
-        let Linked::Component(linked) = &self.0 else { return false };
-        context.entrypoint().func == crate::sandbox::DEFAULT_FUNCTION
+        let Linked::Component(linked) = &self.linked else { return false };
+        context.entrypoint().func == DEFAULT_FUNCTION
             && linked
                 .component()
                 .component_type()
@@ -157,23 +177,19 @@ impl Code {
                 .any(|(name, _)| name.starts_with(HTTP_HANDLER))
     }
 
-    fn link_module(module: Module) -> Result<Self> {
-        let linked = gate::p1::linker(module.engine())?.instantiate_pre(&module);
-        Ok(Self(
-            Linked::Module(linked.map_err(|error| unlinkable(&error, "WASI 0.1"))?),
-            Arc::default(),
-        ))
+    fn link_module(module: Module) -> Result<Linked> {
+        let linked = wasi::p1::linker(module.engine())?.instantiate_pre(&module);
+        linked.map(Linked::Module).map_err(|error| link_error(&error, "WASI 0.1"))
     }
 
-    fn link_component(component: Component) -> Result<Self> {
-        let linked = gate::p2::linker(component.engine())?.instantiate_pre(&component);
-        Ok(Self(
-            Linked::Component(linked.map_err(|error| unlinkable(&error, "WASI 0.2"))?),
-            Arc::default(),
-        ))
+    fn link_component(component: Component) -> Result<Linked> {
+        let linked = wasi::p2::linker(component.engine())?.instantiate_pre(&component);
+        linked.map(Linked::Component).map_err(|error| link_error(&error, "WASI 0.2"))
     }
 }
 
-fn unlinkable(error: &wasmtime::Error, world: &str) -> anyhow::Error {
-    anyhow!("it imports what wasmlsm does not provide ({error:#}); build it for {world} alone")
+fn link_error(error: &wasmtime::Error, wasi_version: &str) -> anyhow::Error {
+    anyhow!(
+        "it has an import that wasmlsm does not provide ({error:#}); build it to import only {wasi_version}"
+    )
 }

@@ -1,4 +1,5 @@
-//! runwasi's [`Compiler`]. All code that a task runs, and the cache's name for it, come from there.
+//! Implements runwasi's [`Compiler`], which produces all the code that a task runs and the key
+//! under which that code is cached.
 
 use std::hash::{Hash, Hasher};
 use std::sync::OnceLock;
@@ -10,10 +11,10 @@ use serde_json::json;
 use sha2::{Digest as _, Sha256};
 use wasmtime::Engine;
 
-use crate::cache::Digest;
-use crate::{Code, code};
+use crate::code::{self, Code};
+use crate::digest::Digest;
 
-/// Compiles Wasm for this machine, and refuses what could not be instantiated.
+/// Compiles Wasm for this machine, and rejects code whose imports wasmlsm does not provide.
 #[derive(Debug, Clone)]
 pub struct WasmCompiler {
     engines: [Engine; 2],
@@ -21,23 +22,26 @@ pub struct WasmCompiler {
 }
 
 impl WasmCompiler {
-    /// The compiler of this build.
+    /// Creates a compiler with the Wasmtime version and settings of this build.
     pub fn new() -> Result<Self> {
         Ok(Self { engines: [code::engine(false)?, code::engine(true)?], key: OnceLock::new() })
     }
 
-    /// The digest of [`Compiler::cache_key`], with which the names of cache entries start.
+    /// A short digest of [`Compiler::cache_key`]. The name of each cache entry starts with it.
     pub fn key(&self) -> &str {
         self.key.get_or_init(|| digest_of(self.cache_key()))
     }
 }
 
 impl Compiler for WasmCompiler {
-    /// All that decides what code comes out: version, settings and processor.
+    /// Covers everything that affects the compiled code: Wasmtime's version, its settings and the
+    /// CPU.
     fn cache_key(&self) -> impl Hash {
         let [plain, interruptible] =
             self.engines.each_ref().map(Engine::precompile_compatibility_hash);
-        // Wasmtime loads the code of any patch release, but a patch may mend a miscompilation.
+        // Wasmtime would load code from any patch release, but a patch may fix a miscompilation, so
+        // the exact version is part of the key. The string marks the format in which a function
+        // table follows the code.
         (plain, interruptible, crate::WASMTIME_VERSION, "with names")
     }
 
@@ -46,31 +50,33 @@ impl Compiler for WasmCompiler {
     }
 }
 
-/// Has `compiler` compile `module` as one layer, in this process.
+/// Compiles `module` with `compiler` in this process, by passing it as a single layer.
 pub fn compile_with(compiler: &impl Compiler, module: Vec<u8>) -> Result<Vec<u8>> {
-    // runwasi does not export the descriptor's type, and takes it from an older `oci-spec`.
+    // The descriptor is built from JSON because runwasi takes its type from an older `oci-spec` and
+    // does not export it.
     let config = serde_json::from_value(json!({
         "mediaType": "application/wasm",
         "digest": Digest::of(&*module)?.to_string(),
         "size": module.len(),
     }))?;
     let layers = [WasmLayer { config, precompiled: false, layer: module }];
-    // Without I/O or timers, the runtime makes no system call that the confined compiler may not.
+    // Without I/O or timers, the runtime makes no system call that the compiler's seccomp filter
+    // forbids.
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     let compiled = runtime.block_on(compiler.compile(&layers))?;
     compiled.into_iter().next().flatten().context("the compiler has returned no code")
 }
 
 fn digest_of(cache_key: impl Hash) -> String {
-    let mut hasher = Wide(Sha256::new());
+    let mut hasher = Sha256Hasher(Sha256::new());
     cache_key.hash(&mut hasher);
     format!("{:.16x}", hasher.0.finalize())
 }
 
-/// The standard hasher may change from one Rust release to the next.
-struct Wide(Sha256);
+/// A [`Hasher`] whose output is stable. The standard hasher may change between Rust releases.
+struct Sha256Hasher(Sha256);
 
-impl Hasher for Wide {
+impl Hasher for Sha256Hasher {
     fn write(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
     }
@@ -101,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn the_code_is_what_the_trait_returns_and_none_is_an_error() {
+    fn compile_with_returns_the_compilers_output_and_fails_if_there_is_none() {
         let digest = Digest::of(&b"module"[..]).unwrap().to_string();
         assert_eq!(compile_with(&DigestCompiler, b"module".into()).unwrap(), digest.as_bytes());
         let error = compile_with(&DigestCompiler, Vec::new()).unwrap_err();
@@ -109,7 +115,7 @@ mod tests {
     }
 
     #[test]
-    fn the_key_follows_the_traits_cache_key_and_so_the_settings() {
+    fn the_cache_key_changes_with_the_engine_settings() {
         let compiler = WasmCompiler::new().unwrap();
         assert_eq!(compiler.key(), digest_of(compiler.cache_key()));
         let mut other = WasmCompiler::new().unwrap();

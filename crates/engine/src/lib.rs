@@ -1,30 +1,49 @@
-//! Wasmtime as a runwasi engine, with a gate before every file and network call of the guest.
+//! Wasmtime as a runwasi engine, with a policy check in front of each file and network call that
+//! the guest makes. That check is called the gate.
 //!
-//! The gate is ordinary runtime code, and the kernel's layers do not rely on it. It makes rules
-//! exact where they cannot, and it is how a denial gets its message.
+//! The gate is ordinary code in the guest's process, and the kernel's enforcement (Landlock, seccomp
+//! and the BPF LSM) does not depend on it. The gate enforces the rules that the kernel cannot
+//! express exactly, and explains each denial. To see how, start with `gate/mod.rs`, which follows
+//! one denied `open` from the guest to the audit log.
+//!
+//! | Modules | Process | Job |
+//! |---|---|---|
+//! | `sandbox`, `context`, `server` | The guest's | Run a command, or serve HTTP |
+//! | `wasi`, `tls` | The guest's | Provide WASI, and ask the gate before each call |
+//! | `gate`, `functions` | The guest's | Decide on each call, and report it |
+//! | [`lookup`], [`review`] | The guest's | Request host name lookups and disk space from outside |
+//! | `code` | The compiler's and the guest's | Compile, map and link Wasm |
+//! | `compiler`, [`progress`] | The compiler's | Implement runwasi's `Compiler` |
+//! | [`cache`], `digest` | The shim, or `wasmlsm` | Store compiled code |
 
 pub mod cache;
 mod code;
 mod compiler;
-#[cfg(all(feature = "escape", debug_assertions))]
-mod escape;
+mod context;
+mod deprecated;
+mod digest;
 mod functions;
 mod gate;
-mod host;
 pub mod lookup;
 pub mod progress;
 pub mod review;
 mod sandbox;
 mod server;
+#[cfg(test)]
+mod tests;
 mod tls;
+mod wasi;
 
 pub use code::Code;
 pub use compiler::{WasmCompiler, compile_with};
+pub use context::GuestContext;
+#[allow(deprecated)]
+pub use deprecated::{Roots, World};
 pub use functions::Functions;
 pub use gate::{Gate, Reporter};
-pub use sandbox::{TRAP_STATUS, WasmSandbox, World};
+pub use sandbox::{TRAP_STATUS, WasmSandbox};
 pub use server::Listener;
-pub use tls::Roots;
+pub use tls::TlsRoots;
 
 /// The version of Wasmtime in this build.
 pub const WASMTIME_VERSION: &str = env!("WASMTIME_VERSION");

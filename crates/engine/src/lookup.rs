@@ -1,8 +1,8 @@
-//! The guest's side of name lookup. Lookups run outside the sandbox, so that the guest needs neither
-//! the resolver's files nor port 53.
+//! The guest's side of host name lookup. Lookups run outside the sandbox, so that the guest needs
+//! access to neither the resolver's configuration files nor port 53.
 //!
-//! A question is one packet with the name in it and a socket attached. The answer comes on that
-//! socket: an address on each line.
+//! A query is one packet that contains the host name and has a socket attached. The answer arrives
+//! on that socket, with one IP address on each line.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -14,22 +14,22 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use wasmlsm_policy::rule::HostName;
 
-/// A packet socket whose other end answers questions.
+/// The guest's end of the packet socket on which queries are sent.
 #[derive(Debug)]
 pub struct Resolver(pub OwnedFd);
 
 impl Resolver {
-    /// The addresses of `name`; none if it has none.
+    /// Returns the addresses of `name`. The list is empty if the lookup found none.
     pub(crate) async fn resolve(&self, name: &HostName) -> io::Result<Vec<IpAddr>> {
-        let (mut near, far) = UnixStream::pair()?;
-        self.ask(name, far)?;
+        let (mut reader, writer) = UnixStream::pair()?;
+        self.send_query(name, writer)?;
         let mut answer = String::new();
-        near.read_to_string(&mut answer).await?;
+        reader.read_to_string(&mut answer).await?;
         Ok(answer.lines().filter_map(|line| line.parse().ok()).collect())
     }
 
-    fn ask(&self, name: &HostName, answer: UnixStream) -> io::Result<()> {
-        let attached = [answer.as_fd()];
+    fn send_query(&self, name: &HostName, reply_socket: UnixStream) -> io::Result<()> {
+        let attached = [reply_socket.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&attached));

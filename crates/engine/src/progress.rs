@@ -1,30 +1,35 @@
-//! How far a compile has come. Wasmtime has no call for that, but it logs each function.
+//! Reports the progress of a compilation. Wasmtime has no API for that, but it logs a message for
+//! each function that it compiles, so this module counts those messages.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use log::{LevelFilter, Log, Metadata, Record};
 use wasmparser::Payload;
 
-struct Counter {
+struct ProgressLogger {
     functions: usize,
     done: AtomicUsize,
-    step: fn(),
+    on_percent: fn(),
 }
 
-/// Calls `step` for each hundredth of `module`'s functions that this process compiles.
+/// Calls `on_percent` each time this process has compiled another hundredth of `module`'s
+/// functions.
 ///
-/// It takes the place of the process's logger.
-pub fn watch(module: &[u8], step: fn()) {
-    let parts = wasmparser::Parser::new(0).parse_all(module).map_while(Result::ok);
-    let functions = parts.filter(|part| matches!(part, Payload::CodeSectionEntry(_))).count();
-    let counter = Box::leak(Box::new(Counter { functions, done: AtomicUsize::new(0), step }));
-    if functions > 0 && log::set_logger(counter).is_ok() {
+/// This installs the process's logger, so it has no effect if one is already installed.
+pub fn watch(module: &[u8], on_percent: fn()) {
+    let payloads = wasmparser::Parser::new(0).parse_all(module).map_while(Result::ok);
+    let functions =
+        payloads.filter(|payload| matches!(payload, Payload::CodeSectionEntry(_))).count();
+    let logger =
+        Box::leak(Box::new(ProgressLogger { functions, done: AtomicUsize::new(0), on_percent }));
+    if functions > 0 && log::set_logger(logger).is_ok() {
         log::set_max_level(LevelFilter::Debug);
     }
 }
 
-impl Log for Counter {
-    /// Cranelift asks before it prepares a long message.
+impl Log for ProgressLogger {
+    /// Returns `false` so that Cranelift skips the expensive messages that it checks for first. The
+    /// message for each function is logged regardless.
     fn enabled(&self, _: &Metadata<'_>) -> bool {
         false
     }
@@ -35,7 +40,7 @@ impl Log for Counter {
         if is_function {
             let done = self.done.fetch_add(1, Ordering::Relaxed);
             let percent = |done: usize| (done * 100 / self.functions).min(100);
-            (percent(done)..percent(done + 1)).for_each(|_| (self.step)());
+            (percent(done)..percent(done + 1)).for_each(|_| (self.on_percent)());
         }
     }
 

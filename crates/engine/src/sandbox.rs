@@ -1,4 +1,8 @@
-//! runwasi's [`Sandbox`]: instantiates linked code and calls its entrypoint.
+//! Implements runwasi's [`Sandbox`]: instantiates linked code, calls its entrypoint and returns its
+//! exit status.
+//!
+//! Despite the trait's name, nothing here restricts the process. The caller must have applied
+//! Landlock and seccomp before it runs a guest.
 
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
@@ -6,7 +10,6 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, bail};
 use containerd_shim_wasm::sandbox::Sandbox;
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
-use wasmlsm_policy::Preopen;
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{self, Val as ComponentVal};
 use wasmtime::{ExternType, InstancePre, Store, Val};
@@ -14,68 +17,59 @@ use wasmtime_wasi::I32Exit;
 use wasmtime_wasi::p2::bindings::CommandPre;
 use wasmtime_wasi_http::p2::bindings::ProxyPre;
 
-use crate::code::Linked;
-use crate::host::{Arguments, ComponentHost, ModuleHost};
-use crate::server::{self, AbortingStore, Handler};
-use crate::{Code, Gate, Listener, Roots};
+use crate::code::{Code, DEFAULT_FUNCTION, Linked};
+use crate::context::GuestContext;
+use crate::server::{self, Handler, Listener};
+use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig, ModuleHost};
 
-/// The exit status after a trap: that of a native program that aborts.
+/// The exit status after a trap. It is the status of a native program that aborts (128 +
+/// `SIGABRT`).
 pub const TRAP_STATUS: i32 = 134;
-/// That of a server that SIGTERM has stopped.
-const STOPPED_STATUS: i32 = 128 + libc::SIGTERM;
-/// What runwasi calls the entrypoint when `path#function` names none.
-pub(crate) const DEFAULT_FUNCTION: &str = "_start";
+/// The exit status of an HTTP server that was stopped by `SIGTERM`.
+const SIGTERM_STATUS: i32 = 128 + libc::SIGTERM;
 
-/// What a guest is given.
-#[derive(Debug)]
-pub struct World {
-    /// What judges its calls.
-    pub gate: Arc<Gate>,
-    /// Its folders, `/` first.
-    pub preopens: Vec<Preopen>,
-    /// Its working directory.
-    pub cwd: String,
-    /// Whom its outgoing HTTPS trusts.
-    pub roots: Roots,
-}
-
-/// A guest that is ready to run. The default, which runwasi asks for, has none and runs nothing.
+/// A guest that is ready to run. runwasi requires `Default`; the default value has no guest and
+/// fails to run.
 #[derive(Default)]
 pub struct WasmSandbox {
-    guest: Option<(Code, Arc<World>)>,
+    guest: Option<(Code, Arc<GuestContext>)>,
     listener: Mutex<Option<Listener>>,
     reuse: Option<NonZeroU32>,
 }
 
 impl WasmSandbox {
-    /// `code` in `world`. None of it runs yet, not even a start function.
+    /// Prepares `code` to run with `guest`. No guest code runs yet, not even a start function.
     ///
     /// Code that [serves HTTP](Code::serves_http) needs a `listener`.
-    pub fn new(code: Code, world: World, listener: Option<Listener>) -> Self {
-        Self { guest: Some((code, Arc::new(world))), listener: Mutex::new(listener), reuse: None }
+    pub fn new(code: Code, guest: GuestContext, listener: Option<Listener>) -> Self {
+        Self { guest: Some((code, Arc::new(guest))), listener: Mutex::new(listener), reuse: None }
     }
 
-    /// Has each instance of a server take that many requests, one after another, in place of one.
+    /// Lets each instance of an HTTP server handle up to `reuse` requests, one after another. By
+    /// default each request gets a new instance.
     pub fn reusing(self, reuse: Option<NonZeroU32>) -> Self {
         Self { reuse, ..self }
     }
 
-    fn guest(&self) -> Result<&(Code, Arc<World>)> {
-        self.guest.as_ref().context("this sandbox was made without code")
+    fn guest(&self) -> Result<&(Code, Arc<GuestContext>)> {
+        self.guest
+            .as_ref()
+            .context("this sandbox has no code to run; create it with `WasmSandbox::new`")
     }
 }
 
 impl Sandbox for WasmSandbox {
     async fn can_handle(&self, context: &impl RuntimeContext) -> Result<()> {
         let function = context.entrypoint().func;
-        let callable: Vec<_> = match &self.guest()?.0.0 {
+        let (code, _) = self.guest()?;
+        let callable: Vec<_> = match &code.linked {
             Linked::Module(linked) => (linked.module().exports())
                 .filter(
                     |export| matches!(export.ty(), ExternType::Func(ty) if ty.params().len() == 0),
                 )
                 .map(|export| export.name().to_owned())
                 .collect(),
-            Linked::Component(linked) if self.guest()?.0.serves_http(context) => {
+            Linked::Component(linked) if code.serves_http(context) => {
                 return proxy(linked).map(drop);
             }
             Linked::Component(linked) => {
@@ -93,46 +87,46 @@ impl Sandbox for WasmSandbox {
         if callable.contains(&function) {
             return Ok(());
         }
-        let others = match &callable[..callable.len().min(8)] {
+        let advice = match &callable[..callable.len().min(8)] {
             [] => "build it as a WASI command".into(),
             names => format!("name one of these after `#`: {}", names.join(", ")),
         };
-        bail!("it exports no function `{function}` that takes no arguments; {others}")
+        bail!("it exports no function `{function}` that takes no arguments; {advice}")
     }
 
     async fn run_wasi(&self, context: &impl RuntimeContext) -> Result<i32> {
-        let (code, world) = self.guest()?;
-        // A process that joins a tainted task starts as one.
-        world.gate.check_taint();
+        let (code, guest) = self.guest()?;
+        // A process that is exec'd into a tainted task must drop its startup rules before it runs.
+        guest.gate.sync_taint();
         let function = context.entrypoint().func;
-        let arguments = Arguments::of(context, !code.serves_http(context));
-        let outcome = match &code.0 {
+        let config = InstanceConfig::new(context, !code.serves_http(context));
+        let outcome = match &code.linked {
             Linked::Component(linked) if code.serves_http(context) => {
-                let listener = self
-                    .listener
-                    .lock()
-                    .ok()
-                    .and_then(|mut own| own.take())
-                    .context("it serves HTTP, and has no listener")?;
+                let listener =
+                    self.listener
+                        .lock()
+                        .ok()
+                        .and_then(|mut listener| listener.take())
+                        .context("the component serves HTTP, but the sandbox has no listener")?;
                 server::serve(
                     listener,
-                    Arc::new(Handler::new(proxy(linked)?, world.clone(), arguments, self.reuse)?),
+                    Arc::new(Handler::new(proxy(linked)?, guest.clone(), config, self.reuse)?),
                 )
                 .await?;
-                Ok(STOPPED_STATUS)
+                Ok(SIGTERM_STATUS)
             }
             Linked::Module(linked) => {
-                run_module(linked, ModuleHost::new(world, &arguments)?, &function).await
+                run_module(linked, ModuleHost::new(guest, &config)?, &function).await
             }
             Linked::Component(linked) => {
-                run_component(linked, ComponentHost::new(world, &arguments)?, &function).await
+                run_component(linked, ComponentHost::new(guest, &config)?, &function).await
             }
         };
-        world.gate.reporter().finish();
+        guest.gate.reporter().finish();
         Ok(outcome.unwrap_or_else(|error| match error.downcast_ref() {
             Some(I32Exit(status)) => *status,
             None => {
-                world.gate.reporter().trap(&error);
+                guest.gate.reporter().report_trap(&error);
                 TRAP_STATUS
             }
         }))
@@ -142,7 +136,7 @@ impl Sandbox for WasmSandbox {
 fn proxy(linked: &component::InstancePre<ComponentHost>) -> Result<ProxyPre<ComponentHost>> {
     ProxyPre::new(linked.clone())
         .map_err(anyhow::Error::from)
-        .context("its HTTP handler is not that of WASI 0.2")
+        .context("its HTTP handler does not match `wasi:http/incoming-handler` of WASI 0.2; build it for WASI 0.2")
 }
 
 async fn run_module(
@@ -152,8 +146,10 @@ async fn run_module(
 ) -> wasmtime::Result<i32> {
     let mut store = Store::new(linked.module().engine(), host);
     let instance = linked.instantiate_async(&mut store).await?;
-    // A reactor's constructors, which a command runs itself.
-    let initialize = Some("_initialize").filter(|own| ![DEFAULT_FUNCTION, own].contains(&name));
+    // A reactor module exports its constructors as `_initialize`, which must run before any other
+    // export. A command module runs them itself in `_start`.
+    let initialize =
+        Some("_initialize").filter(|initialize| ![DEFAULT_FUNCTION, initialize].contains(&name));
     for name in initialize.into_iter().chain([name]) {
         if let Some(function) = instance.get_func(&mut store, name) {
             let mut results = vec![Val::I32(0); function.ty(&store).results().len()];
@@ -169,7 +165,8 @@ async fn run_component(
     name: &str,
 ) -> wasmtime::Result<i32> {
     let mut store = AbortingStore(Store::new(linked.engine(), host));
-    // Nothing advances the epoch here, but a server's code would otherwise stop at once.
+    // An HTTP component is compiled with epoch checks, and would trap at once without a deadline.
+    // Nothing advances the epoch here, so the deadline is never reached.
     store.0.set_epoch_deadline(1);
     if name == DEFAULT_FUNCTION {
         let command = CommandPre::new(linked.clone())?.instantiate_async(&mut store.0).await?;

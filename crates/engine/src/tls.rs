@@ -1,4 +1,4 @@
-//! The authorities that outgoing HTTPS trusts.
+//! The certificate authorities that a guest's outgoing HTTPS requests trust.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -10,34 +10,40 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 use wasmtime_wasi_http::Error;
 
-const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-const END: &str = "-----END CERTIFICATE-----";
+const PEM_BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const PEM_END: &str = "-----END CERTIFICATE-----";
 
-/// Certificates in PEM. They are parsed for the first connection, which most guests never make.
+/// Trusted root certificates in PEM. They are parsed only at the first HTTPS connection, because
+/// most guests never make one.
 #[derive(Debug, Default)]
-pub struct Roots {
+pub struct TlsRoots {
     pem: Vec<u8>,
     config: OnceLock<Option<Arc<ClientConfig>>>,
 }
 
-impl Roots {
-    /// Those in `pem` that can be used.
+impl TlsRoots {
+    /// Trusts the certificates in `pem`. Any that cannot be parsed are ignored.
     pub fn new(pem: Vec<u8>) -> Self {
         Self { pem, config: OnceLock::new() }
     }
 
-    /// The certificates in `pem`, without any key that is beside them. An error quotes nothing.
+    /// Extracts the certificates from `pem`, and leaves out everything else, such as a private key.
+    ///
+    /// Fails if there is no certificate or if one is invalid. The error never quotes the input,
+    /// which may be secret.
     pub fn certificates_in(pem: &[u8]) -> Result<String> {
         let text = String::from_utf8_lossy(pem);
-        let blocks = text.split_inclusive(END).filter_map(|part| Some(&part[part.rfind(BEGIN)?..]));
-        let kept = blocks.filter(|block| block.ends_with(END)).collect::<Vec<_>>().join("\n");
-        let listed = CertificateDer::pem_slice_iter(kept.as_bytes()).flatten();
-        let (good, _) = RootCertStore::empty().add_parsable_certificates(listed);
+        let blocks =
+            text.split_inclusive(PEM_END).filter_map(|part| Some(&part[part.rfind(PEM_BEGIN)?..]));
+        let extracted =
+            blocks.filter(|block| block.ends_with(PEM_END)).collect::<Vec<_>>().join("\n");
+        let parsed = CertificateDer::pem_slice_iter(extracted.as_bytes()).flatten();
+        let (valid, _) = RootCertStore::empty().add_parsable_certificates(parsed);
         ensure!(
-            good > 0 && good == text.matches(BEGIN).count(),
+            valid > 0 && valid == text.matches(PEM_BEGIN).count(),
             "it is not a list of certificates; give them in PEM"
         );
-        Ok(kept)
+        Ok(extracted)
     }
 
     pub(crate) fn connector(&self) -> Result<TlsConnector, Error> {
@@ -58,8 +64,9 @@ impl Roots {
     }
 }
 
-/// Tells a certificate that is not trusted from other failures of a handshake.
-pub(crate) fn classify(error: io::Error) -> Error {
+/// Converts a failed TLS handshake to a WASI error that distinguishes an untrusted certificate from
+/// other failures.
+pub(crate) fn handshake_error(error: io::Error) -> Error {
     match error.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(_)) => Error::TlsCertificateError,
         _ => Error::Tls(error),

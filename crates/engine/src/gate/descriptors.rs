@@ -1,210 +1,146 @@
-//! The paths of one instance's open descriptors, and what becomes of a call that has been judged.
+//! Tracks the path of each descriptor that an instance has open.
+//!
+//! WASI names a file by a directory descriptor and a relative path, while rules name absolute
+//! paths. This table connects the two.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use wasmlsm_audit::{Event, Op, Verdict};
 use wasmlsm_policy::FileKind;
-use wasmtime_wasi::filesystem::{self, Descriptor};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
-use wasmtime_wasi::{FsPerms, OpenMode};
 
-use super::Gate;
-use super::files::{At, Open, Pass};
-use super::target::{self, Recent, ResolveError, Target};
+use super::resolve::{self, DirectoryCache, ResolveError, ResolvedPath};
+use super::state::Gate;
 
-/// The gate, as one instance passes it.
+/// A directory descriptor and a path relative to it, as `openat` takes them.
+pub(crate) type PathAt<'a> = (u32, &'a str);
+
+/// The gate's state for one instance: the task's [`Gate`] and the instance's open descriptors.
 #[derive(Debug)]
 pub(crate) struct FileGate {
     pub(super) gate: Arc<Gate>,
-    held: HashMap<u32, Held>,
-    /// Only for an instance that is alone in its process, and whose rules the kernel holds too.
-    recent: Option<RefCell<Recent>>,
+    descriptors: HashMap<u32, OpenDescriptor>,
+    /// Present only if the instance is alone in its process and the kernel enforces the same rules
+    /// as the gate. The kernel then catches any call that a stale entry lets through.
+    directory_cache: Option<RefCell<DirectoryCache>>,
 }
 
-/// An open descriptor.
+/// The file that a descriptor refers to.
 #[derive(Debug)]
-pub(super) struct Held {
+pub(super) struct OpenDescriptor {
     pub path: PathBuf,
     pub kind: FileKind,
-    /// A directory's device and inode, where it matters that another process may have moved it.
+    /// The device and inode of a directory when it was opened. They are recorded only if the gate
+    /// is the sole enforcer, to detect that another process has since moved the directory away from
+    /// `path`.
     identity: Option<Result<(u64, u64), Errno>>,
 }
 
-/// How a call ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outcome {
-    Done,
-    /// The kernel said `EACCES`.
-    Refused,
-    /// An I/O error, which is what Wasmtime makes of `EROFS` and `EXDEV` too.
-    Unexplained,
-    Failed,
-}
-
-fn identify(path: &Path) -> Result<(u64, u64), Errno> {
+fn device_and_inode(path: &Path) -> Result<(u64, u64), Errno> {
     wasmlsm_longpath::lstat(path).map(|status| (status.st_dev, status.st_ino))
 }
 
-/// The error that the guest gets for `errno`.
+/// Converts `errno` to the WASI error that the guest gets.
 pub(super) fn error_code(errno: Errno) -> ErrorCode {
     std::io::Error::from(errno).into()
 }
 
 impl FileGate {
-    pub fn new(gate: Arc<Gate>, is_alone: bool) -> Self {
-        let recent = (is_alone && !gate.is_only_layer).then(RefCell::default);
-        Self { gate, held: HashMap::new(), recent }
+    /// `is_only_instance` says that no other instance runs in this process.
+    pub fn new(gate: Arc<Gate>, is_only_instance: bool) -> Self {
+        let directory_cache = (is_only_instance && !gate.is_sole_enforcer).then(RefCell::default);
+        Self { gate, descriptors: HashMap::new(), directory_cache }
     }
 
-    pub fn preopened(&mut self, fd: u32, path: &Path) {
-        self.opened(fd, path.into(), FileKind::Dir);
+    pub fn record_preopen(&mut self, fd: u32, path: &Path) {
+        self.record_open(fd, path.into(), FileKind::Dir);
     }
 
-    pub(super) fn opened(&mut self, fd: u32, path: PathBuf, kind: FileKind) {
-        let identity = (self.gate.is_only_layer && kind == FileKind::Dir).then(|| identify(&path));
-        self.held.insert(fd, Held { path, kind, identity });
+    pub fn record_open(&mut self, fd: u32, path: PathBuf, kind: FileKind) {
+        let identity =
+            (self.gate.is_sole_enforcer && kind == FileKind::Dir).then(|| device_and_inode(&path));
+        self.descriptors.insert(fd, OpenDescriptor { path, kind, identity });
     }
 
-    pub(super) fn closed(&mut self, fd: u32) {
-        self.held.remove(&fd);
+    pub fn record_close(&mut self, fd: u32) {
+        self.descriptors.remove(&fd);
     }
 
-    pub(super) fn renumbered(&mut self, from: u32, to: u32) {
-        match self.held.remove(&from) {
-            Some(held) => drop(self.held.insert(to, held)),
-            None => self.closed(to),
+    pub fn record_renumber(&mut self, from: u32, to: u32) {
+        match self.descriptors.remove(&from) {
+            Some(descriptor) => drop(self.descriptors.insert(to, descriptor)),
+            None => self.record_close(to),
         }
     }
 
-    /// Every descriptor is known but those of stdio, on which no file call works.
-    pub(super) fn held(&self, fd: u32) -> Result<&Held, ErrorCode> {
-        self.held.get(&fd).ok_or(ErrorCode::BadDescriptor)
+    /// Updates the descriptors at or beneath `from` after the guest has renamed it to `to`.
+    pub(super) fn record_rename(&mut self, from: &Path, to: &Path) {
+        for descriptor in self.descriptors.values_mut() {
+            if let Ok(relative) = descriptor.path.strip_prefix(from) {
+                descriptor.path = to.iter().chain(relative).collect();
+            }
+        }
     }
 
-    /// A descriptor of `/`, if the guest has left one open.
-    pub(super) fn root(&self) -> Option<u32> {
-        self.held.iter().find(|(_, held)| held.path.parent().is_none()).map(|(fd, _)| *fd)
+    pub(super) fn clear_directory_cache(&mut self) {
+        if let Some(cache) = &mut self.directory_cache {
+            cache.get_mut().clear();
+        }
     }
 
-    /// Resolves a name beneath an open directory. An error is the guest's answer to its call.
-    pub(super) fn locate(&self, (fd, name): At<'_>, follow: bool) -> Result<Target, ErrorCode> {
-        let base = self.held(fd)?;
+    /// Looks up `fd`. The table has every descriptor except those of stdio, on which no checked
+    /// file call works.
+    pub(super) fn descriptor(&self, fd: u32) -> Result<&OpenDescriptor, ErrorCode> {
+        self.descriptors.get(&fd).ok_or(ErrorCode::BadDescriptor)
+    }
+
+    /// Returns a descriptor for `/`, unless the guest has closed them all.
+    pub fn root_fd(&self) -> Option<u32> {
+        self.descriptors
+            .iter()
+            .find(|(_, descriptor)| descriptor.path.parent().is_none())
+            .map(|(fd, _)| *fd)
+    }
+
+    /// Resolves a path beneath an open directory. An error is returned to the guest as the result
+    /// of its call.
+    pub(super) fn resolve(
+        &self,
+        (fd, name): PathAt<'_>,
+        follow: bool,
+    ) -> Result<ResolvedPath, ErrorCode> {
+        let base = self.descriptor(fd)?;
         if base.kind != FileKind::Dir {
             return Err(ErrorCode::NotDirectory);
         }
         if let Some(identity) = base.identity
-            && identity.map_err(error_code)? != identify(&base.path).map_err(error_code)?
+            && identity.map_err(error_code)? != device_and_inode(&base.path).map_err(error_code)?
         {
             return Err(ErrorCode::NoEntry);
         }
-        let found = match &self.recent {
-            Some(recent) => recent.borrow_mut().locate(&base.path, name, follow),
-            None => target::locate(&base.path, name, follow),
+        let resolved = match &self.directory_cache {
+            Some(cache) => cache.borrow_mut().resolve(&base.path, name, follow),
+            None => resolve::resolve(&base.path, name, follow),
         };
-        found.map_err(|error| match error {
+        resolved.map_err(|error| match error {
             ResolveError::Os(errno) => error_code(errno),
             ResolveError::AbsoluteSymlink(path) => {
-                let why = "WASI follows no link with an absolute target";
-                self.report_refusal(Op::Follow, &path, why);
+                let reason = "WASI does not follow a symlink with an absolute target";
+                self.report_denial(Op::Follow, &path, reason);
                 ErrorCode::NotPermitted
             }
         })
     }
 
-    fn report_refusal(&self, op: Op, path: &Path, why: &str) {
-        self.gate.reporter.report((op, path, why), || {
-            let (path, note) = (Some(path.to_string_lossy().into()), Some(why.into()));
+    /// Reports a denial that no rule of the policy caused, with `reason` as its explanation.
+    pub(super) fn report_denial(&self, op: Op, path: &Path, reason: &str) {
+        self.gate.reporter.report((op, path, reason), || {
+            let (path, note) = (Some(path.to_string_lossy().into()), Some(reason.into()));
             Event { path, note, verdict: Some(Verdict::Denied), ..Event::of(op) }
         });
     }
-
-    /// Opens a file that may only be appended to, or returns `None` for any other.
-    ///
-    /// The kernel wants `O_APPEND` on it, which Wasmtime never sets.
-    pub(super) fn open_to_append(
-        &self,
-        pass: &Pass,
-        open: Open,
-    ) -> Option<Result<Descriptor, ErrorCode>> {
-        let path = &pass.path;
-        if !((open.write || open.create) && self.gate.judge.is_append_only(path)) {
-            return None;
-        }
-        let reads = open.read || !open.write;
-        let mut flags = if reads { OFlags::RDWR } else { OFlags::WRONLY } | OFlags::APPEND;
-        flags.set(OFlags::CREATE, open.create);
-        flags.set(OFlags::EXCL, open.exclusive);
-        let mode = Mode::from_raw_mode(if open.create { 0o666 } else { 0 });
-        let opened = wasmlsm_longpath::open(path, flags | OFlags::NOFOLLOW, mode);
-        let open_mode = if reads { OpenMode::all() } else { OpenMode::WRITE };
-        let file = |fd| filesystem::File::new(File::from(fd), FsPerms::ReadWrite, open_mode, true);
-        Some(opened.map(|fd| Descriptor::File(file(fd))).map_err(error_code))
-    }
-
-    /// Takes note of how a call that had `pass` ended, and returns a better error if it has one.
-    pub(super) fn ended(&mut self, pass: &Pass, outcome: Outcome) -> Result<(), ErrorCode> {
-        let path = &pass.path;
-        self.gate.check_taint();
-        if let Some(recent) =
-            self.recent.as_mut().filter(|_| matches!(pass.op, Op::Rename | Op::Remove))
-        {
-            recent.get_mut().forget();
-        }
-        match (outcome, &pass.moves_to) {
-            (Outcome::Done, Some(to)) => {
-                for held in self.held.values_mut() {
-                    if let Ok(inside) = held.path.strip_prefix(path) {
-                        held.path = to.iter().chain(inside).collect();
-                    }
-                }
-            }
-            (Outcome::Refused, _) => self.report_refusal(
-                pass.op,
-                path,
-                "the file rules allow it, so check its owner and mode, whether it was replaced \
-                 after the task started, and `dev-deny`",
-            ),
-            (Outcome::Unexplained, _) if is_read_only(path) => {
-                self.report_refusal(
-                    pass.op,
-                    path,
-                    "the file rules allow it, but it is mounted read-only",
-                );
-                return Err(ErrorCode::ReadOnly);
-            }
-            // An overlay moves no folder of its lower layer, and programs copy on this error alone.
-            (Outcome::Unexplained, Some(_)) if is_directory_on_overlay(path) => {
-                return Err(ErrorCode::CrossDevice);
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Whether a rename that ended in `outcome` has been made possible, and is to be tried again.
-    ///
-    /// In a user namespace, an overlay renames only a directory that is wholly in its upper layer.
-    pub(super) fn is_worth_retrying(&self, pass: &Pass, outcome: Outcome) -> bool {
-        let Some(review) = self.gate.review.get() else { return false };
-        (pass.op, outcome) == (Op::Rename, Outcome::Unexplained)
-            && is_directory_on_overlay(&pass.path)
-            && review.copy_up(&pass.path)
-    }
-}
-
-fn is_read_only(path: &Path) -> bool {
-    let mount = path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
-    mount.is_some_and(|mount| mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
-}
-
-fn is_directory_on_overlay(path: &Path) -> bool {
-    let mount = path.ancestors().find_map(|path| rustix::fs::statfs(path).ok());
-    mount.is_some_and(|mount| mount.f_type == libc::OVERLAYFS_SUPER_MAGIC)
-        && wasmlsm_longpath::is_directory(path) == Ok(true)
 }

@@ -1,29 +1,30 @@
-//! Judges file calls, by the file that they resolve to.
+//! Decides whether the policy allows a file call, by the file that the call's path resolves to.
 //!
-//! Only a [`Pass`] lets a call reach Wasmtime, and only the rules give one. A call that is bound to
-//! fail, such as removing a file that is missing, gets its error here: if it went ahead unjudged, it
-//! would succeed whenever the file appeared in between.
+//! Each `check_*` method of [`FileCall`] translates one kind of WASI call into a [`FileOp`], and
+//! [`FileCall::decide`] checks it against the policy. The caller needs the resulting [`Permit`] to
+//! complete the call, and only this module can create one.
+//!
+//! A call that is certain to fail, such as removing a missing file, gets its error here and never
+//! reaches Wasmtime. If such a call went ahead unchecked, it would succeed whenever the file
+//! appeared in the meantime.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, ResolveFlags, StatxFlags};
-use wasmlsm_audit::{Event, Op, Verdict as Said};
+use wasmlsm_audit::{Event, Op, Verdict};
 use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Rights, When};
 use wasmtime::WasmBacktrace;
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
-use super::FileGate;
-use super::descriptors::error_code;
-use super::target::Target;
+use super::descriptors::{FileGate, PathAt, error_code};
+use super::resolve::ResolvedPath;
 use crate::review::Reservation;
 
-/// A name beneath an open folder.
-pub(super) type At<'a> = (u32, &'a str);
-
-/// What an `open` asks for.
+/// The flags of an `open`, in one form for both WASI 0.1 and WASI 0.2.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Open {
+pub(crate) struct OpenRequest {
+    /// Whether a symlink in the last component of the path is followed.
     pub follow: bool,
     pub create: bool,
     pub exclusive: bool,
@@ -31,166 +32,209 @@ pub(super) struct Open {
     pub directory: bool,
     pub read: bool,
     pub write: bool,
-    /// Whether it may turn out to write only at the end.
+    /// Whether the guest may intend only to append. In WASI 0.2 that is not known until the first
+    /// write.
     pub append: bool,
 }
 
-/// Proof that the rules allow one WASI call.
+/// Proof that the policy allows one WASI call.
 #[derive(Debug)]
-pub(super) struct Pass {
+pub(crate) struct Permit {
     pub op: Op,
+    /// The resolved path that the call acts on.
     pub path: PathBuf,
-    /// Where a rename takes the file.
+    /// The destination, if the call is a rename.
     pub moves_to: Option<PathBuf>,
-    /// Under review, the disk space that the call may take.
+    /// Under review, the disk space that is reserved until the call has returned.
     _reservation: Option<Reservation>,
 }
 
-pub(super) type Verdict = Result<Pass, ErrorCode>;
-
-/// One call, at the gate.
-pub(super) struct Call<'a> {
+/// One file call that is waiting for the gate's decision.
+pub(crate) struct FileCall<'a> {
     pub files: &'a FileGate,
-    /// Walks the guest's stack, which is done only for a function rule or a record.
+    /// Captures the guest's stack. That is slow, so it is done only to evaluate a function rule or
+    /// to name the caller in an audit event.
     pub stack: &'a dyn Fn() -> WasmBacktrace,
 }
 
-impl Call<'_> {
-    /// Returns the kind of the file too.
-    pub fn open(&self, at: At<'_>, open: Open) -> Result<(Pass, FileKind), ErrorCode> {
-        let Target { path, kind } = self.files.locate(at, open.follow && !open.exclusive)?;
-        // As Wasmtime opens it: whatever is not opened for writing is opened for reading.
+impl FileCall<'_> {
+    /// Checks an `open`. If it is allowed, also returns the kind of file that will be opened.
+    pub fn check_open(
+        &self,
+        at: PathAt<'_>,
+        request: OpenRequest,
+    ) -> Result<(Permit, FileKind), ErrorCode> {
+        let ResolvedPath { path, kind } =
+            self.files.resolve(at, request.follow && !request.exclusive)?;
+        // This matches Wasmtime, which opens a file for reading unless it is asked to write only.
         let (reads, writes) =
-            (open.read || !open.write, open.write || open.create || open.truncate);
+            (request.read || !request.write, request.write || request.create || request.truncate);
         let mut rights = if reads { Rights::READ } else { Rights::empty() };
         if writes {
-            let appends = open.append && !open.truncate;
-            rights |=
-                if appends { self.files.gate.judge.right_to_append(&path) } else { Rights::WRITE };
+            let appends = request.append && !request.truncate;
+            rights |= if appends {
+                self.files.gate.evaluator.right_to_append(&path)
+            } else {
+                Rights::WRITE
+            };
         }
         let operation = match kind {
-            None if open.create => FileOp::Create { path: &path, kind: FileKind::Regular, rights },
+            None if request.create => {
+                FileOp::Create { path: &path, kind: FileKind::Regular, rights }
+            }
             None => return Err(ErrorCode::NoEntry),
-            Some(_) if open.exclusive => return Err(ErrorCode::Exist),
+            Some(_) if request.exclusive => return Err(ErrorCode::Exist),
             Some(FileKind::Dir) if !writes => FileOp::Use { path: &path, rights: Rights::LIST },
             Some(FileKind::Dir) => return Err(ErrorCode::IsDirectory),
             Some(FileKind::Symlink) => return Err(ErrorCode::Loop),
-            Some(_) if open.directory => return Err(ErrorCode::NotDirectory),
+            Some(_) if request.directory => return Err(ErrorCode::NotDirectory),
             Some(kind) => {
-                rights.set(Rights::TRUNCATE, open.truncate && kind == FileKind::Regular);
+                rights.set(Rights::TRUNCATE, request.truncate && kind == FileKind::Regular);
                 FileOp::Use { path: &path, rights }
             }
         };
-        Ok((self.pass(operation)?, kind.unwrap_or(FileKind::Regular)))
+        Ok((self.permit(operation)?, kind.unwrap_or(FileKind::Regular)))
     }
 
-    /// Judges a call on an open descriptor that needs `rights`. Such a call makes no new name.
-    fn on_descriptor(&self, fd: u32, rights: Rights) -> Verdict {
-        let path = &self.files.held(fd)?.path;
-        let op = self.judge(FileOp::Use { path, rights })?;
-        Ok(Pass { op, path: path.clone(), moves_to: None, _reservation: None })
+    /// Checks a call that needs `rights` on an open descriptor. Such a call creates no directory
+    /// entry, so it reserves no disk space.
+    fn check_descriptor(&self, fd: u32, rights: Rights) -> Result<Permit, ErrorCode> {
+        let path = &self.files.descriptor(fd)?.path;
+        let op = self.decide(FileOp::Use { path, rights })?;
+        Ok(Permit { op, path: path.clone(), moves_to: None, _reservation: None })
     }
 
-    pub fn list(&self, fd: u32) -> Verdict {
-        self.on_descriptor(fd, Rights::LIST)
+    pub fn check_list(&self, fd: u32) -> Result<Permit, ErrorCode> {
+        self.check_descriptor(fd, Rights::LIST)
     }
 
-    pub fn resize(&self, fd: u32) -> Verdict {
-        self.on_descriptor(fd, Rights::TRUNCATE)
+    pub fn check_resize(&self, fd: u32) -> Result<Permit, ErrorCode> {
+        self.check_descriptor(fd, Rights::TRUNCATE)
     }
 
-    /// Judges a write at an offset, which the kernel would turn into an append.
+    /// Checks a write at an offset. On an append-only file the policy denies it here, because the
+    /// kernel would silently turn it into an append.
     ///
-    /// On any other file, the descriptor has the right to write only if its open was allowed to.
-    pub fn overwrite(&self, fd: u32) -> Result<(), ErrorCode> {
-        if self.files.gate.judge.right_to_append(&self.files.held(fd)?.path) == Rights::APPEND {
-            self.on_descriptor(fd, Rights::WRITE)?;
+    /// Other files need no check, since a descriptor is writable only if its `open` was allowed to
+    /// write.
+    pub fn check_overwrite(&self, fd: u32) -> Result<(), ErrorCode> {
+        if self.files.gate.evaluator.right_to_append(&self.files.descriptor(fd)?.path)
+            == Rights::APPEND
+        {
+            self.check_descriptor(fd, Rights::WRITE)?;
         }
         Ok(())
     }
 
-    /// Under review, reserves room to write `bytes` to `fd`, unless that is stdout or stderr.
+    /// Under review, reserves disk space for writing `bytes` to `fd`. Stdout and stderr need none.
     pub fn reserve_write(
         &self,
         fd: u32,
         bytes: impl FnOnce() -> u64,
     ) -> Result<Option<Reservation>, ErrorCode> {
-        let review = self.files.gate.review.get().filter(|_| self.files.held(fd).is_ok());
+        let review = self.files.gate.review().filter(|_| self.files.descriptor(fd).is_ok());
         review.map(|review| review.reserve_write(bytes())).transpose()
     }
 
-    /// Judges setting the times of `name` beneath `fd`, or of `fd` itself.
-    pub fn set_times(&self, fd: u32, name: Option<(&str, bool)>) -> Verdict {
+    /// Checks setting the times of `fd` itself or, if `name` is given, of that path beneath `fd`.
+    /// The flag in `name` says whether a final symlink is followed.
+    pub fn check_set_times(
+        &self,
+        fd: u32,
+        name: Option<(&str, bool)>,
+    ) -> Result<Permit, ErrorCode> {
         let (path, kind) = &match name {
-            Some((name, follow)) => self.existing((fd, name), follow)?,
-            None => self.files.held(fd).map(|held| (held.path.clone(), held.kind))?,
+            Some((name, follow)) => self.resolve_existing((fd, name), follow)?,
+            None => self
+                .files
+                .descriptor(fd)
+                .map(|descriptor| (descriptor.path.clone(), descriptor.kind))?,
         };
-        let pass = self.pass(FileOp::SetTimes { path, kind: *kind })?;
-        // To follow a link, Wasmtime opens the file, and a folder opens only to be listed.
+        let permit = self.permit(FileOp::SetTimes { path, kind: *kind })?;
+        // To follow a symlink Wasmtime opens the file, and opening a directory needs the right to
+        // list it.
         if *kind == FileKind::Dir && name.is_some_and(|(_, follow)| follow) {
-            self.judge(FileOp::Use { path, rights: Rights::LIST })?;
+            self.decide(FileOp::Use { path, rights: Rights::LIST })?;
         }
-        Ok(pass)
+        Ok(permit)
     }
 
-    pub fn make(&self, at: At<'_>, kind: FileKind) -> Verdict {
-        let path =
-            &self.vacant(if kind == FileKind::Dir { without_final_slashes(at) } else { at })?;
-        self.pass(FileOp::Create { path, kind, rights: Rights::empty() })
+    /// Checks creating a directory or a symlink.
+    pub fn check_create(&self, at: PathAt<'_>, kind: FileKind) -> Result<Permit, ErrorCode> {
+        let path = &self.resolve_new(if kind == FileKind::Dir {
+            without_trailing_slashes(at)
+        } else {
+            at
+        })?;
+        self.permit(FileOp::Create { path, kind, rights: Rights::empty() })
     }
 
-    pub fn remove(&self, at: At<'_>) -> Verdict {
-        let (path, kind) = self.existing(at, false)?;
-        self.pass(FileOp::Remove { path: &path, kind })
+    pub fn check_remove(&self, at: PathAt<'_>) -> Result<Permit, ErrorCode> {
+        let (path, kind) = self.resolve_existing(at, false)?;
+        self.permit(FileOp::Remove { path: &path, kind })
     }
 
-    pub fn rename(&self, from: At<'_>, to: At<'_>) -> Verdict {
-        let (from, kind) = self.existing(without_final_slashes(from), false)?;
-        let to = self.files.locate(without_final_slashes(to), false)?;
+    pub fn check_rename(&self, from: PathAt<'_>, to: PathAt<'_>) -> Result<Permit, ErrorCode> {
+        let (from, kind) = self.resolve_existing(without_trailing_slashes(from), false)?;
+        let to = self.files.resolve(without_trailing_slashes(to), false)?;
         let operation = FileOp::Rename { from: &from, to: &to.path, kind, replaces: to.kind };
-        let pass = self.within_mount(parent(&from), &to.path, operation)?;
-        Ok(Pass { moves_to: Some(to.path), ..pass })
+        let permit = self.check_within_mount(parent(&from), &to.path, operation)?;
+        Ok(Permit { moves_to: Some(to.path), ..permit })
     }
 
-    pub fn link(&self, from: At<'_>, to: At<'_>) -> Verdict {
-        let ((from, kind), to) = (self.existing(from, false)?, self.vacant(to)?);
-        self.within_mount(&from, &to, FileOp::Link { from: &from, to: &to, kind })
+    /// Checks creating a hard link.
+    pub fn check_hard_link(&self, from: PathAt<'_>, to: PathAt<'_>) -> Result<Permit, ErrorCode> {
+        let ((from, kind), to) = (self.resolve_existing(from, false)?, self.resolve_new(to)?);
+        self.check_within_mount(&from, &to, FileOp::Link { from: &from, to: &to, kind })
     }
 
-    /// The file that a call acts on.
-    fn existing(&self, at: At<'_>, follow: bool) -> Result<(PathBuf, FileKind), ErrorCode> {
-        let Target { path, kind } = self.files.locate(at, follow)?;
+    /// Resolves the path of a file that must already exist.
+    fn resolve_existing(
+        &self,
+        at: PathAt<'_>,
+        follow: bool,
+    ) -> Result<(PathBuf, FileKind), ErrorCode> {
+        let ResolvedPath { path, kind } = self.files.resolve(at, follow)?;
         Ok((path, kind.ok_or(ErrorCode::NoEntry)?))
     }
 
-    /// The name that a call creates.
-    fn vacant(&self, at: At<'_>) -> Result<PathBuf, ErrorCode> {
-        match self.files.locate(at, false)? {
-            Target { path, kind: None } => Ok(path),
-            Target { kind: Some(_), .. } => Err(ErrorCode::Exist),
+    /// Resolves the path of a file that the call will create, and that must not exist yet.
+    fn resolve_new(&self, at: PathAt<'_>) -> Result<PathBuf, ErrorCode> {
+        match self.files.resolve(at, false)? {
+            ResolvedPath { path, kind: None } => Ok(path),
+            ResolvedPath { kind: Some(_), .. } => Err(ErrorCode::Exist),
         }
     }
 
-    /// Wasmtime reports `EXDEV` as an I/O error, on which no program falls back to copying.
-    fn within_mount(&self, from: &Path, to: &Path, operation: FileOp<'_>) -> Verdict {
+    /// Checks a rename or a hard link, and fails it with `EXDEV` if it would cross a mount.
+    ///
+    /// Wasmtime would report the kernel's `EXDEV` as a generic I/O error, and programs fall back to
+    /// copying only on `EXDEV`.
+    fn check_within_mount(
+        &self,
+        from: &Path,
+        to: &Path,
+        operation: FileOp<'_>,
+    ) -> Result<Permit, ErrorCode> {
         if mount_id(from)? == mount_id(parent(to))? {
-            return self.pass(operation);
+            return self.permit(operation);
         }
-        // A move that no rule could make possible is nothing to learn from.
-        if !self.files.gate.judge.is_on_trial() {
-            self.judge(operation)?;
+        // No rule can make this move work, so audit mode must not record it for `wasmlsm learn`.
+        if !self.files.gate.evaluator.is_on_trial() {
+            self.decide(operation)?;
         }
         Err(ErrorCode::CrossDevice)
     }
 
-    fn pass(&self, operation: FileOp<'_>) -> Verdict {
-        let (op, _reservation) = (self.judge(operation)?, self.reserve_change(operation)?);
-        Ok(Pass { op, path: operation.path().into(), moves_to: None, _reservation })
+    /// Issues a permit if the policy allows `operation` and, under review, there is space for it.
+    fn permit(&self, operation: FileOp<'_>) -> Result<Permit, ErrorCode> {
+        let (op, _reservation) = (self.decide(operation)?, self.reserve_change(operation)?);
+        Ok(Permit { op, path: operation.path().into(), moves_to: None, _reservation })
     }
 
     /// Under review, reserves the disk space that the overlay may take for `operation`.
     fn reserve_change(&self, operation: FileOp<'_>) -> Result<Option<Reservation>, ErrorCode> {
-        let Some(review) = self.files.gate.review.get() else { return Ok(None) };
+        let Some(review) = self.files.gate.review() else { return Ok(None) };
         let path = operation.path();
         let (paths, copies_content) = match operation {
             FileOp::Use { rights, .. } if !rights.intersects(Rights::CHANGE) => return Ok(None),
@@ -205,37 +249,45 @@ impl Call<'_> {
         review.reserve_change(&paths, copied).map(Some)
     }
 
-    fn judge(&self, operation: FileOp<'_>) -> Result<Op, ErrorCode> {
+    /// Decides whether the policy allows `operation`. Every file decision is made here.
+    ///
+    /// This also reports the operation if it is to be recorded, and taints the task if a `taint`
+    /// rule matches. It returns the operation's name in the audit log, or the error for the guest.
+    fn decide(&self, operation: FileOp<'_>) -> Result<Op, ErrorCode> {
         let gate = &*self.files.gate;
-        let (is_tainted, captured) = (gate.check_taint(), OnceCell::new());
-        let stack = || captured.get_or_init(self.stack);
-        let holds = |when| match when {
+        let (is_tainted, backtrace) = (gate.sync_taint(), OnceCell::new());
+        let stack = || backtrace.get_or_init(self.stack);
+        let is_in_effect = |when| match when {
             When::Always => true,
             When::Startup => !is_tainted,
-            When::Function(index) => gate.functions.is_on(index, stack()),
+            When::Function(index) => gate.functions.is_on_stack(index, stack()),
         };
-        let ruling = gate.judge.file(operation, &holds);
+        let decision = gate.evaluator.file(operation, &is_in_effect);
         let event = |function: Option<&str>| Event {
             function: function.map(String::from),
-            ..gate.judge.file_event(operation, &ruling, &holds)
+            ..gate.evaluator.file_event(operation, &decision, &is_in_effect)
         };
-        if ruling.is_notable() || gate.records_everything() {
-            let caller = gate.functions.habits.caller(operation, || gate.functions.caller(stack()));
-            gate.reporter.report((operation, ruling.verdict, is_tainted, &caller), || {
+        if decision.is_notable() || gate.records_allowed_calls() {
+            let caller =
+                gate.functions.caller_cache.caller(operation, || gate.functions.caller(stack()));
+            gate.reporter.report((operation, decision.verdict, is_tainted, &caller), || {
                 event(caller.as_deref())
             });
         }
         if !is_tainted
-            && ruling.verdict != Said::Denied
-            && let Some(rule) = ruling.taint.clone().or_else(|| gate.judge.taint_left_by(operation))
+            && decision.verdict != Verdict::Denied
+            && let Some(rule) =
+                decision.taint.clone().or_else(|| gate.evaluator.taint_left_by(operation))
         {
             gate.taint(|| event(gate.functions.caller(stack()).as_deref()).tainting(rule));
         }
-        match (ruling.verdict, &ruling.why) {
-            (Said::Denied, FileVerdict::Apart(_) | FileVerdict::Gains(_)) => {
+        match (decision.verdict, &decision.why) {
+            // A move that the policy denies only because of its destination gets `EXDEV`, so that
+            // the guest can fall back to copying.
+            (Verdict::Denied, FileVerdict::Apart(_) | FileVerdict::Gains(_)) => {
                 Err(ErrorCode::CrossDevice)
             }
-            (Said::Denied, _) => Err(ErrorCode::Access),
+            (Verdict::Denied, _) => Err(ErrorCode::Access),
             _ => Ok(Op::of(operation)),
         }
     }
@@ -245,8 +297,9 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// `mkdir` and `rename` act on the last name itself, even if it is a symlink with a slash after it.
-fn without_final_slashes((fd, name): At<'_>) -> At<'_> {
+/// Strips trailing slashes, because `mkdir` and `rename` act on the last component itself even if
+/// it is a symlink followed by a slash.
+fn without_trailing_slashes((fd, name): PathAt<'_>) -> PathAt<'_> {
     (fd, if name.starts_with('/') { name } else { name.trim_end_matches('/') })
 }
 

@@ -1,96 +1,75 @@
-//! The one place that every WASI file and network call passes.
+//! The gate: the policy check in front of each WASI file and network call.
 //!
-//! [`p1`] and [`p2`] only translate calls; [`files`], [`network`] and [`names`] judge them.
+//! The gate runs in the guest's own process, inside the sandbox. The wrappers in [`crate::wasi`]
+//! only translate a call's arguments. Every decision is made here.
+//!
+//! # One denied `open`, step by step
+//!
+//! Suppose that a guest opens `/etc/shadow` for reading, and that no rule allows it.
+//!
+//! 1. **The call arrives.** The guest's libc turns the path into a preopened directory and a
+//!    relative path. A module then calls `path_open` (`wasi/p1.rs`), and a component calls
+//!    `open-at` (`wasi/p2/files.rs`). Both wrappers call [`FileCall::check_open`] before Wasmtime
+//!    sees the call.
+//! 2. **The path is resolved.** [`FileGate::resolve`] looks up the directory's path, and
+//!    [`resolve::resolve`] walks the rest, following `..` and symlinks as the kernel would. The
+//!    decision is therefore about the file that would be opened, however the guest spelled it.
+//! 3. **The policy decides.** `check_open` works out the rights that the open needs, here `READ`.
+//!    [`FileCall::decide`] passes the path and the rights to the policy evaluator, along with which
+//!    conditional rules are in effect: startup rules until the task is tainted, and function rules
+//!    while their function is on the stack.
+//! 4. **The denial is reported.** `decide` calls [`Reporter::report`], which writes the event as a
+//!    line of JSON to a pipe. The audit recorder reads that pipe outside the sandbox (in the shim,
+//!    for a container) and writes the audit log. Unless the policy sets `log=node`, the reporter
+//!    also prints a `wasmlsm: …` line on the task's stderr, with the rule that would allow the
+//!    call. Repeats are rate-limited and counted.
+//! 5. **The guest gets `EACCES`.** `decide` returns `ErrorCode::Access`, so there is no
+//!    [`files::Permit`] and the wrapper returns that error (`acces` in WASI 0.1, `access` in WASI
+//!    0.2). Wasmtime is never called, the file is never opened, and the guest keeps running.
+//!
+//! Had the policy allowed the open, the wrapper would have called Wasmtime, passed the result to
+//! [`FileGate::finish_call`], and recorded the new descriptor's path.
+//!
+//! # Landlock stands behind the gate
+//!
+//! Before any guest code runs, the process enters a Landlock ruleset that is built from the same
+//! policy (in `crates/confine`). If the gate had a bug, if a file were swapped between the decision
+//! and the call, or if the guest escaped from Wasm and called `openat` itself, the kernel would
+//! still refuse to open `/etc/shadow`. The kernel's enforcement does not depend on the gate.
+//!
+//! The gate adds the explanation of each denial, and the rules that the kernel cannot express
+//! exactly, such as function rules and host names. Where the kernel allows more file calls than the
+//! policy does, or a task runs without Landlock, the gate is the only layer that enforces the
+//! difference. It then takes extra care against races: see `Gate::is_sole_enforcer`.
+//!
+//! # Files
+//!
+//! | File | Job |
+//! |---|---|
+//! | `state.rs` | [`Gate`], the state that all of a task's checks share |
+//! | `descriptors.rs`, `resolve.rs` | From a descriptor and a relative path to an absolute path |
+//! | `files.rs` | Decisions on file calls |
+//! | `outcome.rs`, `append_only.rs` | Completing a file call that was allowed |
+//! | `network.rs` | Decisions on sockets and addresses |
+//! | `dns.rs`, `resolved_hosts.rs` | Decisions on host name lookups, and their results |
+//! | `taint.rs` | Ending the startup rules |
+//! | `reporter.rs` | Sending events to the audit recorder and to stderr |
 
+mod append_only;
 mod descriptors;
+mod dns;
 mod files;
-mod names;
 mod network;
-pub(crate) mod p1;
-pub(crate) mod p2;
+mod outcome;
 mod reporter;
+mod resolve;
+mod resolved_hosts;
+mod state;
 mod taint;
-mod target;
-
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock};
 
 pub(crate) use descriptors::FileGate;
+pub(crate) use dns::{Host, LookupError};
+pub(crate) use files::{FileCall, OpenRequest};
+pub(crate) use outcome::Outcome;
 pub use reporter::Reporter;
-use wasmlsm_audit::Judge;
-use wasmlsm_policy::{FileAccess, NetAccess, Policy, Rules, Watched};
-
-use crate::Functions;
-use crate::lookup::Resolver;
-use crate::review;
-
-/// The rules of one task, and where its events are told.
-#[derive(Debug)]
-pub struct Gate {
-    judge: Judge,
-    functions: Functions,
-    lock: taint::Lock,
-    /// Where only the gate holds a rule, no other request may move a file between a verdict and its call.
-    turn: tokio::sync::Mutex<()>,
-    resolver: Option<Resolver>,
-    resolved: names::Resolved,
-    reporter: Reporter,
-    /// Whether the kernel would let through a file call that the gate denies. The gate then
-    /// remembers no directory, and lets no call run between a decision and its own call.
-    is_only_layer: bool,
-    review: OnceLock<Arc<review::Channel>>,
-}
-
-impl Gate {
-    /// A gate that holds these rules. Without a `resolver`, no name has an address.
-    pub fn new(
-        files: FileAccess,
-        network: NetAccess,
-        resolver: Option<Resolver>,
-        reporter: Reporter,
-    ) -> Self {
-        let [allow, deny] =
-            [network.allow, network.deny].map(|net| Rules { net, ..Rules::default() });
-        let judge =
-            Judge::new(&Policy { allow, deny, ..Policy::default() }, files, Watched::default());
-        Self::of(judge, Functions::default(), resolver, reporter)
-    }
-
-    /// A gate that holds the rules of `judge`, whose function rules are for `functions`.
-    pub fn of(
-        judge: Judge,
-        functions: Functions,
-        resolver: Option<Resolver>,
-        reporter: Reporter,
-    ) -> Self {
-        let (lock, turn, resolved, review) = Default::default();
-        let is_only_layer = judge.files().is_conditional();
-        Self { judge, functions, lock, turn, resolver, resolved, reporter, is_only_layer, review }
-    }
-
-    /// Has the gate reserve disk space from the process that [serves](review::serve) `socket`.
-    ///
-    /// Call it before the guest runs. Only the first call has an effect.
-    pub fn reserve_from(&self, socket: UnixStream) {
-        self.review.get_or_init(|| Arc::new(review::Channel::new(socket)));
-    }
-
-    pub(crate) fn reporter(&self) -> &Reporter {
-        &self.reporter
-    }
-
-    /// Whether no other file call may run between a decision and its call.
-    pub(crate) fn is_exclusive(&self) -> bool {
-        self.is_only_layer || self.review.get().is_some()
-    }
-
-    /// To be held from the verdict on a file call to its end.
-    async fn turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        if self.is_exclusive() { Some(self.turn.lock().await) } else { None }
-    }
-
-    /// Whether what is allowed is recorded too.
-    fn records_everything(&self) -> bool {
-        self.judge.is_on_trial() || self.reporter.board().is_tracing()
-    }
-}
+pub use state::Gate;

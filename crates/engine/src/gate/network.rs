@@ -1,4 +1,4 @@
-//! Judges network calls, by address.
+//! Decides whether the policy allows a socket, or the use of an IP address and port.
 
 use std::net::SocketAddr;
 
@@ -7,54 +7,66 @@ use wasmlsm_policy::rule::{Action, HostName, Protocol};
 use wasmlsm_policy::{NetOp, NetVerdict};
 use wasmtime_wasi::sockets::SocketAddrUse;
 
-use super::Gate;
+use super::state::Gate;
 
 impl Gate {
-    /// Wasmtime's question before each use of an address.
-    pub(crate) fn admits(&self, address: SocketAddr, purpose: SocketAddrUse) -> bool {
-        let names = self.resolved.names_of(address.ip());
+    /// Whether the guest may use `address` for `purpose`. Wasmtime calls this before each socket
+    /// operation that involves an address.
+    pub(crate) fn allows_socket_address(
+        &self,
+        address: SocketAddr,
+        purpose: SocketAddrUse,
+    ) -> bool {
+        let names = self.resolved_hosts.names_of(address.ip());
         let (operation, protocol) = match purpose {
             SocketAddrUse::TcpBind => (NetOp::Bind, Protocol::Tcp),
             SocketAddrUse::TcpListen => (NetOp::Listen, Protocol::Tcp),
             SocketAddrUse::TcpConnect => (NetOp::Connect, Protocol::Tcp),
             SocketAddrUse::UdpBind => (NetOp::Bind, Protocol::Udp),
             SocketAddrUse::UdpSend => (NetOp::Connect, Protocol::Udp),
-            // The listener has been judged.
+            // The `listen` call has already been checked.
             SocketAddrUse::TcpAccept => return true,
-            // A client hears only from those that it may send to, or once could.
+            // A socket without a `bind` rule receives only from peers that it may send to, or could
+            // send to before the task was tainted.
             SocketAddrUse::UdpReceive => {
-                let network = self.judge.network(false);
+                let network = self.evaluator.network(false);
                 return network.ever_allows(Action::Bind, Protocol::Udp)
                     || network.judge_resolved(NetOp::Connect, Protocol::Udp, address, &names)
                         == NetVerdict::Allowed;
             }
         };
-        // A client binds so before it names its peer, and the rule to suggest is the one for that.
-        // The socket can do nothing until its connect, send or listen is judged.
+        // A client makes this implicit bind before it names its peer, and a denial should suggest
+        // the rule for that peer. Allowing the bind is safe, because the socket can do nothing
+        // until its `connect` or `listen` has been checked.
         if protocol == Protocol::Tcp && operation.is_implicit(address) {
             return true;
         }
-        self.judge_resolved(operation, protocol, address, &names)
+        self.allows_address(operation, protocol, address, &names)
     }
 
-    /// Judges an HTTP component's listener. If it `is_free`, only an exception can be against it.
-    pub fn admits_listener(&self, address: SocketAddr, is_free: bool) -> NetVerdict {
+    /// Checks the address that an HTTP component will listen on. If `needs_no_rule` is set, the
+    /// address is allowed unless an exception (`net-deny`) matches it.
+    pub fn admits_listener(&self, address: SocketAddr, needs_no_rule: bool) -> NetVerdict {
         let call =
             NetCall { operation: NetOp::Listen, protocol: Protocol::Tcp, address, names: &[] };
-        let ruling = self.judge.address(call, self.reporter.board().is_tainted());
-        if is_free && !matches!(ruling.why, NetVerdict::Excepted(_)) {
+        let decision = self.evaluator.address(call, self.reporter.shared_state().is_tainted());
+        if needs_no_rule && !matches!(decision.why, NetVerdict::Excepted(_)) {
             return NetVerdict::Allowed;
-        } else if ruling.verdict == Verdict::Denied {
-            return ruling.why;
+        } else if decision.verdict == Verdict::Denied {
+            return decision.why;
         }
-        if ruling.is_notable() || self.records_everything() {
-            self.reporter.report_whole(self.judge.address_event(call, &ruling));
+        if decision.is_notable() || self.records_allowed_calls() {
+            self.reporter.report_event(self.evaluator.address_event(call, &decision));
         }
         NetVerdict::Allowed
     }
 
-    /// Judges `address`, which each of `names` has resolved to.
-    pub(super) fn judge_resolved(
+    /// Whether the policy allows `operation` on `address`. `names` are the host names that have
+    /// resolved to the address, which lets a `connect` match a rule for a host name.
+    ///
+    /// This also reports the operation if it is to be recorded, and taints the task if a `taint`
+    /// rule matches.
+    pub(crate) fn allows_address(
         &self,
         operation: NetOp,
         protocol: Protocol,
@@ -63,34 +75,36 @@ impl Gate {
     ) -> bool {
         let names = if operation == NetOp::Connect { names } else { &[] };
         let (call, is_tainted) =
-            (NetCall { operation, protocol, address, names }, self.check_taint());
-        let ruling = self.judge.address(call, is_tainted);
-        let event = || self.judge.address_event(call, &ruling);
-        if ruling.is_notable() || self.records_everything() {
+            (NetCall { operation, protocol, address, names }, self.sync_taint());
+        let decision = self.evaluator.address(call, is_tainted);
+        let event = || self.evaluator.address_event(call, &decision);
+        if decision.is_notable() || self.records_allowed_calls() {
             self.reporter.report((call, is_tainted), event);
         }
-        if let Some(rule) = ruling.taint.clone().filter(|_| !is_tainted) {
+        if let Some(rule) = decision.taint.clone().filter(|_| !is_tainted) {
             self.taint(|| event().tainting(rule));
-            // Nothing tells the gate when the call has been made. If the kernel would refuse it
-            // afterwards, that is told at the next call.
-            if self.judge.address(call, true).verdict != Verdict::Denied {
-                self.check_taint();
+            // Wasmtime does not tell the gate when the call has finished, so the kernel's startup
+            // rules are dropped now. If this call itself needs a startup rule, they are dropped at
+            // the next call instead.
+            if self.evaluator.address(call, true).verdict != Verdict::Denied {
+                self.sync_taint();
             }
         }
-        ruling.verdict != Verdict::Denied
+        decision.verdict != Verdict::Denied
     }
 
-    /// Whether a socket of `protocol` may be made. Seccomp says the same, without a message.
-    pub(super) fn admits_socket(&self, protocol: Protocol) -> bool {
-        self.settle(self.judge.socket(protocol))
+    /// Whether the guest may create a socket of `protocol`. Seccomp enforces the same rule, but
+    /// cannot explain a denial.
+    pub(crate) fn allows_socket(&self, protocol: Protocol) -> bool {
+        self.apply_verdict(self.evaluator.socket(protocol))
     }
 
-    /// Records `event` if need be, and returns whether its operation goes ahead.
-    pub(super) fn settle(&self, event: Event) -> bool {
-        let goes_ahead = event.verdict != Some(Verdict::Denied);
-        if event.is_denial() || self.records_everything() {
-            self.reporter.report_whole(event);
+    /// Reports `event` if it is to be recorded, and returns whether its operation may proceed.
+    pub(super) fn apply_verdict(&self, event: Event) -> bool {
+        let may_proceed = event.verdict != Some(Verdict::Denied);
+        if event.is_denial() || self.records_allowed_calls() {
+            self.reporter.report_event(event);
         }
-        goes_ahead
+        may_proceed
     }
 }

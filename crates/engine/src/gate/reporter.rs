@@ -1,4 +1,8 @@
-//! Sends events to the recorder, and tells the user of each distinct denial.
+//! Sends the gate's events to the audit recorder, and prints each distinct denial on the task's
+//! stderr.
+//!
+//! An event travels as one line of JSON on a pipe. A guest can repeat a call millions of times, so
+//! repeats are rate-limited and sent as counts.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,143 +14,171 @@ use std::time::{Duration, Instant};
 use wasmlsm_audit::{Board, Event, Teller};
 use wasmlsm_policy::{LogMode, Policy};
 
-/// This many repeats are sent as they come, and then one for each `PACE`, with the count of the rest.
-const BURST: u32 = 256;
-const PACE: Duration = Duration::from_millis(10);
-/// How many bytes of distinct events are remembered. They are the task's to pay for.
-const MEMORY: usize = 2 << 20;
-/// How many lines of a backtrace are shown.
-const BACKTRACE: usize = 42;
+/// This many repeats may be sent at once. After that, one is sent per `REPEAT_INTERVAL`, and it
+/// carries the count of those that were deferred.
+const REPEAT_BURST: u32 = 256;
+const REPEAT_INTERVAL: Duration = Duration::from_millis(10);
+/// The most bytes of distinct events that are remembered. This memory counts against the task's
+/// limit.
+const MAX_REMEMBERED_BYTES: usize = 2 << 20;
+/// The most lines of a backtrace that are printed.
+const MAX_BACKTRACE_LINES: usize = 42;
 
-/// Writes `wasmlsm: …` lines to the task's stderr, and events to its recorder.
+/// Writes `wasmlsm: …` lines to the task's stderr, and events to its audit recorder.
 #[derive(Debug)]
 pub struct Reporter {
     to_stderr: bool,
+    /// The write end of the pipe to the audit recorder.
     recorder: Option<File>,
-    board: Board,
+    shared_state: Board,
     hasher: RandomState,
     state: Mutex<State>,
 }
 
 #[derive(Debug)]
 struct State {
-    teller: Teller,
-    /// Each with the count of its repeats that have not been sent.
+    /// Deduplicates and rate-limits the lines on stderr.
+    denial_logger: Teller,
+    /// The events reported so far, by the hash of their key. Each `count` is the number of repeats
+    /// that have not been sent yet.
     seen: HashMap<u64, Event>,
-    remembered: usize,
-    /// When the repeats sent so far will have been paid for.
-    paid_at: Instant,
-    /// Whether the pipe took only the start of the last line.
-    is_torn: bool,
+    remembered_bytes: usize,
+    /// The rate limiter's clock. Each repeat that is sent moves it `REPEAT_INTERVAL` further ahead,
+    /// and repeats are deferred while it is a whole burst ahead of the present.
+    rate_limit_clock: Instant,
+    /// Whether the pipe accepted only part of the last line, so that the next write must end that
+    /// line first.
+    has_partial_line: bool,
 }
 
-fn tell_failure(what: &str, error: &wasmtime::Error) {
+fn print_failure(summary: &str, error: &wasmtime::Error) {
     let backtrace = error
         .downcast_ref::<wasmtime::WasmBacktrace>()
         .map(ToString::to_string)
         .unwrap_or_default();
     let backtrace: String =
-        backtrace.lines().take(BACKTRACE).flat_map(|line| [line, "\n"]).collect();
+        backtrace.lines().take(MAX_BACKTRACE_LINES).flat_map(|line| [line, "\n"]).collect();
     let _ = io::stderr()
-        .write_all(format!("wasmlsm: {what}: {}\n{backtrace}", error.root_cause()).as_bytes());
+        .write_all(format!("wasmlsm: {summary}: {}\n{backtrace}", error.root_cause()).as_bytes());
 }
 
 impl Reporter {
-    /// Reports as `policy` asks. `recorder` is the pipe of an [`Outlet`](wasmlsm_audit::Outlet).
+    /// Creates a reporter that follows the `log` setting of `policy`. `recorder` is the write end
+    /// of the audit recorder's event pipe.
     pub fn new(policy: &Policy, recorder: Option<File>) -> Self {
-        let (teller, seen, paid_at) = (Teller::new(policy), HashMap::new(), Instant::now());
-        let state = Mutex::new(State { teller, seen, remembered: 0, paid_at, is_torn: false });
+        let (denial_logger, seen, rate_limit_clock) =
+            (Teller::new(policy), HashMap::new(), Instant::now());
+        let state = Mutex::new(State {
+            denial_logger,
+            seen,
+            remembered_bytes: 0,
+            rate_limit_clock,
+            has_partial_line: false,
+        });
         let to_stderr = policy.log == LogMode::Stderr;
-        Self { to_stderr, recorder, board: Board::default(), hasher: RandomState::new(), state }
+        Self {
+            to_stderr,
+            recorder,
+            shared_state: Board::default(),
+            hasher: RandomState::new(),
+            state,
+        }
     }
 
-    /// With the board that the task's other processes and its recorder have.
-    pub fn sharing(self, board: Board) -> Self {
-        Self { board, ..self }
+    /// Uses the memory page that the task's other processes and its audit recorder share, in place
+    /// of a private one. The page has the taint and tracing flags and the counts of lost events.
+    pub fn sharing(self, shared_state: Board) -> Self {
+        Self { shared_state, ..self }
     }
 
-    pub(super) fn board(&self) -> &Board {
-        &self.board
+    pub(super) fn shared_state(&self) -> &Board {
+        &self.shared_state
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Reports an event. It is made only the first time that its `key` comes.
-    pub(super) fn report(&self, key: impl Hash, make: impl FnOnce() -> Event) {
+    /// Reports an event. Calls with the same `key` are repeats of one event, so `build_event` runs
+    /// only for the first of them.
+    pub(super) fn report(&self, key: impl Hash, build_event: impl FnOnce() -> Event) {
         let hash = self.hasher.hash_one(key);
         let state = &mut *self.state();
         let event = match state.seen.get_mut(&hash) {
             Some(seen) => {
                 let now = Instant::now();
-                if state.paid_at >= now + PACE * BURST {
+                if state.rate_limit_clock >= now + REPEAT_INTERVAL * REPEAT_BURST {
                     seen.count += 1;
-                    return self.board.hold_back();
+                    return self.shared_state.hold_back();
                 }
-                state.paid_at = state.paid_at.max(now) + PACE;
-                self.board.release(seen.count);
+                state.rate_limit_clock = state.rate_limit_clock.max(now) + REPEAT_INTERVAL;
+                self.shared_state.release(seen.count);
                 Event { count: std::mem::take(&mut seen.count) + 1, ..seen.clone() }
             }
             None => {
-                if state.remembered > MEMORY {
-                    self.send_held_back(state);
+                if state.remembered_bytes > MAX_REMEMBERED_BYTES {
+                    self.flush_deferred(state);
                 }
-                let event = make();
-                state.remembered += event.size();
+                let event = build_event();
+                state.remembered_bytes += event.size();
                 state.seen.insert(hash, Event { count: 0, ..event.clone() });
                 event
             }
         };
-        state.teller.tell(&event, |line| self.say(line));
-        self.send(&event, &mut state.is_torn);
+        state.denial_logger.tell(&event, |line| self.print(line));
+        self.send(&event, &mut state.has_partial_line);
     }
 
-    /// The same for one that has been made.
-    pub(super) fn report_whole(&self, event: Event) {
+    /// Reports an event that has already been built. The event is its own key.
+    pub(super) fn report_event(&self, event: Event) {
         self.report(&event, || event.clone());
     }
 
-    fn send_held_back(&self, state: &mut State) {
+    /// Sends the counts of all deferred repeats, and forgets the events seen so far.
+    fn flush_deferred(&self, state: &mut State) {
         for (_, event) in state.seen.drain().filter(|(_, event)| event.count > 0) {
-            self.board.release(event.count);
-            self.send(&event, &mut state.is_torn);
+            self.shared_state.release(event.count);
+            self.send(&event, &mut state.has_partial_line);
         }
-        state.remembered = 0;
+        state.remembered_bytes = 0;
     }
 
-    fn send(&self, event: &Event, is_torn: &mut bool) {
+    fn send(&self, event: &Event, has_partial_line: &mut bool) {
         let Some(mut recorder) = self.recorder.as_ref() else { return };
-        let end_of_last = if *is_torn { "\n" } else { "" };
-        let line = format!("{end_of_last}{}\n", serde_json::to_string(event).unwrap_or_default());
+        let terminator = if *has_partial_line { "\n" } else { "" };
+        let line = format!("{terminator}{}\n", serde_json::to_string(event).unwrap_or_default());
         match recorder.write(line.as_bytes()) {
-            // The recorder counts a torn line as dropped.
-            Ok(length) => *is_torn = length < line.len(),
-            Err(_) => self.board.count_dropped(event.count),
+            // The audit recorder counts a partial line as a dropped event.
+            Ok(length) => *has_partial_line = length < line.len(),
+            Err(_) => self.shared_state.count_dropped(event.count),
         }
     }
 
-    /// Sends the last counts, and says how many denials were left out, if any were.
+    /// Sends the remaining counts, and prints how many denials the rate limit kept off stderr. Call
+    /// this when the guest has exited.
     pub(crate) fn finish(&self) {
         let state = &mut *self.state();
-        self.send_held_back(state);
-        state.teller.finish(|line| self.say(line));
+        self.flush_deferred(state);
+        state.denial_logger.finish(|line| self.print(line));
     }
 
-    /// Tells of a trap. That is the guest's own failure, so it goes to stderr whatever `log` says.
-    pub(crate) fn trap(&self, error: &wasmtime::Error) {
-        tell_failure("the guest stopped", error);
+    /// Prints a trap. A trap is the guest's own failure and not a denial, so it goes to stderr
+    /// whatever the `log` setting is.
+    pub(crate) fn report_trap(&self, error: &wasmtime::Error) {
+        print_failure("the guest stopped", error);
     }
 
-    /// The same for one request. Clients decide how often that happens, so it is paced too.
-    pub(crate) fn request_failed(&self, error: &wasmtime::Error) {
-        if self.state().teller.may_speak() {
-            tell_failure("a request failed", error);
+    /// Prints why an HTTP request failed. Clients control how often that happens, so these lines
+    /// are rate-limited.
+    pub(crate) fn report_failed_request(&self, error: &wasmtime::Error) {
+        if self.state().denial_logger.may_speak() {
+            print_failure("a request failed", error);
         }
     }
 
-    /// A reader that has gone away is no reason to stop the guest.
-    fn say(&self, line: &str) {
+    /// Prints `line` if the policy logs to stderr. Errors are ignored, because a closed stderr must
+    /// not stop the guest.
+    fn print(&self, line: &str) {
         if self.to_stderr {
             let _ = io::stderr().write_all(format!("wasmlsm: {line}\n").as_bytes());
         }

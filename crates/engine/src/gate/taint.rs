@@ -1,55 +1,54 @@
-//! Tainting: the gate's own state is on the task's board, and the kernel is told as soon as can be.
+//! Taints the task, which ends its startup rules.
+//!
+//! The taint flag is in the memory page that all of the task's processes share, and the gate reads
+//! it before each decision. The kernel has its own copy of the startup rules. Each process drops
+//! that copy through a hook, as soon as the call that caused the taint no longer needs it.
 
-use std::fmt;
 use std::sync::Once;
 
 use wasmlsm_audit::{Event, Op};
 
-use super::Gate;
-
-/// What takes the `startup` rules away in the kernel.
-#[derive(Default)]
-pub(super) struct Lock(Option<(Once, Box<dyn Fn() + Send + Sync>)>);
-
-impl fmt::Debug for Lock {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Lock").field(&self.0.as_ref().map(|(once, _)| once)).finish()
-    }
-}
+use super::state::{Gate, TaintHook};
 
 impl Gate {
-    /// Has the gate call `lock` once the task is tainted. If that fails, it must not return.
-    pub fn when_tainted(self, lock: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { lock: Lock(Some((Once::new(), Box::new(lock)))), ..self }
+    /// Makes the gate call `hook` once, after the task has been tainted. The hook drops the startup
+    /// rules in the kernel, and must not return if it fails.
+    pub fn when_tainted(mut self, hook: impl Fn() + Send + Sync + 'static) -> Self {
+        self.taint_hook = TaintHook(Some((Once::new(), Box::new(hook))));
+        self
     }
 
-    /// Whether the task is tainted, by this process or another. If so, the kernel knows from now on.
-    pub(crate) fn check_taint(&self) -> bool {
-        let is_tainted = self.reporter.board().is_tainted();
-        if let Some((once, lock)) = self.lock.0.as_ref().filter(|_| is_tainted) {
-            once.call_once(lock);
+    /// Returns whether this process or another has tainted the task. If so, the taint hook has run
+    /// by the time this returns.
+    pub(crate) fn sync_taint(&self) -> bool {
+        let is_tainted = self.reporter.shared_state().is_tainted();
+        if let Some((once, hook)) = self.taint_hook.0.as_ref().filter(|_| is_tainted) {
+            once.call_once(hook);
         }
         is_tainted
     }
 
-    /// The call that taints is still to be made, perhaps by a `startup` rule, so the kernel is not
-    /// told yet.
+    /// Sets the taint flag and, if it was not set before, reports `event`.
+    ///
+    /// This does not run the taint hook, because the call that causes the taint has not been made
+    /// yet and may need a startup rule.
     pub(super) fn taint(&self, event: impl FnOnce() -> Event) {
-        if self.reporter.board().taint() {
+        if self.reporter.shared_state().taint() {
             self.reporter.report(Op::Taint, event);
         }
     }
 
-    /// For an HTTP server, before each request.
+    /// Taints an HTTP server that has startup rules. The server calls this before each request.
     pub(crate) fn taint_by_request(&self) {
-        if self.judge.has_startup_rules() {
+        if self.evaluator.has_startup_rules() {
             self.taint(|| Event { note: Some("the first request".into()), ..Event::of(Op::Taint) });
-            self.check_taint();
+            self.sync_taint();
         }
     }
 
-    /// Whether a server should make an instance before its first request, which taints.
+    /// Whether the policy has startup rules. An HTTP server then creates an instance before the
+    /// first request taints the task.
     pub(crate) fn has_startup_rules(&self) -> bool {
-        self.judge.has_startup_rules()
+        self.evaluator.has_startup_rules()
     }
 }

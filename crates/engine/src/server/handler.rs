@@ -1,4 +1,4 @@
-//! One request, in an instance that has no other meanwhile.
+//! Runs each HTTP request in an instance that handles no other request at the same time.
 
 use std::any::Any;
 use std::io;
@@ -19,24 +19,28 @@ use wasmtime_wasi_http::p2::body::HostOutgoingBody;
 use wasmtime_wasi_http::p2::types::HostResponseOutparam;
 use wasmtime_wasi_http::{WasiBody, WasiHttpView};
 
-use super::{AbortingStore, IDLE_INSTANCES, REQUEST_MEMORY, REQUEST_TIME, REQUESTS};
-use crate::World;
-use crate::host::{Arguments, ComponentHost};
+use super::limits::{
+    MAX_CONCURRENT_REQUESTS, MAX_IDLE_INSTANCES, MAX_INSTANCE_MEMORY, REQUEST_TIMEOUT,
+};
+use crate::context::GuestContext;
+use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig};
 
-/// How long a busy guest keeps a thread from other requests.
+/// How long a busy guest may run before it yields its thread to other requests.
 const TIME_SLICE: Duration = Duration::from_millis(10);
 
 type Outparam = oneshot::Sender<Result<Response<WasiBody>, ErrorCode>>;
 
 pub(crate) struct Handler {
     proxy: ProxyPre<ComponentHost>,
-    world: Arc<World>,
-    arguments: Arguments,
-    turns: Arc<Semaphore>,
-    clock: Thread,
-    /// How many requests an instance takes.
+    guest: Arc<GuestContext>,
+    config: InstanceConfig,
+    /// Has one permit for each request that may run at the same time.
+    request_slots: Arc<Semaphore>,
+    /// The thread that advances the engine's epoch, which makes busy guests yield.
+    epoch_thread: Thread,
+    /// The number of requests that one instance handles before it is dropped.
     reuse: u32,
-    waiting: Mutex<Vec<Instance>>,
+    idle_instances: Mutex<Vec<Instance>>,
 }
 
 struct Instance {
@@ -48,99 +52,112 @@ struct Instance {
 impl Handler {
     pub fn new(
         proxy: ProxyPre<ComponentHost>,
-        world: Arc<World>,
-        arguments: Arguments,
+        guest: Arc<GuestContext>,
+        config: InstanceConfig,
         reuse: Option<NonZeroU32>,
     ) -> io::Result<Self> {
-        let turns = Arc::new(Semaphore::new(REQUESTS as usize));
-        let (engine, taken) = (proxy.engine().clone(), turns.clone());
-        // It ticks only while a request runs, so that an idle server takes no processor time.
-        let clock = std::thread::Builder::new().spawn(move || {
+        let request_slots = Arc::new(Semaphore::new(MAX_CONCURRENT_REQUESTS as usize));
+        let (engine, slots) = (proxy.engine().clone(), request_slots.clone());
+        // The thread is parked while no request runs, so that an idle server uses no CPU time.
+        let epoch_thread = std::thread::Builder::new().spawn(move || {
             loop {
                 std::thread::park();
-                while taken.available_permits() < REQUESTS as usize {
+                while slots.available_permits() < MAX_CONCURRENT_REQUESTS as usize {
                     std::thread::sleep(TIME_SLICE);
                     engine.increment_epoch();
                 }
             }
         })?;
-        let (clock, reuse) = (clock.thread().clone(), reuse.map_or(1, NonZeroU32::get));
-        Ok(Self { proxy, world, arguments, turns, clock, reuse, waiting: Mutex::default() })
+        let (epoch_thread, reuse) =
+            (epoch_thread.thread().clone(), reuse.map_or(1, NonZeroU32::get));
+        Ok(Self {
+            proxy,
+            guest,
+            config,
+            request_slots,
+            epoch_thread,
+            reuse,
+            idle_instances: Mutex::default(),
+        })
     }
 
-    fn waiting(&self) -> MutexGuard<'_, Vec<Instance>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    fn idle_instances(&self) -> MutexGuard<'_, Vec<Instance>> {
+        self.idle_instances.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes the first instance now, if its constructors are to run under `startup` rules.
-    pub async fn prepare(&self) {
-        if !self.world.gate.has_startup_rules() {
+    /// If the policy has startup rules, creates the first instance now. Its constructors then run
+    /// before the first request taints the task.
+    pub async fn instantiate_for_startup(&self) {
+        if !self.guest.gate.has_startup_rules() {
             return;
         }
-        let _turn = self.turns.acquire().await;
-        self.clock.unpark();
-        match tokio::time::timeout(REQUEST_TIME, self.instantiate()).await {
-            Ok(Ok(instance)) => self.waiting().push(instance),
-            Ok(Err(error)) => self.report(&error),
-            Err(late) => self.report(&late.into()),
+        let _slot = self.request_slots.acquire().await;
+        self.epoch_thread.unpark();
+        match tokio::time::timeout(REQUEST_TIMEOUT, self.instantiate()).await {
+            Ok(Ok(instance)) => self.idle_instances().push(instance),
+            Ok(Err(error)) => self.report_failure(&error),
+            Err(elapsed) => self.report_failure(&elapsed.into()),
         }
     }
 
-    /// Says on stderr why a request has failed.
-    pub fn report(&self, error: &wasmtime::Error) {
-        self.world.gate.reporter().request_failed(error);
+    /// Prints on stderr why a request failed.
+    pub fn report_failure(&self, error: &wasmtime::Error) {
+        self.guest.gate.reporter().report_failed_request(error);
     }
 
-    /// Waits until no request runs.
-    pub async fn idle(&self) {
-        drop(self.turns.acquire_many(REQUESTS).await);
+    /// Waits until no request is running.
+    pub async fn wait_until_idle(&self) {
+        drop(self.request_slots.acquire_many(MAX_CONCURRENT_REQUESTS).await);
     }
 
     pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response<WasiBody> {
         if request.uri().authority().is_none()
             && request.headers().get("host").is_none_or(|host| host.to_str().is_err())
         {
-            return bare(StatusCode::BAD_REQUEST);
+            return empty_response(StatusCode::BAD_REQUEST);
         }
-        // It waits here, and not in a task, so that it is dropped if its client goes away.
-        let deadline = tokio::time::Instant::now() + REQUEST_TIME;
-        let Ok(Ok(turn)) = timeout_at(deadline, self.turns.clone().acquire_owned()).await else {
-            return bare(StatusCode::GATEWAY_TIMEOUT);
+        // The request waits for a slot here and not in the spawned task, so that it is dropped if
+        // its client disconnects.
+        let deadline = tokio::time::Instant::now() + REQUEST_TIMEOUT;
+        let Ok(Ok(slot)) = timeout_at(deadline, self.request_slots.clone().acquire_owned()).await
+        else {
+            return empty_response(StatusCode::GATEWAY_TIMEOUT);
         };
         let (outparam, response) = oneshot::channel();
         let (handler, is_head) = (self.clone(), request.method() == Method::HEAD);
-        // The guest goes on writing the body after it has set the response.
-        let work = tokio::spawn(async move {
-            let _turn = turn;
+        // The guest runs in a task of its own, because it goes on writing the body after it has set
+        // the response.
+        let task = tokio::spawn(async move {
+            let _slot = slot;
             let (status, error) = match timeout_at(deadline, handler.run(request, outparam)).await {
                 Ok(Ok(())) => return StatusCode::INTERNAL_SERVER_ERROR,
                 Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
                 Err(_) => (
                     StatusCode::GATEWAY_TIMEOUT,
-                    wasmtime::format_err!("it took over {REQUEST_TIME:?}"),
+                    wasmtime::format_err!("it took over {REQUEST_TIMEOUT:?}"),
                 ),
             };
-            handler.report(&error);
+            handler.report_failure(&error);
             status
         });
         match response.await {
             Ok(Ok(response)) if !is_head && lacks_announced_body(&response) => {
-                self.report(&wasmtime::format_err!(
+                self.report_failure(&wasmtime::format_err!(
                     "its response has a content-length and no body"
                 ));
-                bare(StatusCode::INTERNAL_SERVER_ERROR)
+                empty_response(StatusCode::INTERNAL_SERVER_ERROR)
             }
             Ok(Ok(response)) => response,
-            Ok(Err(_)) => bare(StatusCode::INTERNAL_SERVER_ERROR),
-            Err(_) => bare(work.await.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)),
+            Ok(Err(_)) => empty_response(StatusCode::INTERNAL_SERVER_ERROR),
+            Err(_) => empty_response(task.await.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)),
         }
     }
 
     async fn run(&self, request: Request<Incoming>, outparam: Outparam) -> wasmtime::Result<()> {
-        self.clock.unpark();
-        self.world.gate.taint_by_request();
-        let waiting = self.waiting().pop();
-        let mut instance = match waiting {
+        self.epoch_thread.unpark();
+        self.guest.gate.taint_by_request();
+        let reusable = self.idle_instances().pop();
+        let mut instance = match reusable {
             Some(instance) => instance,
             None => self.instantiate().await?,
         };
@@ -151,31 +168,31 @@ impl Handler {
 
         proxy.wasi_http_incoming_handler().call_handle(&mut *store, request, outparam).await?;
         *served += 1;
-        // A client would wait for ever on what an idle instance has left unfinished, so such an
-        // instance is dropped.
-        let is_unfinished = |held: &mut (dyn Any + Send)| {
-            held.is::<HostResponseOutparam>() || held.is::<HostOutgoingBody>()
+        // A client would wait forever for a response or body that an idle instance has left
+        // unfinished. Returning an error drops the instance, which aborts them.
+        let is_unfinished = |resource: &mut (dyn Any + Send)| {
+            resource.is::<HostResponseOutparam>() || resource.is::<HostOutgoingBody>()
         };
         wasmtime::ensure!(
             !store.data_mut().table.iter_mut().any(is_unfinished),
             "the handler returned before it had set its response and finished every body"
         );
         if *served < self.reuse {
-            let mut waiting = self.waiting();
-            if waiting.len() < IDLE_INSTANCES as usize {
-                waiting.push(instance);
+            let mut idle_instances = self.idle_instances();
+            if idle_instances.len() < MAX_IDLE_INSTANCES as usize {
+                idle_instances.push(instance);
             }
         }
         Ok(())
     }
 
     async fn instantiate(&self) -> wasmtime::Result<Instance> {
-        let host = ComponentHost::new(&self.world, &self.arguments)
-            .map_err(wasmtime::Error::from_anyhow)?;
+        let host =
+            ComponentHost::new(&self.guest, &self.config).map_err(wasmtime::Error::from_anyhow)?;
         let mut aborting = AbortingStore(Store::new(self.proxy.engine(), host));
         let store = &mut aborting.0;
-        store.data_mut().allowance.0 = REQUEST_MEMORY;
-        store.limiter(|host| &mut host.allowance);
+        store.data_mut().memory_budget.0 = MAX_INSTANCE_MEMORY;
+        store.limiter(|host| &mut host.memory_budget);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|_| {
             Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
@@ -185,8 +202,8 @@ impl Handler {
     }
 }
 
-/// Whether the guest has announced some bytes and never opened the body. Over HTTP/1, hyper would
-/// correct the header and send a complete, empty response.
+/// Whether the guest set a nonzero `content-length` but never opened the body. Over HTTP/1, hyper
+/// would correct the header and send an empty response that looks complete.
 fn lacks_announced_body(response: &Response<WasiBody>) -> bool {
     let mut lengths = response.headers().get_all(CONTENT_LENGTH).iter();
     response.is_end_stream()
@@ -194,7 +211,7 @@ fn lacks_announced_body(response: &Response<WasiBody>) -> bool {
         && lengths.any(|length| length.as_bytes().iter().any(|digit| *digit != b'0'))
 }
 
-fn bare(status: StatusCode) -> Response<WasiBody> {
+fn empty_response(status: StatusCode) -> Response<WasiBody> {
     let mut response = Response::default();
     *response.status_mut() = status;
     response

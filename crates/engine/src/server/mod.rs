@@ -1,9 +1,9 @@
 //! Serves a `wasi:http/proxy` component over HTTP/1.0, HTTP/1.1 and h2c.
 
 mod handler;
+mod limits;
 mod pool;
 mod socket;
-mod store;
 
 use std::convert::Infallible;
 use std::io;
@@ -19,76 +19,68 @@ use hyper::{Request, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-pub(crate) use pool::pooled;
+use limits::{
+    HEADER_TIMEOUT, IDLE_TIMEOUT, MAX_CONCURRENT_REQUESTS, MAX_CONNECTIONS, REQUEST_TIMEOUT,
+};
+pub(crate) use pool::with_instance_pool;
 use socket::ClientSocket;
-pub(crate) use store::AbortingStore;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Semaphore;
 
-/// How many requests have an instance at once. More wait their turn.
-const REQUESTS: u32 = 128;
-/// How many instances wait for a further request, where they may have one.
-const IDLE_INSTANCES: u32 = 32;
-/// How long a request may take, from its headers to the end of its response.
-const REQUEST_TIME: Duration = Duration::from_secs(60);
-/// How many bytes the memories and tables of one request may have.
-const REQUEST_MEMORY: usize = 256 << 20;
-/// How many connections are open at once. More wait in the kernel's queue.
-const CONNECTIONS: usize = 512;
-/// How long an HTTP/1.1 client may take to send the headers of its next request.
-const HEADER_TIME: Duration = Duration::from_secs(30);
-/// A connection on which no request begins for this long has none in flight, and is closed.
-const IDLE_TIME: Duration = Duration::from_secs(90);
-
-/// Where requests come from.
+/// The sockets of an HTTP server.
 #[derive(Debug)]
 pub struct Listener {
-    /// Bound and listening.
+    /// The socket that clients connect to. It must already be bound and listening.
     pub socket: std::net::TcpListener,
-    /// When this can be read, the server finishes the requests that it has, and returns.
+    /// When this socket becomes readable, the server finishes its current requests and returns.
     pub stop: std::os::unix::net::UnixStream,
 }
 
+/// Accepts connections until `stop` becomes readable, and then waits for the current requests.
 pub(crate) async fn serve(
     Listener { socket, stop }: Listener,
     handler: Arc<Handler>,
 ) -> io::Result<()> {
-    handler.prepare().await;
+    handler.instantiate_for_startup().await;
     socket.set_nonblocking(true)?;
     stop.set_nonblocking(true)?;
     let (socket, stop) = (TcpListener::from_std(socket)?, UnixStream::from_std(stop)?);
-    let (open, connections) = (GracefulShutdown::new(), Arc::new(Semaphore::new(CONNECTIONS)));
+    let (graceful, connections) =
+        (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
     loop {
         let next = async { (connections.clone().acquire_owned().await, socket.accept().await) };
-        let (place, accepted) = tokio::select! {
+        let (slot, accepted) = tokio::select! {
             next = next => next,
             _ = stop.readable() => break,
         };
         let Ok((stream, _)) = accepted else {
-            // Out of descriptors, most likely.
+            // The most likely cause is that the process has run out of descriptors, so wait for
+            // some to be closed.
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let conversation = converse(stream, handler.clone(), open.watcher());
-        tokio::spawn(async move { (conversation.await, place) });
+        let connection = handle_connection(stream, handler.clone(), graceful.watcher());
+        tokio::spawn(async move { (connection.await, slot) });
     }
     drop(socket);
-    // A guest may go on after its response.
-    let drained = async { (open.shutdown().await, handler.idle().await) };
-    if tokio::time::timeout(REQUEST_TIME, drained).await.is_err() {
-        handler.report(&wasmtime::format_err!("it was still open when the server stopped"));
+    // A guest may keep running after it has sent its response, so closed connections are not
+    // enough.
+    let drained = async { (graceful.shutdown().await, handler.wait_until_idle().await) };
+    if tokio::time::timeout(REQUEST_TIMEOUT, drained).await.is_err() {
+        handler
+            .report_failure(&wasmtime::format_err!("it had not finished when the server stopped"));
     }
     Ok(())
 }
 
-async fn converse(stream: TcpStream, handler: Arc<Handler>, watcher: Watcher) {
+async fn handle_connection(stream: TcpStream, handler: Arc<Handler>, watcher: Watcher) {
     let _ = stream.set_nodelay(true);
-    let was_used = Arc::new(AtomicBool::new(false));
-    let used = was_used.clone();
+    let saw_request = Arc::new(AtomicBool::new(false));
+    let mark_request = saw_request.clone();
     let is_close_delimited = Arc::new(AtomicBool::new(false));
     let stream = ClientSocket::new(stream, is_close_delimited.clone());
     let service = service_fn(move |request: Request<Incoming>| {
-        used.store(true, Ordering::Relaxed);
+        mark_request.store(true, Ordering::Relaxed);
         let (handler, is_close_delimited) = (handler.clone(), is_close_delimited.clone());
         async move {
             let version = request.version();
@@ -100,15 +92,15 @@ async fn converse(stream: TcpStream, handler: Arc<Handler>, watcher: Watcher) {
         }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);
-    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(REQUESTS);
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_CONCURRENT_REQUESTS);
     let idle = async {
-        tokio::time::sleep(IDLE_TIME).await;
-        while was_used.swap(false, Ordering::Relaxed) {
-            tokio::time::sleep(IDLE_TIME).await;
+        tokio::time::sleep(IDLE_TIMEOUT).await;
+        while saw_request.swap(false, Ordering::Relaxed) {
+            tokio::time::sleep(IDLE_TIMEOUT).await;
         }
     };
-    // What goes wrong with a connection is the client's concern.
+    // Connection errors are the client's concern, so they are not logged.
     tokio::select! {
         _ = watcher.watch(builder.serve_connection(TokioIo::new(stream), service)) => {}
         () = idle => {}

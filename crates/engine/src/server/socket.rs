@@ -1,4 +1,4 @@
-//! A client's socket, which is reset if it is closed in the middle of an HTTP/1.0 body.
+//! A client connection that is reset if it is closed in the middle of an HTTP/1.0 body.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -23,7 +23,8 @@ pub(super) struct ClientSocket {
 }
 
 impl ClientSocket {
-    /// `is_close_delimited` says whether the latest response on `stream` has such a body.
+    /// `is_close_delimited` says whether the latest response on `stream` has a body that ends only
+    /// when the connection closes.
     pub fn new(stream: TcpStream, is_close_delimited: Arc<AtomicBool>) -> Self {
         Self { stream, is_close_delimited, resets_on_close: false }
     }

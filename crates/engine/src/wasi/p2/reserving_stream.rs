@@ -1,4 +1,4 @@
-//! A file's output stream that reserves room in a review before each write.
+//! An output stream for files under review, which reserves disk space before each write.
 
 use std::sync::Arc;
 
@@ -7,17 +7,18 @@ use rustix::io::Errno;
 use wasmtime_wasi::async_trait;
 use wasmtime_wasi::p2::{DynOutputStream, OutputStream, Pollable, StreamError, StreamResult};
 
-use crate::review::{Channel, Reservation};
+use crate::review::{Reservation, ReviewClient};
 
 pub(super) struct ReservingStream {
     file: DynOutputStream,
-    review: Arc<Channel>,
-    /// Wasmtime writes on another thread, and accepts no write until the one before has ended.
+    review: Arc<ReviewClient>,
+    /// The reservation for the write in progress. Wasmtime writes on another thread and accepts no
+    /// new write until the previous one has finished, so there is at most one.
     last_write: Option<Reservation>,
 }
 
 impl ReservingStream {
-    pub fn new(file: DynOutputStream, review: Arc<Channel>) -> Self {
+    pub fn new(file: DynOutputStream, review: Arc<ReviewClient>) -> Self {
         Self { file, review, last_write: None }
     }
 

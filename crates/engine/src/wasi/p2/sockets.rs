@@ -1,4 +1,8 @@
-//! What `wasi:sockets` does without asking about an address.
+//! Checks the creation of sockets in `wasi:sockets`.
+//!
+//! Wasmtime asks the gate about each address through a callback, which `ComponentHost::new`
+//! installs. It has no such callback for creating a socket, so those two functions are wrapped
+//! here.
 
 use wasmlsm_policy::rule::Protocol;
 use wasmtime::Result;
@@ -8,16 +12,24 @@ use wasmtime_wasi::p2::bindings::sockets::{tcp_create_socket, udp_create_socket}
 use wasmtime_wasi::p2::{Network, SocketError, SocketResult, TcpSocket, UdpSocket};
 use wasmtime_wasi::sockets::WasiSocketsView;
 
-use super::unchanged;
-use crate::host::ComponentHost;
+use crate::wasi::host::ComponentHost;
 
-fn require(admitted: bool) -> SocketResult<()> {
-    if admitted { Ok(()) } else { Err(ErrorCode::AccessDenied.into()) }
+/// Implements methods of `$trait` by forwarding to Wasmtime's, through the view `$view`.
+macro_rules! delegate {
+    ($trait:path, $view:ident, $(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&mut self, $($arg: $type),*) -> $result {
+            <_ as $trait>::$name(&mut self.$view(), $($arg),*)
+        }
+    )*};
+}
+
+fn require_allowed(is_allowed: bool) -> SocketResult<()> {
+    if is_allowed { Ok(()) } else { Err(ErrorCode::AccessDenied.into()) }
 }
 
 impl tcp_create_socket::Host for ComponentHost {
     fn create_tcp_socket(&mut self, family: IpAddressFamily) -> SocketResult<Resource<TcpSocket>> {
-        require(self.world.gate.admits_socket(Protocol::Tcp))?;
+        require_allowed(self.guest.gate.allows_socket(Protocol::Tcp))?;
         self.sockets().create_tcp_socket(family)
     }
 }
@@ -27,20 +39,20 @@ impl udp_create_socket::Host for ComponentHost {
         &mut self,
         family: IpAddressFamily,
     ) -> SocketResult<Resource<UdpSocket>> {
-        require(self.world.gate.admits_socket(Protocol::Udp))?;
+        require_allowed(self.guest.gate.allows_socket(Protocol::Udp))?;
         self.sockets().create_udp_socket(family).await
     }
 }
 
 impl network::Host for ComponentHost {
-    unchanged! { network::Host, sockets,
+    delegate! { network::Host, sockets,
         fn convert_error_code(error: SocketError) -> Result<ErrorCode>;
         fn network_error_code(error: Resource<wasmtime::Error>) -> Result<Option<ErrorCode>>;
     }
 }
 
 impl network::HostNetwork for ComponentHost {
-    unchanged! { network::HostNetwork, sockets,
+    delegate! { network::HostNetwork, sockets,
         fn drop(network: Resource<Network>) -> Result<()>;
     }
 }

@@ -1,4 +1,4 @@
-//! `wasi:sockets/ip-name-lookup`
+//! `wasi:sockets/ip-name-lookup`, implemented by the gate's resolver in place of Wasmtime's.
 
 use std::net::IpAddr;
 use std::pin::Pin;
@@ -12,22 +12,22 @@ use wasmtime_wasi::p2::bindings::sockets::ip_name_lookup::{
 use wasmtime_wasi::p2::bindings::sockets::network::{ErrorCode, IpAddress};
 use wasmtime_wasi::p2::{DynPollable, Network, Pollable, SocketResult, subscribe};
 
-use crate::gate::names::Unresolved;
-use crate::host::ComponentHost;
+use crate::gate::LookupError;
+use crate::wasi::host::ComponentHost;
 
-type Answer = Result<Vec<IpAddr>, Unresolved>;
+type LookupResult = Result<Vec<IpAddr>, LookupError>;
 
-/// What stands in the table of resources in place of Wasmtime's own stream.
+/// One lookup. It is stored in the resource table in place of Wasmtime's `ResolveAddressStream`.
 enum Lookup {
-    Waiting(Pin<Box<dyn Future<Output = Answer> + Send>>),
-    Done(Result<std::vec::IntoIter<IpAddr>, Unresolved>),
+    Waiting(Pin<Box<dyn Future<Output = LookupResult> + Send>>),
+    Done(Result<std::vec::IntoIter<IpAddr>, LookupError>),
 }
 
 impl Lookup {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        if let Self::Waiting(answer) = self {
+        if let Self::Waiting(future) = self {
             *self =
-                Self::Done(std::task::ready!(answer.as_mut().poll(context)).map(Vec::into_iter));
+                Self::Done(std::task::ready!(future.as_mut().poll(context)).map(Vec::into_iter));
         }
         Poll::Ready(())
     }
@@ -40,12 +40,12 @@ impl Pollable for Lookup {
     }
 }
 
-fn code(why: Unresolved) -> ErrorCode {
-    match why {
-        Unresolved::Invalid => ErrorCode::InvalidArgument,
-        Unresolved::Denied => ErrorCode::AccessDenied,
-        Unresolved::Unknown => ErrorCode::NameUnresolvable,
-        Unresolved::Busy => ErrorCode::TemporaryResolverFailure,
+fn error_code(error: LookupError) -> ErrorCode {
+    match error {
+        LookupError::Invalid => ErrorCode::InvalidArgument,
+        LookupError::Denied => ErrorCode::AccessDenied,
+        LookupError::NotFound => ErrorCode::NameUnresolvable,
+        LookupError::Busy => ErrorCode::TemporaryResolverFailure,
     }
 }
 
@@ -55,9 +55,9 @@ impl ip_name_lookup::Host for ComponentHost {
         _network: Resource<Network>,
         name: String,
     ) -> SocketResult<Resource<ResolveAddressStream>> {
-        let gate = self.world.gate.clone();
-        let host = gate.admit_host(&name, None).map_err(code)?;
-        let lookup = Lookup::Waiting(Box::pin(async move { gate.resolve(&host).await }));
+        let gate = self.guest.gate.clone();
+        let host = gate.check_host(&name, None).map_err(error_code)?;
+        let lookup = Lookup::Waiting(Box::pin(async move { gate.resolve_host(&host).await }));
         Ok(Resource::new_own(self.table.push(lookup)?.rep()))
     }
 }
@@ -72,7 +72,7 @@ impl HostResolveAddressStream for ComponentHost {
         match lookup {
             Lookup::Waiting(_) => Err(ErrorCode::WouldBlock.into()),
             Lookup::Done(Ok(addresses)) => Ok(addresses.next().map(IpAddress::from)),
-            Lookup::Done(Err(why)) => Err(code(*why).into()),
+            Lookup::Done(Err(error)) => Err(error_code(*error).into()),
         }
     }
 

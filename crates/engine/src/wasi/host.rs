@@ -1,0 +1,219 @@
+//! The host state of one instance: its WASI context, its preopens and its view of the gate.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use containerd_shim_wasm::sandbox::context::RuntimeContext;
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use wasmtime::component::ResourceTable;
+use wasmtime_wasi::filesystem::WasiFilesystemCtx;
+use wasmtime_wasi::p1::WasiP1Ctx;
+use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
+
+use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
+
+use super::outgoing_http::HttpSender;
+use crate::context::GuestContext;
+use crate::gate::{FileGate, Gate};
+
+/// The descriptor number of the first preopen, which follows stdin, stdout and stderr.
+const FIRST_PREOPEN: u32 = 3;
+
+/// The settings from which each instance of a guest is created.
+pub(crate) struct InstanceConfig {
+    args: Vec<String>,
+    /// The environment, as `NAME=VALUE` strings.
+    env: Vec<String>,
+    /// Whether the process runs only one instance. An HTTP server runs many.
+    is_only_instance: bool,
+    /// The first instance's preopens and their indices, if later instances may share them.
+    shared_preopens: OnceLock<Option<(WasiFilesystemCtx, Vec<usize>)>>,
+}
+
+impl InstanceConfig {
+    pub fn new(context: &impl RuntimeContext, is_only_instance: bool) -> Self {
+        let (args, env) = (context.args().into(), context.envs().into());
+        Self { args, env, is_only_instance, shared_preopens: OnceLock::new() }
+    }
+}
+
+/// The number of bytes by which an instance's memories and tables may still grow. It applies only
+/// to a store that installs it as its limiter.
+pub(crate) struct MemoryBudget(pub usize);
+
+impl MemoryBudget {
+    /// Subtracts `bytes` from the budget, or returns `false` if the budget is too small.
+    fn try_consume(&mut self, bytes: usize) -> wasmtime::Result<bool> {
+        Ok(self.0.checked_sub(bytes).map(|remaining| self.0 = remaining).is_some())
+    }
+}
+
+impl wasmtime::ResourceLimiter for MemoryBudget {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.try_consume(desired.saturating_sub(current))
+    }
+
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.try_consume(desired.saturating_sub(current).saturating_mul(size_of::<usize>()))
+    }
+}
+
+/// The store data of a core module, which uses WASI 0.1.
+pub(crate) struct ModuleHost {
+    pub wasi: WasiP1Ctx,
+    pub files: FileGate,
+}
+
+/// The store data of a component, which uses WASI 0.2.
+pub(crate) struct ComponentHost {
+    pub wasi: WasiCtx,
+    pub table: ResourceTable,
+    pub files: FileGate,
+    /// For each of the instance's preopens, its index in [`GuestContext::preopens`].
+    pub preopen_indices: Vec<usize>,
+    pub guest: Arc<GuestContext>,
+    pub memory_budget: MemoryBudget,
+    http: WasiHttpCtx,
+    http_sender: HttpSender,
+}
+
+impl ModuleHost {
+    pub fn new(guest: &GuestContext, config: &InstanceConfig) -> Result<Self> {
+        let mut wasi = wasi_builder(guest, config);
+        let opened = add_preopens(&mut wasi, guest)?;
+        let mut files = FileGate::new(guest.gate.clone(), config.is_only_instance);
+        for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
+            files.record_preopen(fd, guest.preopens[index].path());
+        }
+        Ok(Self { wasi: wasi.build_p1(), files })
+    }
+}
+
+impl ComponentHost {
+    pub fn new(guest: &Arc<GuestContext>, config: &InstanceConfig) -> Result<Self> {
+        let mut wasi = wasi_builder(guest, config);
+        let gate = guest.gate.clone();
+        // Wasmtime's own switches are left on, so that the gate makes the decision and can explain
+        // a denial.
+        wasi.allow_tcp(true).allow_udp(true);
+        wasi.socket_addr_check(move |address, purpose| {
+            Box::pin(std::future::ready(Gate::allows_socket_address(&gate, address, purpose)))
+        });
+        let (wasi, preopen_indices) = build_with_preopens(wasi, guest, config)?;
+        let files = FileGate::new(guest.gate.clone(), config.is_only_instance);
+        Ok(Self {
+            wasi,
+            table: ResourceTable::new(),
+            files,
+            preopen_indices,
+            guest: guest.clone(),
+            memory_budget: MemoryBudget(usize::MAX),
+            http: WasiHttpCtx::new(),
+            http_sender: HttpSender(guest.clone()),
+        })
+    }
+}
+
+impl WasiView for ComponentHost {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+    }
+}
+
+impl WasiHttpView for ComponentHost {
+    fn http(&mut self) -> WasiHttpCtxView<'_> {
+        WasiHttpCtxView {
+            hooks: &mut self.http_sender,
+            table: &mut self.table,
+            ctx: &mut self.http,
+        }
+    }
+}
+
+/// Starts a WASI context with the guest's stdio, arguments and environment, but no preopens yet.
+fn wasi_builder(guest: &GuestContext, config: &InstanceConfig) -> WasiCtxBuilder {
+    let mut wasi = WasiCtxBuilder::new();
+    // This must be set before the preopens are added, because each one copies the setting. A server
+    // normally makes file calls on another thread, so that they do not delay other requests. It
+    // must not when the gate serializes file calls, since a call on another thread could outlive
+    // the gate's lock.
+    wasi.allow_blocking_current_thread(
+        config.is_only_instance || guest.gate.serializes_file_calls(),
+    );
+    wasi.inherit_stdio().args(&config.args).initial_cwd(&guest.cwd);
+    for (name, value) in config.env.iter().filter_map(|pair| pair.split_once('=')) {
+        if name != "PWD" {
+            wasi.env(name, value);
+        }
+    }
+    // A guest without `PWD` starts in `/`. The variable is left out where it is not needed, because
+    // a guest that was given no variables may rely on an empty environment.
+    if guest.cwd != "/" || config.env.iter().any(|pair| pair.starts_with("PWD=")) {
+        wasi.env("PWD", &guest.cwd);
+    }
+    wasi
+}
+
+/// Adds the guest's preopens to `wasi`, and returns the indices of those that were added.
+fn add_preopens(wasi: &mut WasiCtxBuilder, guest: &GuestContext) -> Result<Vec<usize>> {
+    let mut opened = Vec::new();
+    for (index, preopen) in guest.preopens.iter().enumerate() {
+        // The task's user cannot reach this volume, not even through `/`, so it is left out.
+        if preopen.path().metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+        {
+            continue;
+        }
+        // Most preopens are read-write in Wasmtime, because the gate and the kernel enforce which
+        // paths are writable.
+        let perms = if preopen.is_read_only() { FsPerms::ReadOnly } else { FsPerms::ReadWrite };
+        let added = wasi.preopened_dir(preopen.path(), preopen.name(), perms);
+        added
+            .map_err(anyhow::Error::from)
+            .with_context(|| format!("cannot open {}", preopen.name()))?;
+        opened.push(index);
+    }
+    Ok(opened)
+}
+
+/// Adds the preopens for a component and builds its WASI context. The instances of a server share
+/// the first instance's descriptors where that is safe, since those descriptors carry no state.
+fn build_with_preopens(
+    mut builder: WasiCtxBuilder,
+    guest: &GuestContext,
+    config: &InstanceConfig,
+) -> Result<(WasiCtx, Vec<usize>)> {
+    if let Some(Some((filesystem, opened))) = config.shared_preopens.get() {
+        let mut wasi = builder.build();
+        wasi.filesystem().clone_from(filesystem);
+        return Ok((wasi, opened.clone()));
+    }
+    let opened = add_preopens(&mut builder, guest)?;
+    let mut wasi = builder.build();
+    config.shared_preopens.get_or_init(|| {
+        // Sharing is safe only for mount points, because an ordinary directory can be replaced
+        // while the server runs. It is also unsafe if only the gate enforces some rule, because the
+        // gate goes by the path and not by the descriptor.
+        let can_share = opened.len() == guest.preopens.len()
+            && guest.preopens.iter().all(|preopen| is_mount_point(preopen.path()))
+            && !guest.gate.serializes_file_calls();
+        can_share.then(|| (wasi.filesystem().clone(), opened.clone()))
+    });
+    Ok((wasi, opened))
+}
+
+fn is_mount_point(path: &Path) -> bool {
+    rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}

@@ -1,0 +1,16 @@
+//! The WASI functions that a guest imports, and the host state of each instance.
+//!
+//! Wasmtime implements WASI. This module wraps the functions that reach a file or the network, so
+//! that each first asks the [gate](crate::gate), which checks the call against the policy. The
+//! wrappers translate arguments and errors, and make no decisions of their own.
+
+#[cfg(all(feature = "escape", debug_assertions))]
+mod escape;
+mod host;
+mod outgoing_http;
+pub(crate) mod p1;
+pub(crate) mod p2;
+mod store;
+
+pub(crate) use host::{ComponentHost, InstanceConfig, ModuleHost};
+pub(crate) use store::AbortingStore;
