@@ -27,6 +27,7 @@ impl Shim for Stock {
 struct Unconfined;
 
 impl Sandbox for Unconfined {
+    #[expect(clippy::disallowed_methods, reason = "this baseline is unconfined on purpose")]
     async fn run_wasi(&self, context: &impl RuntimeContext) -> Result<i32> {
         let code = Code::compile(&context.entrypoint().source.as_bytes()?)?;
         let policy = Policy::built_in("container").unwrap_or_default();

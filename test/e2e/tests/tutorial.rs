@@ -57,11 +57,11 @@ fn only_an_ellipsis_stands_for_other_output() {
 fn the_commands_of_the_tutorial_print_what_it_shows() {
     let steps = parse_steps(TUTORIAL);
     assert!(steps.iter().any(|step| step.expected_output.is_some()));
-    node::ready();
+    node::ensure_ready();
 
     // The reader has installed componentize-py with pip. Here it is in a directory of its own.
     let python_packages = paths::tool("python");
-    let mut search_path = node::search_path();
+    let mut search_path = paths::search_path();
     search_path.push(":");
     search_path.push(python_packages.join("bin"));
 

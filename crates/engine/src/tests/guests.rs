@@ -118,7 +118,9 @@ fn sandbox(tree: &Fixture, wat: &str, config: GateConfig) -> WasmSandbox {
 }
 
 fn run(sandbox: &WasmSandbox, function: &'static str) -> i32 {
-    block_on(sandbox.run_wasi(&Invocation(function))).unwrap()
+    #[expect(clippy::disallowed_methods, reason = "these tests show what the gate does by itself")]
+    let status = block_on(sandbox.run_wasi(&Invocation(function)));
+    status.unwrap()
 }
 
 #[test]

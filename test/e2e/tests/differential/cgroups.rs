@@ -246,7 +246,12 @@ fn limits_are_the_same_at_create_and_after_each_update() {
         steps
     });
     for ((step, runc, expected), (_, wasmlsm, _)) in runc.iter().zip(&wasmlsm) {
-        comparison.lines(step, [runc, wasmlsm], expected);
+        // The manual lists this difference: under systemd, runc loses the I/O weight in an update
+        // from Docker. The comparison still fails if wasmlsm loses a weight that runc keeps.
+        let (kept, reset) = ("io.weight default 2930", "io.weight default 100");
+        let may_differ = driver == Driver::Systemd && wasmlsm.contains(kept);
+        let runc = if may_differ { runc.replace(reset, kept) } else { runc.clone() };
+        comparison.lines(step, [&runc, wasmlsm], expected);
     }
     comparison.assert_same();
     node::assert_clean();

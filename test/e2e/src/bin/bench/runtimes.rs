@@ -17,8 +17,8 @@ pub const RUNC: &str = "runc";
 /// The `stock` example shim of this workspace.
 pub const STOCK: &str = "stock";
 /// The shim given with `--peer`, usually runwasi's Wasmtime shim.
-pub const PEER: &str = "peer";
-pub const PEER_LAYER: &str = "peer, layer";
+pub const PEER: &str = "runwasi";
+pub const PEER_LAYER: &str = "runwasi, layer";
 
 const BIN: &str = "/usr/local/bin";
 /// The files that have a read rule each. The tenth rule is for a writable directory.
