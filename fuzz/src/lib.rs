@@ -1,10 +1,11 @@
-//! What must hold of any policy and any error, whichever reader gave it.
+//! The properties that the fuzz targets check for every policy and every error, whichever parser
+//! produced it.
 
 use wasmlsm_policy::document::{self, Format, Style};
 use wasmlsm_policy::{Diagnostics, Policy, printable};
 
-/// It is written as a document that reads back as the same document.
-pub fn survives_saving(policy: &Policy) {
+/// Asserts that `policy`, written in each syntax, parses again and is then written identically.
+pub fn assert_survives_saving(policy: &Policy) {
     for (style, format) in
         [(Style::Yaml, Format::Yaml), (Style::Json, Format::Yaml), (Style::Toml, Format::Toml)]
     {
@@ -15,8 +16,9 @@ pub fn survives_saving(policy: &Policy) {
     }
 }
 
-/// They can be shown, and their short form is one line that a terminal does not act on.
-pub fn can_be_shown(errors: &Diagnostics) {
+/// Asserts that `errors` can be rendered, and that their one-line form has no character that a
+/// terminal would interpret.
+pub fn assert_printable(errors: &Diagnostics) {
     assert!(!errors.0.is_empty());
     errors.0.iter().take(5).for_each(|error| assert!(error.underlined().contains("error")));
     assert_eq!(printable(&errors.to_string()), errors.to_string());

@@ -1,4 +1,4 @@
-//! From a task's annotations to what it asks for.
+//! Parses a task's `wasmlsm.io/` annotations into the policy that the task requests.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,18 +6,19 @@ use std::path::Path;
 use crate::diagnostic::{Source, suggest};
 use crate::document::{self, Format};
 use crate::library::{self, BuiltIn, Library};
-use crate::rule::{Fault, Rule, RulePath, Text, parse_list};
-use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Mode, Policy, limits, narrowing};
+use crate::rule::{ParseError, Rule, RulePath, SpannedText, parse_list};
+use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Mode, Policy, limits, misleading_allows};
 
-/// What every annotation of ours starts with.
+/// The prefix of every wasmlsm annotation.
 pub const PREFIX: &str = "wasmlsm.io/";
-/// What containerd's CRI calls a container of a pod.
+/// The annotation in which containerd's CRI plugin gives the name of a pod's container.
 pub const CONTAINER_NAME: &str = "io.kubernetes.cri.container-name";
-/// What it calls the pod's Kubernetes namespace.
+/// The annotation in which containerd's CRI plugin gives the pod's Kubernetes namespace.
 pub const POD_NAMESPACE: &str = "io.kubernetes.cri.sandbox-namespace";
-const PAUSE: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
+/// The annotation and value with which containerd's CRI plugin marks a pod's pause container.
+const PAUSE_ANNOTATION: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
 
-/// In the order that their rules are added.
+/// The annotation keys without their prefix, in the order in which their rules are added.
 const KEYS: [&str; 16] = [
     "policy",
     "policy-inline",
@@ -43,39 +44,45 @@ const BPF_MODES: [(&str, BpfMode); 3] =
     [("auto", BpfMode::Auto), ("required", BpfMode::Required), ("off", BpfMode::Off)];
 const LOG_MODES: [(&str, LogMode); 2] = [("stderr", LogMode::Stderr), ("node", LogMode::Node)];
 
-/// What a task's annotations ask for, before the node has had its say.
+/// The policy that a task's annotations request, before the node's default policy and ceilings are
+/// applied.
 #[derive(Debug, Clone, Default)]
 pub struct Request {
-    /// The rules for this container alone, and every setting.
-    own: Policy,
-    /// The rules for its whole pod.
-    shared: Policy,
-    has_own_grants: bool,
-    /// Whether `policy=none` is among its own keys, and among the pod's.
-    names_none: [bool; 2],
+    /// The rules for this container alone, and all settings.
+    container_policy: Policy,
+    /// The rules for every container of the pod.
+    pod_policy: Policy,
+    /// Whether the container has a `policy`, `policy-inline` or allow annotation to itself. If so,
+    /// it does not get the pod's allow rules.
+    has_container_grants: bool,
+    /// Whether the container's annotations include `policy=none`.
+    container_names_none: bool,
+    /// Whether the pod's annotations include `policy=none`.
+    pod_names_none: bool,
     pub(crate) is_pause: bool,
     pub(crate) namespace: Option<String>,
 }
 
-/// One of our keys.
+/// A parsed annotation key. The derived order puts the pod's keys before those of a container.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
+    /// The container that a key of the form `KEY.CONTAINER` applies to.
     container: Option<String>,
-    /// In [`KEYS`].
+    /// The index of the key in [`KEYS`].
     position: usize,
 }
 
 impl Request {
-    /// Reads `annotations`; those of other programs are passed over.
+    /// Parses `annotations`, and ignores those of other programs.
     ///
-    /// `cwd` is where relative paths start, if that is known yet.
+    /// `cwd` is the directory that relative paths start from, if it is already known.
     pub fn parse<'a>(
         annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
         cwd: Option<&Path>,
         library: &dyn Library,
     ) -> Result<Self, Diagnostics> {
         let annotations: BTreeMap<_, _> = annotations.into_iter().collect();
-        if annotations.get(PAUSE.0) == Some(&PAUSE.1) {
+        if annotations.get(PAUSE_ANNOTATION.0) == Some(&PAUSE_ANNOTATION.1) {
             return Ok(Self { is_pause: true, ..Self::default() });
         }
         let container = annotations.get(CONTAINER_NAME).copied();
@@ -83,31 +90,40 @@ impl Request {
         for (&text, &value) in &annotations {
             match Key::parse(text, container.is_some()) {
                 Ok(key) => known.extend(key.map(|key| (key, text, value))),
-                Err(fault) => errors.push(fault.within(&Source::new("annotation", text))),
+                Err(error) => errors.push(error.within(&Source::new("annotation", text))),
             }
         }
         known.sort();
 
         let namespace = annotations.get(POD_NAMESPACE).map(|name| (*name).into());
         let mut request = Self { namespace, ..Self::default() };
-        request.own.annotated = !known.is_empty();
+        request.container_policy.annotated = !known.is_empty();
         for (key, text, value) in known {
             if key.container.is_some() && key.container.as_deref() != container {
                 continue;
             }
             let name = KEYS[key.position];
-            let is_shared = container.is_some() && key.container.is_none();
-            request.has_own_grants |=
-                !is_shared && (name.starts_with("policy") || name.ends_with("allow"));
-            request.names_none[usize::from(is_shared)] |=
-                name == "policy" && value.trim().eq_ignore_ascii_case("none");
-            // The pod's settings come first, and the container's replace them.
+            let is_pod_wide = container.is_some() && key.container.is_none();
+            request.has_container_grants |=
+                !is_pod_wide && (name.starts_with("policy") || name.ends_with("allow"));
+            let names_none = if is_pod_wide {
+                &mut request.pod_names_none
+            } else {
+                &mut request.container_names_none
+            };
+            *names_none |= name == "policy" && value.trim().eq_ignore_ascii_case("none");
+            // All settings go into the container's policy. The pod's keys are sorted first, so the
+            // container's settings overwrite them.
             let is_rule =
                 name.starts_with("policy") || name.ends_with("allow") || name.ends_with("deny");
-            let policy = if is_shared && is_rule { &mut request.shared } else { &mut request.own };
+            let policy = if is_pod_wide && is_rule {
+                &mut request.pod_policy
+            } else {
+                &mut request.container_policy
+            };
             errors.extend(policy.apply(name, text, value, cwd, library));
         }
-        Diagnostics::or(errors, request)
+        Diagnostics::into_result(errors, request)
     }
 
     /// Whether the annotations say that this is a pod's pause container.
@@ -115,30 +131,33 @@ impl Request {
         self.is_pause
     }
 
-    /// The containers for which `keys` have a `KEY.CONTAINER`, each with that key.
+    /// Finds the keys of the form `KEY.CONTAINER` among `keys`, and returns each container name
+    /// with its key.
     pub fn containers_named<'a>(keys: impl IntoIterator<Item = &'a str>) -> Vec<(String, &'a str)> {
         keys.into_iter()
             .filter_map(|text| Some((Key::parse(text, true).ok()??.container?, text)))
             .collect()
     }
 
-    /// The rules added up, and whether they replace the node's default policy.
+    /// Merges the pod's rules with the container's. Also returns whether the result replaces the
+    /// node's default policy.
     pub(crate) fn merge(self, takes_pod_allows: bool) -> (Policy, bool) {
-        let Self { own, mut shared, has_own_grants, mut names_none, .. } = self;
-        if has_own_grants || !takes_pod_allows {
-            shared = shared.restrictions();
-            names_none[1] = false;
+        let Self { container_policy, mut pod_policy, mut pod_names_none, .. } = self;
+        if self.has_container_grants || !takes_pod_allows {
+            pod_policy = pod_policy.restrictions();
+            pod_names_none = false;
         }
-        let mut policy = own.settings();
-        policy.add(shared);
-        policy.add(own);
-        let replaces_default = policy.grants_anything() || names_none.contains(&true);
+        let mut policy = container_policy.settings();
+        policy.add(pod_policy);
+        policy.add(container_policy);
+        let replaces_default =
+            policy.grants_anything() || self.container_names_none || pod_names_none;
         (policy, replaces_default)
     }
 }
 
 impl Policy {
-    /// The policy that `annotations` ask for, on a node with no configuration.
+    /// The policy that `annotations` request on a node that has no configuration.
     pub fn from_annotations<'a>(
         annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
         cwd: Option<&Path>,
@@ -146,6 +165,8 @@ impl Policy {
         Ok(Request::parse(annotations, cwd, &BuiltIn)?.merge(true).0)
     }
 
+    /// Applies one annotation, and returns its errors. `name` is its entry in [`KEYS`], and `key`
+    /// is the key as it was written.
     fn apply(
         &mut self,
         name: &str,
@@ -157,8 +178,8 @@ impl Policy {
         if let Err(errors) = limits::check_size(key, value.len()) {
             return errors.0;
         }
-        let (text, source) = (Text::new(value), Source::new(key, value));
-        let mut faults = Vec::new();
+        let (text, source) = (SpannedText::new(value), Source::new(key, value));
+        let mut errors = Vec::new();
         match name {
             "policy" | "policy-inline" => {
                 let found = match name {
@@ -173,25 +194,32 @@ impl Policy {
             }
             "fs-allow" => {
                 let rules = parse_list(value).into_iter();
-                let rules: Vec<_> =
-                    rules.filter_map(|r| r.map_err(|f| faults.push(f)).ok()).collect();
-                faults.extend(narrowing::check(&rules, cwd));
+                let rules: Vec<_> = rules
+                    .filter_map(|rule| rule.map_err(|error| errors.push(error)).ok())
+                    .collect();
+                errors.extend(misleading_allows::check(&rules, cwd));
                 self.allow.fs.extend(rules.into_iter().map(|(rule, _)| rule));
             }
-            "fs-deny" => faults = add_rules(&mut self.deny.fs, value),
-            "net-allow" => faults = add_rules(&mut self.allow.net, value),
-            "net-deny" => faults = add_rules(&mut self.deny.net, value),
-            "dev-allow" => faults = add_rules(&mut self.allow.dev, value),
-            "dev-deny" => faults = add_rules(&mut self.deny.dev, value),
-            "ipc-allow" => faults = add_rules(&mut self.allow.ipc, value),
-            "ipc-deny" => faults = add_rules(&mut self.deny.ipc, value),
-            "bpf" => faults.extend(text.keyword("value", &BPF_MODES).map(|m| self.bpf = m).err()),
-            "log" => faults.extend(text.keyword("value", &LOG_MODES).map(|m| self.log = m).err()),
-            "mode" => faults.extend(text.keyword("value", &MODES).map(|m| self.mode = m).err()),
-            "fs-review" => faults = add_reviewed(&mut self.reviewed, value),
+            "fs-deny" => errors = add_rules(&mut self.deny.fs, value),
+            "net-allow" => errors = add_rules(&mut self.allow.net, value),
+            "net-deny" => errors = add_rules(&mut self.deny.net, value),
+            "dev-allow" => errors = add_rules(&mut self.allow.dev, value),
+            "dev-deny" => errors = add_rules(&mut self.deny.dev, value),
+            "ipc-allow" => errors = add_rules(&mut self.allow.ipc, value),
+            "ipc-deny" => errors = add_rules(&mut self.deny.ipc, value),
+            "bpf" => {
+                errors.extend(text.keyword("value", &BPF_MODES).map(|mode| self.bpf = mode).err())
+            }
+            "log" => {
+                errors.extend(text.keyword("value", &LOG_MODES).map(|mode| self.log = mode).err())
+            }
+            "mode" => {
+                errors.extend(text.keyword("value", &MODES).map(|mode| self.mode = mode).err())
+            }
+            "fs-review" => errors = add_reviewed(&mut self.reviewed, value),
             "http-reuse" => match text.number() {
                 Some(count) => self.http_reuse = Some(count),
-                None => faults.push(text.fault(
+                None => errors.push(text.error(
                     "this is not a number of requests",
                     "write how many an instance serves, such as `100`",
                 )),
@@ -201,51 +229,55 @@ impl Policy {
             }
             _ => unreachable!("`{name}` is in KEYS and has no arm"),
         }
-        faults.into_iter().map(|fault| fault.within(&source)).collect()
+        errors.into_iter().map(|error| error.within(&source)).collect()
     }
 }
 
 impl Key {
-    /// `None` if it is another program's.
-    fn parse(key: &str, in_pod: bool) -> Result<Option<Self>, Fault> {
+    /// Parses an annotation key. Returns `None` if the key belongs to another program.
+    fn parse(key: &str, in_pod: bool) -> Result<Option<Self>, ParseError> {
         let lower = key.trim().to_ascii_lowercase();
         let Some(rest) = lower.strip_prefix(PREFIX) else {
             return Ok(None);
         };
-        let (name, container) =
-            rest.split_once('.').map_or((rest, None), |(name, own)| (name, Some(own.into())));
-        let text = Text::new(key);
+        let (name, container) = rest
+            .split_once('.')
+            .map_or((rest, None), |(name, container)| (name, Some(container.into())));
+        let text = SpannedText::new(key);
         match KEYS.iter().position(|known| *known == name) {
             Some(position) if in_pod || container.is_none() => {
                 Ok(Some(Self { container, position }))
             }
-            Some(_) => Err(text.fault(
+            Some(_) => Err(text.error(
                 format!("`{key}` is for one container of a pod, and this task is in no pod"),
                 format!("use `{PREFIX}{name}`"),
             )),
 
-            None => Err(text.fault(format!("unknown key `{key}`"), suggest(name, KEYS))),
+            None => Err(text.error(format!("unknown key `{key}`"), suggest(name, KEYS))),
         }
     }
 }
 
-fn add_rules<R: Rule>(rules: &mut Vec<R>, value: &str) -> Vec<Fault> {
+fn add_rules<R: Rule>(rules: &mut Vec<R>, value: &str) -> Vec<ParseError> {
     let parsed = parse_list(value).into_iter();
     parsed.filter_map(|rule| rule.map(|(rule, _)| rules.push(rule)).err()).collect()
 }
 
-/// A pod's mounts and a container's add up, since leaving one out would write to the original.
-fn add_reviewed(mounts: &mut Vec<String>, value: &str) -> Vec<Fault> {
-    let mut faults = Vec::new();
-    for item in Text::new(value).rules() {
+/// Adds the mount points of an `fs-review` annotation.
+///
+/// A container's list extends the pod's list instead of replacing it, because a mount that was
+/// dropped from the list would be written to directly.
+fn add_reviewed(mounts: &mut Vec<String>, value: &str) -> Vec<ParseError> {
+    let mut errors = Vec::new();
+    for item in SpannedText::new(value).rules() {
         match RulePath::parse(item) {
             Ok(RulePath::Literal(path)) if path.starts_with('/') => mounts.push(path),
-            Ok(_) => faults.push(item.fault(
-                "this is not where a volume is mounted",
+            Ok(_) => errors.push(item.error(
+                "this is not the mount point of a volume",
                 "write its absolute path, with no flags and no pattern, such as `/data`",
             )),
-            Err(fault) => faults.push(fault),
+            Err(error) => errors.push(error),
         }
     }
-    faults
+    errors
 }

@@ -1,12 +1,12 @@
-//! The `capabilities` list of a document.
+//! Linux capabilities, as the `capabilities` list of a policy document names them.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Fault, Text};
+use crate::rule::{ParseError, SpannedText};
 
-/// In the order of their numbers.
+/// The capability names without `CAP_`, indexed by capability number.
 pub(crate) const NAMES: [&str; 41] = [
     "CHOWN",
     "DAC_OVERRIDE",
@@ -56,17 +56,18 @@ pub(crate) const NAMES: [&str; 41] = [
 pub struct Capabilities(pub u64);
 
 impl Capabilities {
-    /// The name of each, without `CAP_`.
+    /// The names of the capabilities in the set, without `CAP_`.
     pub fn names(self) -> Vec<String> {
-        let held = NAMES.into_iter().enumerate().filter(|(bit, _)| self.0 >> bit & 1 == 1);
-        held.map(|(_, name)| name.into()).collect()
+        let present = NAMES.into_iter().enumerate().filter(|(bit, _)| self.0 >> bit & 1 == 1);
+        present.map(|(_, name)| name.into()).collect()
     }
+
     /// Adds the capability `name`, written with or without `CAP_`.
-    pub(crate) fn add(&mut self, name: &str) -> Result<(), Fault> {
+    pub(crate) fn add(&mut self, name: &str) -> Result<(), ParseError> {
         let name = name.trim();
         let prefixed = name.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("CAP_"));
         let table: Vec<(_, u32)> = NAMES.into_iter().zip(0..).collect();
-        let name = Text::new(&name[if prefixed { 4 } else { 0 }..]);
+        let name = SpannedText::new(&name[if prefixed { 4 } else { 0 }..]);
         self.0 |= 1 << name.keyword("capability", &table)?;
         Ok(())
     }

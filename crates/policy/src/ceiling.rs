@@ -1,24 +1,16 @@
-//! A policy that no annotation can exceed.
+//! Checks a task's policy against the node's ceilings, which no annotation can exceed.
 //!
-//! File rules mean something only in a container, so `wasmlsm-confine` compares those.
+//! This module checks the network, device and IPC rules. File rules can be compared only after
+//! their paths are resolved in the container, so `wasmlsm-confine` checks those.
 
 use std::fmt::Display;
 
-use serde::{Deserialize, Serialize};
-
 use crate::rule::{DevNumbers, DevRule, FileRule, IpcRule, NetRule, Protocol};
-use crate::{Policy, Refusal, Rules};
-
-/// The most that a task may be allowed.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ceiling {
-    /// What the node calls it.
-    pub name: String,
-    /// Every path in it is optional.
-    pub policy: Policy,
-}
+use crate::{Ceiling, Policy, Refusal, Rules};
 
 impl Ceiling {
+    /// Makes `policy` a ceiling. Its paths become optional, because one ceiling applies to many
+    /// images and each may lack some of the paths.
     pub(crate) fn new(name: &str, mut policy: Policy) -> Self {
         let Policy { allow, deny, audit, taint, .. } = &mut policy;
         for rule in [allow, deny, audit, taint].into_iter().flat_map(|rules| &mut rules.fs) {
@@ -27,19 +19,19 @@ impl Ceiling {
         Self { name: name.into(), policy }
     }
 
-    /// Why a rule above it cannot be had, and what to do.
-    pub fn excess(&self) -> (String, &'static str) {
+    /// The cause and the remedy to report for a rule that exceeds this ceiling.
+    pub fn cause_and_remedy(&self) -> (String, &'static str) {
         (
             format!("it is above this node's ceiling `{}`", self.name),
             "narrow it, or ask the node's operator",
         )
     }
 
-    /// Refuses what `policy` has beyond the ceiling, and adds the ceiling's own restrictions to it.
-    pub(crate) fn impose(&self, policy: &mut Policy) -> Result<(), Refusal> {
+    /// Refuses `policy` if it exceeds the ceiling. Otherwise adds the ceiling's restrictions to it.
+    pub(crate) fn apply_to(&self, policy: &mut Policy) -> Result<(), Refusal> {
         let Policy { allow, deny, every_socket, .. } = &self.policy;
         let refuse = |key: &str, rule: &dyn Display| {
-            let (cause, remedy) = self.excess();
+            let (cause, remedy) = self.cause_and_remedy();
             Err(Refusal::new(format!("`{key}={rule}`: {cause}; {remedy}")))
         };
         if policy.every_socket && !every_socket {
@@ -62,14 +54,16 @@ impl Ceiling {
         Ok(())
     }
 
-    /// With no `ipc-allow`, all IPC is allowed.
+    /// Whether the ceiling covers `rule`. A ceiling without `ipc-allow` rules allows all IPC.
     fn allows_ipc(&self, rule: &IpcRule) -> bool {
         let listed = &self.policy.allow.ipc;
-        listed.is_empty() || listed.iter().any(|own| covers_ipc(own, rule))
+        listed.is_empty() || listed.iter().any(|allowed| covers_ipc(allowed, rule))
     }
 }
 
-/// Gives a policy with no `ipc-allow`, which would be free, those that all its ceilings allow.
+/// Gives a policy that has no `ipc-allow` rule the IPC rules that all of its ceilings allow.
+/// Without them its IPC would be unrestricted. If the ceilings have no rule in common, all IPC is
+/// denied.
 pub(crate) fn inherit_ipc(policy: &mut Policy) {
     let listed: Vec<_> =
         policy.ceilings.iter().flat_map(|ceiling| &ceiling.policy.allow.ipc).collect();
@@ -85,47 +79,55 @@ pub(crate) fn inherit_ipc(policy: &mut Policy) {
     }
 }
 
+/// Whether a ceiling with the rules `allow` and `deny` lets a task have `rule`.
 fn covers_network(allow: &Rules, deny: &Rules, rule: &NetRule) -> bool {
     let mut protocols =
-        Protocol::ALL.into_iter().filter(|protocol| rule.is_about(rule.action, *protocol));
+        Protocol::ALL.into_iter().filter(|protocol| rule.applies_to(rule.action, *protocol));
     protocols.all(|protocol| {
-        let covering = |own: &&NetRule| {
-            own.is_about(rule.action, protocol) && own.address.covers(&rule.address)
+        let covering = |ceiling_rule: &&NetRule| {
+            ceiling_rule.applies_to(rule.action, protocol)
+                && ceiling_rule.address.covers(&rule.address)
         };
-        let has = |rules: &[NetRule], port| {
-            rules.iter().filter(covering).any(|own| own.ports.contains(&port))
+        let covers_port = |rules: &[NetRule], port| {
+            rules.iter().filter(covering).any(|ceiling_rule| ceiling_rule.ports.contains(&port))
         };
-        // A deny may carve a part out of a rule. A rule of which it leaves nothing is a mistake.
-        rule.ports.clone().all(|port| has(&allow.net, port))
-            && !rule.ports.clone().all(|port| has(&deny.net, port))
+        // The ceiling may deny a part of the rule. If it denies all of the rule, the task's author
+        // has made a mistake and should be told.
+        rule.ports.clone().all(|port| covers_port(&allow.net, port))
+            && !rule.ports.clone().all(|port| covers_port(&deny.net, port))
     })
 }
 
+/// Whether `allow` grants all that `rule` asks for, by device rules or by a file rule on `/` or
+/// `/dev`.
 pub(crate) fn covers_device(allow: &Rules, rule: &DevRule) -> bool {
     let wanted = rule.access.rights();
-    let by_path = |own: &FileRule| {
-        ["/", "/dev"].iter().any(|at| own.path.as_path() == *at) && own.rights().contains(wanted)
+    let by_path = |file_rule: &FileRule| {
+        ["/", "/dev"].iter().any(|directory| file_rule.path.as_path() == *directory)
+            && file_rule.rights().contains(wanted)
     };
     let within = |outer: Option<u32>, inner| outer.is_none() || outer == inner;
     let by_number = |asked: DevNumbers| {
         let mut given = allow
             .dev
             .iter()
-            .filter(|own| own.access.rights().contains(wanted))
-            .flat_map(|own| own.target.numbers());
-        given.any(|own| {
-            own.kind == asked.kind
-                && within(own.major, asked.major)
-                && within(own.minor, asked.minor)
+            .filter(|allowed| allowed.access.rights().contains(wanted))
+            .flat_map(|allowed| allowed.target.numbers());
+        given.any(|numbers| {
+            numbers.kind == asked.kind
+                && within(numbers.major, asked.major)
+                && within(numbers.minor, asked.minor)
         })
     };
     allow.fs.iter().any(by_path) || rule.target.numbers().into_iter().all(by_number)
 }
 
-pub(crate) fn covers_ipc(own: &IpcRule, rule: &IpcRule) -> bool {
-    let signals = own.signals.is_empty()
-        || (!rule.signals.is_empty() && rule.signals.iter().all(|one| own.signals.contains(one)));
-    (own.kind.is_none() || own.kind == rule.kind)
-        && (own.peer.is_none() || own.peer == rule.peer)
+/// Whether `outer` matches all the IPC that `inner` matches.
+pub(crate) fn covers_ipc(outer: &IpcRule, inner: &IpcRule) -> bool {
+    let signals = outer.signals.is_empty()
+        || (!inner.signals.is_empty()
+            && inner.signals.iter().all(|signal| outer.signals.contains(signal)));
+    (outer.kind.is_none() || outer.kind == inner.kind)
+        && (outer.peer.is_none() || outer.peer == inner.peer)
         && signals
 }

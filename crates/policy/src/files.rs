@@ -1,6 +1,8 @@
-//! The verdict for a file operation, once rules have been resolved to paths with no link in them.
+//! Decides whether the file rules allow an operation.
 //!
-//! It is the verdict that Landlock, our mounts and the BPF LSM reach together.
+//! All paths here, of rules and of operations, are already resolved and contain no symlinks. The
+//! verdict is the one that Landlock, the task's mounts and the BPF LSM reach together. The gate,
+//! which is the policy check in front of each WASI call, uses it to allow or deny the call.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
@@ -14,43 +16,50 @@ use crate::{DenyPattern, FileKind, FileOp, Rights};
 /// The rights on every path of one container.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct FileAccess {
-    // `OsString`, because serde cannot carry a `PathBuf` that is not UTF-8.
+    // Paths are stored as `OsString`, because serde cannot serialize a `PathBuf` that is not UTF-8.
     grants: HashMap<OsString, Vec<Grant>>,
+    /// For each path, the denied rights and the reason to report.
     denies: HashMap<OsString, Vec<(Rights, String)>>,
-    sealed: HashSet<OsString>,
+    /// The directories that do not inherit grants from their ancestors.
+    #[serde(rename = "sealed")]
+    inheritance_stops: HashSet<OsString>,
+    /// The regular files and directories on which some grant allows changes.
     writable: HashSet<OsString>,
-    /// The paths that have a grant which does not always hold.
+    /// The paths that have a startup or function grant, which is not always active.
     conditional: Vec<OsString>,
-    walled: Vec<(OsString, String)>,
+    /// The paths that were passed to [`Self::protect`], each with the reason to report.
+    #[serde(rename = "walled")]
+    protected: Vec<(OsString, String)>,
     #[serde(default)]
     patterns: Vec<DenyPattern>,
     #[serde(default)]
     lacks_landlock: bool,
 }
 
-/// When a rule holds.
+/// The condition under which a file rule is active.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum When {
-    /// An `allow` rule.
+    /// Always, as for an `allow` rule.
     Always,
     /// Until the task is tainted.
     Startup,
-    /// While the function at this place in [`Policy::functions`](crate::Policy) is on the stack.
+    /// While the function with this index in [`Policy::functions`](crate::Policy) is on the call
+    /// stack.
     Function(usize),
 }
 
-/// Says which rules hold at some moment.
-pub type Holds<'a> = &'a dyn Fn(When) -> bool;
+/// A predicate that says whether the rules with a given condition are active at this moment.
+pub type IsActive<'a> = &'a dyn Fn(When) -> bool;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Grant {
     rights: Rights,
     when: When,
-    /// Empty for what a task gets with no rule.
+    /// The text of the rule. It is empty for an implicit grant, which a task gets without a rule.
     rule: String,
 }
 
-/// A folder that a Wasm guest is handed.
+/// A directory that is preopened for a Wasm guest.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Preopen {
     name: String,
@@ -59,54 +68,56 @@ pub struct Preopen {
 }
 
 impl Preopen {
-    /// The folder at `path`, which has no link in it and which the guest knows as `name`.
+    /// The directory at `path`, which the guest sees as `name`. `path` must contain no symlinks.
     pub fn new(name: &Path, path: &Path) -> Self {
         Self { name: name.to_string_lossy().into(), path: path.into(), read_only: false }
     }
 
-    /// The same, but WASI changes nothing beneath it.
+    /// Marks the preopen as read-only, so that WASI calls can change nothing beneath it.
     pub fn read_only(self) -> Self {
         Self { read_only: true, ..self }
     }
 
-    /// Whether WASI changes nothing beneath it.
+    /// Whether WASI calls can change nothing beneath the directory.
     pub fn is_read_only(&self) -> bool {
         self.read_only
     }
 
-    /// What the guest calls it.
+    /// The path under which the guest sees the directory.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Where it is.
+    /// The real path of the directory.
     pub fn path(&self) -> &Path {
         Path::new(&self.path)
     }
 }
 
-/// Whether a file operation may go ahead.
+/// Whether the rules allow a file operation, and if not, why.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum FileVerdict {
-    /// It may.
+    /// The operation is allowed.
     Allowed,
-    /// It may not, until rules give these rights on these paths.
+    /// No rule allows the operation. It would need these additional rights on these paths.
     Lacks(Vec<(PathBuf, Rights)>),
-    /// It may not, because of this exception.
+    /// An exception forbids the operation. The value describes the exception.
     Excepted(String),
-    /// It would move a file from one writable place to another; `Refer` on this folder joins them.
+    /// The operation would move or hard-link a file between two separate writable mounts. A `Refer`
+    /// rule on this directory would join them into one.
     Apart(PathBuf),
-    /// It would move a file to where it has these rights more.
+    /// The operation would move or hard-link a file to a path where it gains these rights.
     Gains(Rights),
 }
 
 impl FileAccess {
-    /// Gives `rights` on `path`, which is a `kind`, and all beneath it.
+    /// Grants `rights` on `path`, which is a file of type `kind`, and on everything beneath it.
     pub fn allow(&mut self, path: &Path, kind: FileKind, rights: Rights) {
         self.allow_when(path, kind, rights, When::Always, "");
     }
 
-    /// The same for a `rule` that holds only `when`.
+    /// Like [`Self::allow`], but records the text of the `rule` and the condition `when` it is
+    /// active.
     pub fn allow_when(
         &mut self,
         path: &Path,
@@ -126,13 +137,13 @@ impl FileAccess {
         }
     }
 
-    /// Takes `rights` away from `path` and all beneath it, for the reason `why`.
-    pub fn deny(&mut self, path: &Path, rights: Rights, why: String) {
-        self.denies.entry(path.into()).or_default().push((rights.as_denied(), why));
+    /// Denies `rights` on `path` and everything beneath it. A denial reports `reason`.
+    pub fn deny(&mut self, path: &Path, rights: Rights, reason: String) {
+        self.denies.entry(path.into()).or_default().push((rights.as_denied(), reason));
     }
 
-    /// Takes rights away from whatever `patterns` match at the time of a call. No layer of the
-    /// kernel does that, so they are for the gate alone.
+    /// Denies rights on every path that one of `patterns` matches at the time of an operation. No
+    /// kernel layer can do that, so only the gate enforces these patterns.
     pub fn deny_matching(&mut self, patterns: impl IntoIterator<Item = DenyPattern>) {
         self.patterns.extend(patterns);
     }
@@ -142,125 +153,149 @@ impl FileAccess {
         self.patterns.iter().map(|pattern| &*pattern.exception.1).collect()
     }
 
-    /// Takes all rights from `path`, and keeps the folders above it from being moved. Where there is
-    /// a mount over a path, that does both.
-    pub fn wall_off(&mut self, path: &Path, why: &str) {
-        self.deny(path, Rights::all(), why.into());
-        self.walled.push((path.into(), why.into()));
+    /// Denies all rights on `path`, and forbids moving the directories above it. A mount over
+    /// `path` has both effects; this method is for paths that have no such mount.
+    pub fn protect(&mut self, path: &Path, reason: &str) {
+        self.deny(path, Rights::all(), reason.into());
+        self.protected.push((path.into(), reason.into()));
     }
 
-    /// Says that no Landlock ruleset has these rules.
+    /// Records that no Landlock ruleset enforces these rules.
     ///
-    /// Landlock ties a rule to the file that its path named at the start. Without it a rule stays
-    /// with the path, so no file may be moved to a path whose rule gives it more.
+    /// Landlock ties a rule to the inode that its path named when the task started. Without
+    /// Landlock a rule applies to whichever file is at the path, so a file must not be moved to a
+    /// path whose rule grants more.
     pub fn set_lacks_landlock(&mut self) {
         self.lacks_landlock = true;
     }
 
-    /// Keeps the rules on folders above `path` from reaching into it.
-    pub fn seal(&mut self, path: &Path) {
-        self.sealed.insert(path.into());
+    /// Stops `path` and everything beneath it from inheriting the grants on directories above
+    /// `path`.
+    pub fn stop_inheritance(&mut self, path: &Path) {
+        self.inheritance_stops.insert(path.into());
     }
 
-    /// `path` and the folders above it whose rules reach it.
-    fn reach<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
-        let mut open = true;
-        path.ancestors().take_while(move |folder| {
-            std::mem::replace(&mut open, !self.sealed.contains(folder.as_os_str()))
+    /// Iterates over `path` and the ancestors whose grants it inherits, nearest first.
+    fn inherited_from<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+        let mut inherits = true;
+        path.ancestors().take_while(move |directory| {
+            std::mem::replace(
+                &mut inherits,
+                !self.inheritance_stops.contains(directory.as_os_str()),
+            )
         })
     }
 
     fn grants_on(&self, path: &Path) -> impl Iterator<Item = &Grant> {
-        self.reach(path).filter_map(|at| self.grants.get(at.as_os_str())).flatten()
+        self.inherited_from(path)
+            .filter_map(|ancestor| self.grants.get(ancestor.as_os_str()))
+            .flatten()
     }
 
-    /// What rules give on `path`, at one time or another.
+    /// The rights that the rules grant on `path`, whether or not those rules are active now.
     pub fn granted(&self, path: &Path) -> Rights {
         self.granted_when(path, &|_| true)
     }
 
-    /// What the rules that hold give on `path`.
-    pub fn granted_when(&self, path: &Path, holds: Holds<'_>) -> Rights {
-        self.grants_on(path).filter(|own| holds(own.when)).map(|own| own.rights).collect()
+    /// The rights that the active rules grant on `path`.
+    pub fn granted_when(&self, path: &Path, is_active: IsActive<'_>) -> Rights {
+        self.grants_on(path)
+            .filter(|grant| is_active(grant.when))
+            .map(|grant| grant.rights)
+            .collect()
     }
 
-    /// The nearest rule that holds and gives some of `rights` on `path`.
-    pub fn rule_for(&self, path: &Path, rights: Rights, holds: Holds<'_>) -> Option<(When, &str)> {
-        let mut giving = self.grants_on(path).filter(|own| own.rights.intersects(rights));
-        let grant = giving.find(|own| !own.rule.is_empty() && holds(own.when))?;
+    /// The nearest active rule that grants any of `rights` on `path`.
+    pub fn rule_for(
+        &self,
+        path: &Path,
+        rights: Rights,
+        is_active: IsActive<'_>,
+    ) -> Option<(When, &str)> {
+        let mut grants = self.grants_on(path).filter(|grant| grant.rights.intersects(rights));
+        let grant = grants.find(|grant| !grant.rule.is_empty() && is_active(grant.when))?;
         Some((grant.when, &grant.rule))
     }
 
-    /// A rule whose files a move from `from` to `to` would take out of its reach.
-    pub fn rule_left_by_move(&self, from: &Path, to: &Path) -> Option<&str> {
+    /// A rule that would stop matching some files if `from` were moved to `to`.
+    pub fn rule_escaped_by_move(&self, from: &Path, to: &Path) -> Option<&str> {
         let within = self.grants.iter().filter(|(path, _)| Path::new(path).starts_with(from));
         let kept = self.granted(to);
-        let mut reaching = self.grants_on(from).chain(within.flat_map(|(_, grants)| grants));
-        reaching.find(|own| !kept.contains(own.rights)).map(|own| &*own.rule)
+        let mut affected = self.grants_on(from).chain(within.flat_map(|(_, grants)| grants));
+        affected.find(|grant| !kept.contains(grant.rights)).map(|grant| &*grant.rule)
     }
 
-    /// What a task gets on `path` with no rule.
+    /// The rights that the task has on `path` without any rule.
     pub fn implicit(&self, path: &Path) -> Rights {
-        self.grants_on(path).filter(|own| own.rule.is_empty()).map(|own| own.rights).collect()
+        self.grants_on(path)
+            .filter(|grant| grant.rule.is_empty())
+            .map(|grant| grant.rights)
+            .collect()
     }
 
-    /// Whether no path has any right.
+    /// Whether there are no grants at all.
     pub fn is_empty(&self) -> bool {
         self.grants.is_empty()
     }
 
-    /// Whether the kernel allows more than the rules do: there is no Landlock, some grant does not
-    /// always hold, some deny is for files that appear later, or a write rule covers a walled path.
-    pub fn is_conditional(&self) -> bool {
+    /// Whether the kernel alone would allow more than the rules do. That is so if there is no
+    /// Landlock, if some grant is not always active, if some deny rule matches files that appear
+    /// later, or if a write rule covers a protected path.
+    pub fn is_stricter_than_kernel(&self) -> bool {
         let is_covered = |path: &OsString| self.granted(path.as_ref()).intersects(Rights::CHANGE);
         self.lacks_landlock
             || !self.conditional.is_empty()
             || !self.patterns.is_empty()
-            || self.walled.iter().any(|(path, _)| is_covered(path))
+            || self.protected.iter().any(|(path, _)| is_covered(path))
     }
 
-    /// Each path that has a write right.
+    /// Iterates over the paths on which some grant allows changes.
     pub fn write_roots(&self) -> impl Iterator<Item = &Path> {
         self.writable.iter().map(Path::new)
     }
 
-    /// Whether anything at or beneath `folder` may be changed.
-    pub fn changes_within(&self, folder: &Path) -> bool {
-        self.write_root(folder).is_some()
-            || self.writable.iter().any(|path| Path::new(path).starts_with(folder))
+    /// Whether the grants allow changing anything at or beneath `directory`.
+    pub fn allows_changes_within(&self, directory: &Path) -> bool {
+        self.write_root(directory).is_some()
+            || self.writable.iter().any(|path| Path::new(path).starts_with(directory))
     }
 
     fn exceptions(&self, path: &Path) -> impl Iterator<Item = &(Rights, String)> {
         let matching = self.patterns.iter().filter(move |pattern| pattern.covers(path));
-        let listed = path.ancestors().filter_map(|at| self.denies.get(at.as_os_str())).flatten();
+        let listed =
+            path.ancestors().filter_map(|ancestor| self.denies.get(ancestor.as_os_str())).flatten();
         listed.chain(matching.map(|pattern| &pattern.exception))
     }
 
-    /// What exceptions take away from `path`.
+    /// The rights that exceptions deny on `path`.
     pub fn denied(&self, path: &Path) -> Rights {
         self.exceptions(path).map(|(rights, _)| *rights).collect()
     }
 
-    /// What may be done to `path`.
+    /// The rights that are granted on `path` and not denied.
     pub fn allowed(&self, path: &Path) -> Rights {
         self.granted(path) - self.denied(path)
     }
 
-    /// The outermost path at or above `path` that has a write right, and so a writable mount.
+    /// The outermost path at or above `path` on which changes are allowed. That path is the root of
+    /// the writable mount that contains `path`.
     pub fn write_root<'a>(&self, path: &'a Path) -> Option<&'a Path> {
-        let root = self.reach(path).filter(|at| self.writable.contains(at.as_os_str())).last();
+        let root = self
+            .inherited_from(path)
+            .filter(|ancestor| self.writable.contains(ancestor.as_os_str()))
+            .last();
         root.filter(|_| !self.denied(path).contains(Rights::CHANGE))
     }
 
-    /// Judges `operation` as the kernel does, for which every rule holds at all times.
-    pub fn judge(&self, operation: FileOp<'_>) -> FileVerdict {
-        self.judge_when(operation, &|_| true)
+    /// Returns the verdict for `operation` with every rule active, as the kernel sees the rules.
+    pub fn evaluate(&self, operation: FileOp<'_>) -> FileVerdict {
+        self.evaluate_when(operation, &|_| true)
     }
 
-    /// Judges `operation` by the rules that hold.
-    pub fn judge_when(&self, operation: FileOp<'_>, holds: Holds<'_>) -> FileVerdict {
+    /// Returns the verdict for `operation` under the rules that are active.
+    pub fn evaluate_when(&self, operation: FileOp<'_>, is_active: IsActive<'_>) -> FileVerdict {
         if let FileOp::SetTimes { path, kind } = operation {
-            let allowed = self.granted_when(path, holds) - self.denied(path);
+            let allowed = self.granted_when(path, is_active) - self.denied(path);
             if (allowed & kind.rights()).intersects(Rights::CHANGE - Rights::REFER) {
                 return FileVerdict::Allowed;
             }
@@ -270,36 +305,38 @@ impl FileAccess {
             return FileVerdict::Excepted(pattern.exception.1.clone());
         }
         let mut lacks = Vec::new();
-        for (path, rights) in operation.needs() {
-            if let Some((_, why)) = self.exceptions(path).find(|(own, _)| own.intersects(rights)) {
-                return FileVerdict::Excepted(why.clone());
+        for (path, rights) in operation.required_rights() {
+            if let Some((_, reason)) =
+                self.exceptions(path).find(|(denied, _)| denied.intersects(rights))
+            {
+                return FileVerdict::Excepted(reason.clone());
             }
-            let missing = rights - self.granted_when(path, holds);
+            let missing = rights - self.granted_when(path, is_active);
             if !missing.is_empty() {
-                lacks.push((path.to_owned(), missing.as_flags_give()));
+                lacks.push((path.to_owned(), missing.with_implied()));
             }
         }
         match operation {
             _ if !lacks.is_empty() => FileVerdict::Lacks(lacks),
             FileOp::Rename { from, to, kind, .. } | FileOp::Link { from, to, kind } => {
-                self.judge_move(from, to, kind)
+                self.evaluate_move(from, to, kind)
             }
             _ => FileVerdict::Allowed,
         }
     }
 
-    fn judge_move(&self, from: &Path, to: &Path, kind: FileKind) -> FileVerdict {
-        if let Some((_, why)) = self
-            .walled
-            .iter()
-            .find(|(path, _)| [from, to].iter().any(|own| Path::new(path).starts_with(own)))
-        {
-            return FileVerdict::Excepted(why.clone());
+    /// Returns the verdict for a rename or hard link for which the task has the necessary rights.
+    /// The move may still be refused for its effect on the file's rights.
+    fn evaluate_move(&self, from: &Path, to: &Path, kind: FileKind) -> FileVerdict {
+        if let Some((_, reason)) = self.protected.iter().find(|(path, _)| {
+            [from, to].iter().any(|endpoint| Path::new(path).starts_with(endpoint))
+        }) {
+            return FileVerdict::Excepted(reason.clone());
         }
-        if let Some(rule) = self.lent_by_move(from, to) {
+        if let Some(rule) = self.conditional_rule_bypassed_by_move(from, to) {
             return FileVerdict::Excepted(format!("`{rule}`"));
         }
-        let gained = self.gained_by_name(from, to) & kind.rights();
+        let gained = self.gained_without_landlock(from, to) & kind.rights();
         if !gained.is_empty() {
             return FileVerdict::Gains(gained);
         }
@@ -308,7 +345,7 @@ impl FileAccess {
             return FileVerdict::Allowed;
         }
         if self.write_root(source) != self.write_root(target) {
-            let common = source.ancestors().find(|folder| target.starts_with(folder));
+            let common = source.ancestors().find(|directory| target.starts_with(directory));
             return FileVerdict::Apart(common.unwrap_or(source).to_owned());
         }
         match (self.granted(target) - self.granted(from)) & kind.rights() {
@@ -317,8 +354,9 @@ impl FileAccess {
         }
     }
 
-    /// Without Landlock, the rights that rules for `to` and beneath it would add to what is at `from`.
-    fn gained_by_name(&self, from: &Path, to: &Path) -> Rights {
+    /// Without Landlock, the rights that the files at `from` would gain from the rules for `to` and
+    /// the paths beneath it.
+    fn gained_without_landlock(&self, from: &Path, to: &Path) -> Rights {
         let rules = self.grants.iter().filter(|_| self.lacks_landlock);
         let gains = rules.filter_map(|(path, grants)| {
             let before = self.granted(&from.join(Path::new(path).strip_prefix(to).ok()?));
@@ -327,24 +365,26 @@ impl FileAccess {
         gains.collect()
     }
 
-    /// A rule that does not always hold, and whose files a move would put within other reach.
+    /// A startup or function rule that a move from `from` to `to` would circumvent.
     ///
-    /// The kernel's rights follow the file, and ours stay with the path. So such a rule's own path
-    /// stays where it is, and what is beneath it moves only where it gains no right at any time.
-    fn lent_by_move(&self, from: &Path, to: &Path) -> Option<&str> {
+    /// The kernel's rights follow the inode, but the conditions here are tied to the path. So the
+    /// path of such a rule must not move, and a file beneath it may move only to a path where it
+    /// gains no right under any condition.
+    fn conditional_rule_bypassed_by_move(&self, from: &Path, to: &Path) -> Option<&str> {
         let paths = self.conditional.iter().map(Path::new);
         let gains = || {
             let beneath = self.grants.iter().filter(|(path, _)| Path::new(path).starts_with(to));
             self.grants_on(to).chain(beneath.flat_map(|(_, grants)| grants)).any(|grant| {
-                let holds = |when| when == When::Always || when == grant.when;
-                !self.granted_when(from, &holds).contains(grant.rights)
+                let is_active = |when| when == When::Always || when == grant.when;
+                !self.granted_when(from, &is_active).contains(grant.rights)
             })
         };
         let path = paths
             .clone()
             .find(|path| path.starts_with(from))
             .or_else(|| paths.clone().find(|path| from.starts_with(path)).filter(|_| gains()))?;
-        let grant = self.grants.get(path.as_os_str())?.iter().find(|own| own.when != When::Always);
+        let grant =
+            self.grants.get(path.as_os_str())?.iter().find(|grant| grant.when != When::Always);
         grant.map(|grant| &*grant.rule)
     }
 }

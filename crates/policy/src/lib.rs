@@ -1,43 +1,56 @@
-//! What a workload may do: the rule grammar, policy documents, the verdict for an operation, and
-//! the [`Plan`] that says how one node enforces a policy.
+//! The policy language: the rule grammar, policy documents and annotations, the verdict for a file
+//! or network operation, and the [`Plan`] that says how one node enforces a policy.
 //!
-//! Nothing here touches the kernel, so the shim and every `wasmlsm` command share it.
+//! A task's policy passes through these stages:
+//! - [`Request::parse`] reads the task's annotations.
+//! - [`node::Config::admit`] adds the node's default policy and checks the node's ceilings. The
+//!   result is a [`Policy`].
+//! - [`Plan::new`] assigns each rule to the layers that enforce it on this kernel, or refuses the
+//!   task.
+//! - [`FileAccess::evaluate`] and [`NetAccess::evaluate`] give the verdict for one operation.
+//!
+//! This crate makes no system calls, so the shim and every `wasmlsm` command can share it.
 
 #![forbid(unsafe_code)]
 
 mod annotations;
+mod audit_context;
+mod audit_mode;
 mod capability;
 mod ceiling;
 pub mod convert;
 mod deny_pattern;
+mod deprecated;
 mod diagnostic;
 pub mod document;
 pub mod edit;
 mod files;
 mod library;
 pub mod limits;
-mod narrowing;
+mod misleading_allows;
 mod network;
 pub mod node;
 mod operation;
 pub mod path;
 mod plan;
 mod policy;
+mod refusal;
 mod rights;
 pub mod rule;
-mod trial;
-mod watched;
 
 pub use annotations::{CONTAINER_NAME, POD_NAMESPACE, PREFIX, Request};
+pub use audit_context::AuditContext;
 pub use capability::Capabilities;
-pub use ceiling::Ceiling;
 pub use deny_pattern::DenyPattern;
 pub use diagnostic::{Diagnostic, Diagnostics, printable, quoted, suggest};
-pub use files::{FileAccess, FileVerdict, Holds, Preopen, When};
+pub use files::{FileAccess, FileVerdict, IsActive, Preopen, When};
 pub use library::{BuiltIn, Library};
 pub use network::{NetAccess, NetOp, NetVerdict, PortSet};
 pub use operation::{FileKind, FileOp};
-pub use plan::{Assignment, Layer, Plan, Refusal, Support, Workload};
-pub use policy::{BpfMode, LogMode, Mode, Policy, Rules};
+pub use plan::{Assignment, KernelSupport, Layer, Plan, Workload};
+pub use policy::{BpfMode, Ceiling, LogMode, Mode, Policy, Rules};
+pub use refusal::Refusal;
 pub use rights::Rights;
-pub use watched::Watched;
+
+#[allow(deprecated)]
+pub use deprecated::{Holds, Support, Watched};

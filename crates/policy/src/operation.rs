@@ -1,10 +1,10 @@
-//! What a workload does to a file, and the rights that each such operation takes.
+//! The file operations that a workload can perform, and the rights that each one requires.
 
 use std::path::Path;
 
 use crate::Rights;
 
-/// What a name in a folder stands for.
+/// The type of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum FileKind {
@@ -17,44 +17,26 @@ pub enum FileKind {
     Block,
 }
 
-/// Something that a workload does to a file.
+/// An operation that a workload performs on a file.
 #[derive(Debug, Clone, Copy, Hash)]
 #[allow(missing_docs)]
 pub enum FileOp<'a> {
-    /// Opens, lists or truncates what exists.
-    Use {
-        path: &'a Path,
-        rights: Rights,
-    },
-    /// Makes something, and opens it for `rights`.
-    Create {
-        path: &'a Path,
-        kind: FileKind,
-        rights: Rights,
-    },
-    Remove {
-        path: &'a Path,
-        kind: FileKind,
-    },
-    Rename {
-        from: &'a Path,
-        to: &'a Path,
-        kind: FileKind,
-        replaces: Option<FileKind>,
-    },
-    Link {
-        from: &'a Path,
-        to: &'a Path,
-        kind: FileKind,
-    },
-    SetTimes {
-        path: &'a Path,
-        kind: FileKind,
-    },
+    /// Opens, lists or truncates an existing file.
+    Use { path: &'a Path, rights: Rights },
+    /// Creates a file, and opens it with `rights`.
+    Create { path: &'a Path, kind: FileKind, rights: Rights },
+    /// Removes a file or a directory.
+    Remove { path: &'a Path, kind: FileKind },
+    /// Renames a file. `replaces` is the type of the file that already exists at `to`, if any.
+    Rename { from: &'a Path, to: &'a Path, kind: FileKind, replaces: Option<FileKind> },
+    /// Creates a hard link at `to` for the file at `from`.
+    Link { from: &'a Path, to: &'a Path, kind: FileKind },
+    /// Sets the timestamps of a file.
+    SetTimes { path: &'a Path, kind: FileKind },
 }
 
 impl FileKind {
-    /// The kind that the `st_mode` of a file says.
+    /// The file type that is encoded in `st_mode`.
     pub fn from_mode(mode: u32) -> Self {
         match mode & 0o170_000 {
             0o040_000 => Self::Dir,
@@ -67,7 +49,7 @@ impl FileKind {
         }
     }
 
-    fn make(self) -> Rights {
+    fn create_right(self) -> Rights {
         match self {
             Self::Regular => Rights::MAKE_FILE,
             Self::Dir => Rights::MAKE_DIR,
@@ -79,14 +61,14 @@ impl FileKind {
         }
     }
 
-    fn remove(self) -> Rights {
+    fn remove_right(self) -> Rights {
         match self {
             Self::Dir => Rights::REMOVE_DIR,
             _ => Rights::REMOVE_FILE,
         }
     }
 
-    /// The rights that mean something on a file of this kind.
+    /// The rights that apply to a file of this type.
     pub fn rights(self) -> Rights {
         match self {
             Self::Dir => Rights::all(),
@@ -95,12 +77,13 @@ impl FileKind {
     }
 }
 
+/// The parent directory of `path`. The root is its own parent.
 pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
 impl<'a> FileOp<'a> {
-    /// What it is done to.
+    /// The path that the operation acts on. For a rename or a hard link, this is the source.
     pub fn path(self) -> &'a Path {
         match self {
             Self::Use { path, .. }
@@ -111,24 +94,32 @@ impl<'a> FileOp<'a> {
         }
     }
 
-    /// The rights that it takes, each with the path that must have them.
-    pub fn needs(self) -> impl Iterator<Item = (&'a Path, Rights)> {
-        let moving = |from: &'a Path, leave: Rights, to: &'a Path, enter: Rights| {
-            let (source, target) = (parent(from), parent(to));
-            match source == target {
-                true => ((source, leave | enter), None),
-                false => ((source, leave | Rights::REFER), Some((target, enter | Rights::REFER))),
-            }
-        };
+    /// The rights that the operation requires, each with the path on which it requires them.
+    pub fn required_rights(self) -> impl Iterator<Item = (&'a Path, Rights)> {
+        let move_rights =
+            |from: &'a Path, source_rights: Rights, to: &'a Path, target_rights: Rights| {
+                let (source, target) = (parent(from), parent(to));
+                match source == target {
+                    true => ((source, source_rights | target_rights), None),
+                    false => (
+                        (source, source_rights | Rights::REFER),
+                        Some((target, target_rights | Rights::REFER)),
+                    ),
+                }
+            };
         let (first, second) = match self {
             Self::Use { path, rights } => ((path, rights), None),
-            Self::Create { path, kind, rights } => ((parent(path), kind.make() | rights), None),
-            Self::Remove { path, kind } => ((parent(path), kind.remove()), None),
+            Self::Create { path, kind, rights } => {
+                ((parent(path), kind.create_right() | rights), None)
+            }
+            Self::Remove { path, kind } => ((parent(path), kind.remove_right()), None),
             Self::SetTimes { path, .. } => ((path, Rights::WRITE), None),
-            Self::Link { from, to, kind } => moving(from, Rights::empty(), to, kind.make()),
+            Self::Link { from, to, kind } => {
+                move_rights(from, Rights::empty(), to, kind.create_right())
+            }
             Self::Rename { from, to, kind, replaces } => {
-                let replace = replaces.map_or(Rights::empty(), FileKind::remove);
-                moving(from, kind.remove(), to, kind.make() | replace)
+                let replace = replaces.map_or(Rights::empty(), FileKind::remove_right);
+                move_rights(from, kind.remove_right(), to, kind.create_right() | replace)
             }
         };
         [first].into_iter().chain(second)

@@ -1,4 +1,5 @@
-//! Guest paths: patterns, and following symbolic links without the kernel's help.
+//! Paths as the guest sees them: normalization, symlink resolution in user space, and glob
+//! patterns.
 
 use std::io;
 use std::path::{Component, Path, PathBuf};
@@ -6,13 +7,25 @@ use std::path::{Component, Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-/// Where the kernel's own files are, which a Wasm guest reaches only by a rule that names them.
-pub const KERNEL_FOLDERS: [&str; 2] = ["/proc", "/sys"];
+#[allow(deprecated)]
+pub use crate::deprecated::KERNEL_FOLDERS;
 
-/// Linux gives up after this many links too.
-const MAX_LINKS: usize = 40;
+/// The mount points of the kernel's file systems. A Wasm guest can access them only through a rule
+/// that names them, not through a rule on `/`.
+pub const KERNEL_DIRECTORIES: [&str; 2] = ["/proc", "/sys"];
 
-/// `path` from `base`, with `.` and `..` taken as text, so that no link can steer them.
+/// The maximum length of a rule's path, which is also Linux's limit for a path.
+pub const MAX_PATH_BYTES: usize = 4095;
+
+/// A placeholder for a working directory that is not known yet. It contains NUL characters, so no
+/// absolute path in a rule can be beneath it.
+pub(crate) const UNKNOWN_CWD: &str = "/\0/\0/\0/\0/\0/\0/\0/\0";
+
+/// The maximum number of symlinks to follow in one path. Linux has the same limit.
+const MAX_SYMLINKS: usize = 40;
+
+/// Joins `path` to `base`, and removes `.` and `..` lexically, so that no symlink can influence the
+/// result.
 pub fn absolute(base: &Path, path: &Path) -> PathBuf {
     let mut joined = PathBuf::from("/");
     for component in base.components().chain(path.components()) {
@@ -25,56 +38,59 @@ pub fn absolute(base: &Path, path: &Path) -> PathBuf {
     joined
 }
 
-/// The path with no link in it that `path` leads to from `base`, which must have none itself.
+/// Resolves `path` from `base` to a path without symlinks. `base` must contain no symlinks itself.
 ///
-/// `read_link` gives the target of a link, or `None` for anything else. Its errors end the walk.
+/// `read_link` returns the target of a symlink, or `None` for any other file. An error from it ends
+/// the resolution.
 pub fn resolve(
     base: &Path,
     path: &Path,
     mut read_link: impl FnMut(&Path) -> io::Result<Option<PathBuf>>,
 ) -> io::Result<PathBuf> {
-    let backwards = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
+    let reversed_components =
+        |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
     let mut resolved = base.to_path_buf();
-    let mut pending = backwards(path);
-    let mut links = 0;
-    while let Some(step) = pending.pop() {
-        resolved = absolute(&resolved, &step);
-        if step.file_name().is_none() {
+    let mut pending = reversed_components(path);
+    let mut symlinks_followed = 0;
+    while let Some(component) = pending.pop() {
+        resolved = absolute(&resolved, &component);
+        if component.file_name().is_none() {
             continue;
         }
         if let Some(target) = read_link(&resolved)? {
-            links += 1;
-            if links > MAX_LINKS {
+            symlinks_followed += 1;
+            if symlinks_followed > MAX_SYMLINKS {
                 return Err(io::Error::other("too many levels of symbolic links"));
             }
             resolved.pop();
-            pending.extend(backwards(&target));
+            pending.extend(reversed_components(&target));
         }
     }
     Ok(resolved)
 }
 
-/// One name in a pattern.
+/// One component of a path pattern.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Segment {
-    /// That very name.
+    /// A literal file name.
     Name(String),
-    /// A name with `*` or `?` in it.
+    /// A file name that contains the wildcards `*` or `?`.
     Wild(#[serde(with = "as_text")] WildMatch),
-    /// `**`: any number of folders.
+    /// `**`, which matches any number of directories.
     Deep,
 }
 
+/// Serializes a `WildMatch` as the text of its pattern.
 mod as_text {
     use serde::{Deserialize, Deserializer, Serializer};
     use wildmatch::WildMatch;
 
-    pub fn serialize<S: Serializer>(pattern: &WildMatch, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(pattern)
+    pub fn serialize<S: Serializer>(pattern: &WildMatch, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(pattern)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<WildMatch, D::Error> {
-        String::deserialize(from).map(|text| WildMatch::new(&text))
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<WildMatch, D::Error> {
+        String::deserialize(deserializer).map(|text| WildMatch::new(&text))
     }
 }
 
@@ -87,31 +103,32 @@ impl Segment {
         }
     }
 
-    /// Whether this segment can stand for `name`.
+    /// Whether this segment matches the file name `name`.
     pub fn matches(&self, name: &str) -> bool {
         match self {
-            Self::Name(own) => own == name,
+            Self::Name(literal) => literal == name,
             Self::Wild(pattern) => pattern.matches(name),
             Self::Deep => true,
         }
     }
 }
 
-/// Whether all that `inner` can match is at or beneath something that `outer` matches.
+/// Whether every path that `inner` can match is at or beneath a path that `outer` matches.
 pub(crate) fn covers(outer: &[Segment], inner: &[Segment]) -> bool {
+    // `reached[n]` says whether the segments of `outer` so far can match the first `n` of `inner`.
     let mut reached = vec![false; inner.len() + 1];
     reached[0] = true;
     for (index, segment) in outer.iter().enumerate() {
-        // A final `**` stands for what is inside a folder, not for the folder.
+        // A final `**` matches the contents of a directory, but not the directory itself.
         if *segment == Segment::Deep && index + 1 < outer.len() {
-            for at in 1..reached.len() {
-                reached[at] |= reached[at - 1];
+            for position in 1..reached.len() {
+                reached[position] |= reached[position - 1];
             }
             continue;
         }
-        for at in (0..inner.len()).rev() {
-            reached[at + 1] = reached[at]
-                && match &inner[at] {
+        for position in (0..inner.len()).rev() {
+            reached[position + 1] = reached[position]
+                && match &inner[position] {
                     Segment::Name(name) => segment.matches(name),
                     pattern => pattern == segment || segment.matches("\0"),
                 };
@@ -121,11 +138,12 @@ pub(crate) fn covers(outer: &[Segment], inner: &[Segment]) -> bool {
     reached.contains(&true)
 }
 
-/// Whether some file may be at or beneath a match of both. Two wild names are taken to meet.
-pub(crate) fn may_meet(own: &[Segment], other: &[Segment]) -> bool {
-    let is_level =
+/// Whether some file could be at or beneath a match of both patterns. Two segments with wildcards
+/// are assumed to overlap.
+pub(crate) fn may_overlap(first: &[Segment], second: &[Segment]) -> bool {
+    let has_same_depth =
         |pair: &(&Segment, &Segment)| !matches!(pair, (Segment::Deep, _) | (_, Segment::Deep));
-    own.iter().zip(other).take_while(is_level).all(|pair| match pair {
+    first.iter().zip(second).take_while(has_same_depth).all(|pair| match pair {
         (Segment::Name(name), other) | (other, Segment::Name(name)) => other.matches(name),
         _ => true,
     })

@@ -1,71 +1,87 @@
-//! A policy: the rules from every source, added up.
+//! [`Policy`]: the rules and settings of one task, merged from all of their sources.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, Text};
-use crate::{Capabilities, Ceiling, When};
+use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, SpannedText};
+use crate::{Capabilities, When};
 
-/// All that a task's annotations, or one document, ask for.
+/// The rules and settings that a task's annotations, or one policy document, ask for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
-    /// What other tasks' IPC rules call this task.
+    /// The name by which the IPC rules of other tasks refer to this task.
     pub name: Option<String>,
-    /// What may be done.
+    /// The operations that the task may perform.
     pub allow: Rules,
-    /// Exceptions, which beat any allow.
+    /// Exceptions to the allow rules. A deny rule takes precedence over every allow rule.
     pub deny: Rules,
-    /// What is recorded even when it is allowed.
+    /// The operations that are recorded in the audit log even when they are allowed.
     pub audit: Rules,
-    /// What may be done until the task is tainted.
+    /// The startup rules: operations that are allowed only until the task is tainted.
     pub startup: Rules,
-    /// What taints it.
+    /// The operations that taint the task, which ends its startup rules.
     pub taint: Rules,
-    /// What may be done while the Wasm function of that name is on the stack.
+    /// File rules by Wasm function name. They apply only while that function is on the call stack.
     pub functions: BTreeMap<String, Vec<FileRule>>,
-    /// The most that the process keeps; `None` leaves it the spec's.
+    /// The upper bound on the process's capabilities. With `None`, the process keeps the
+    /// capabilities that the OCI spec gives it.
     pub capabilities: Option<Capabilities>,
-    /// Whether sockets other than TCP, UDP and unix ones may be made, as under `container`.
+    /// Whether the task may create sockets other than TCP, UDP and unix sockets, as the built-in
+    /// `container` policy allows.
     pub every_socket: bool,
     /// When the task is registered with the BPF LSM.
     pub bpf: BpfMode,
-    /// Where warnings and denials go.
+    /// Where warnings and denials are logged.
     pub log: LogMode,
-    /// Whether the task has any annotation of ours.
+    /// Whether the task has any `wasmlsm.io/` annotation.
     pub annotated: bool,
-    /// A file of the container with more TLS roots than the node's.
+    /// The path, in the container, of a file with TLS root certificates to trust in addition to the
+    /// node's.
     pub ca_file: Option<String>,
     /// Whether the node refuses a native entrypoint.
     pub wasm_only: bool,
     /// Whether the node lets the task connect to a path-named unix socket that no rule covers.
     #[serde(default)]
     pub any_unix_socket: bool,
-    /// What its rules must stay within. Their denies are among its own.
+    /// The ceilings that the rules must stay within. Their deny rules have already been added to
+    /// `deny`.
     pub ceilings: Vec<Ceiling>,
     /// The `mode` annotation.
     pub mode: Mode,
-    /// In audit mode, the policy that is only recorded. This one is then all that the node allows.
+    /// In audit mode, the policy that the task requested, whose denials are recorded but not
+    /// enforced. The enclosing policy is then the enforced one, and allows all that the node
+    /// permits.
     pub trial: Option<Box<Policy>>,
-    /// The mounts whose changes are held for review.
+    /// The mount points whose changes are kept aside for review.
     pub reviewed: Vec<String>,
-    /// How many HTTP requests an instance serves, if more than one.
+    /// How many HTTP requests one Wasm instance serves. `None` means one request.
     pub http_reuse: Option<NonZeroU32>,
+}
+
+/// An upper bound that the node's operator sets on the policy of a task.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ceiling {
+    /// The name of the ceiling's policy on the node.
+    pub name: String,
+    /// The rules of the ceiling. Every path in them is optional.
+    pub policy: Policy,
 }
 
 /// The `mode` annotation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
-    /// Deny what no rule allows.
+    /// Deny every operation that no rule allows.
     #[default]
     Enforce,
-    /// Record that, and allow it.
+    /// Allow such operations, and record them.
     Audit,
 }
 
-/// Rules of each kind.
+/// The file, network, device and IPC rules of one section of a policy, such as `allow`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Rules {
@@ -78,38 +94,49 @@ pub struct Rules {
 /// The `bpf` annotation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BpfMode {
-    /// Register the task when a rule gains from it.
+    /// Register the task with the BPF LSM if that improves the enforcement of some rule.
     #[default]
     Auto,
-    /// Register it, or refuse it.
+    /// Always register the task, and refuse it on a node without the BPF LSM.
     Required,
-    /// Never register it.
+    /// Never register the task.
     Off,
 }
 
 /// The `log` annotation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LogMode {
-    /// To the node's log and the task's stderr.
+    /// Log to the node's log and to the task's stderr.
     #[default]
     Stderr,
-    /// To the node's log alone.
+    /// Log only to the node's log.
     Node,
 }
 
 impl Rules {
-    /// How many rules there are.
+    /// The total number of rules.
     pub fn len(&self) -> usize {
         let Self { fs, net, dev, ipc } = self;
         fs.len() + net.len() + dev.len() + ipc.len()
     }
 
-    /// Whether there is no rule.
+    /// Whether there are no rules.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Puts `more` after these.
+    /// The text of each rule, grouped under `fs`, `net`, `dev` and `ipc`. Empty groups are omitted.
+    pub fn texts(&self) -> Vec<(&'static str, Vec<String>)> {
+        fn texts(rules: &[impl Display]) -> Vec<String> {
+            rules.iter().map(ToString::to_string).collect()
+        }
+        let Self { fs, net, dev, ipc } = self;
+        let groups =
+            [("fs", texts(fs)), ("net", texts(net)), ("dev", texts(dev)), ("ipc", texts(ipc))];
+        groups.into_iter().filter(|(_, texts)| !texts.is_empty()).collect()
+    }
+
+    /// Appends the rules of `more`.
     pub fn add(&mut self, more: Self) {
         let Self { fs, net, dev, ipc } = more;
         self.fs.extend(fs);
@@ -129,7 +156,7 @@ impl Policy {
             "none" => Some(Self::default()),
             "container" => Some(Self {
                 allow: Rules {
-                    fs: vec![FileRule::parse(Text::new("/:*")).ok()?],
+                    fs: vec![FileRule::parse(SpannedText::new("/:*")).ok()?],
                     net: [Action::Connect, Action::Bind].map(NetRule::everywhere).into(),
                     ..Rules::default()
                 },
@@ -140,51 +167,59 @@ impl Policy {
         }
     }
 
-    /// The policy that the task asked for: this one, unless that is only on trial.
-    pub fn stated(&self) -> &Self {
+    /// The policy that the task requested: [`trial`](Self::trial) in audit mode, and otherwise this
+    /// policy.
+    pub fn requested(&self) -> &Self {
         self.trial.as_deref().unwrap_or(self)
     }
 
-    /// Each rule that gives file rights, with when it does.
+    /// Each section of rules, with its key in a policy document.
+    pub fn sections(&self) -> [(&'static str, &Rules); 5] {
+        let Self { allow, deny, audit, startup, taint, .. } = self;
+        [("allow", allow), ("deny", deny), ("audit", audit), ("startup", startup), ("taint", taint)]
+    }
+
+    /// Each rule that grants file rights, with the condition under which it is active.
     pub fn file_grants(&self) -> impl Iterator<Item = (When, &FileRule)> {
         let of_functions =
-            self.functions.values().zip(0..).map(|(own, at)| (When::Function(at), own));
+            self.functions.values().zip(0..).map(|(rules, index)| (When::Function(index), rules));
         let lists = [(When::Always, &self.allow.fs), (When::Startup, &self.startup.fs)];
         let lists = lists.into_iter().chain(of_functions);
         lists.flat_map(|(when, rules)| rules.iter().map(move |rule| (when, rule)))
     }
 
-    /// The key under which the file rules for `when` are written.
+    /// The annotation or document key of the file rules for `when`, for use in messages.
     pub fn file_key(&self, when: When) -> String {
         match when {
             When::Always => "fs-allow".into(),
             When::Startup => "startup.fs".into(),
-            When::Function(at) => {
-                format!("functions.{}.fs", self.functions.keys().nth(at).map_or("", |name| name))
+            When::Function(index) => {
+                format!("functions.{}.fs", self.functions.keys().nth(index).map_or("", |name| name))
             }
         }
     }
 
-    /// Whether any rule allows something, at any time.
+    /// Whether the policy has any allow, startup or function rule.
     pub fn grants_anything(&self) -> bool {
         !self.allow.is_empty() || !self.startup.is_empty() || !self.functions.is_empty()
     }
 
-    /// Whether some operation that is allowed must be recorded.
-    pub fn records_what_is_allowed(&self) -> bool {
+    /// Whether some allowed operations must be recorded, because of audit mode or an `audit` rule.
+    pub fn records_allowed_operations(&self) -> bool {
         self.trial.is_some() || !self.audit.is_empty()
     }
 
-    /// How many rules there are, of every kind.
+    /// The total number of rules in all sections.
     pub fn rule_count(&self) -> usize {
         let sections = [&self.allow, &self.deny, &self.audit, &self.startup, &self.taint];
         sections.map(Rules::len).into_iter().chain(self.functions.values().map(Vec::len)).sum()
     }
 
-    // The next three functions name every field, so that a new one does not compile until each of
-    // them says what becomes of it.
+    // The next three functions destructure every field on purpose. A new field then fails to
+    // compile until each function says how to treat it.
 
-    /// Only what takes rights away, or watches.
+    /// The parts of the policy that can only restrict or record: the deny, audit and taint rules,
+    /// and the bound on capabilities.
     pub(crate) fn restrictions(&self) -> Self {
         let Self {
             deny,
@@ -211,7 +246,7 @@ impl Policy {
         Self { deny, audit, taint, capabilities, ..Self::default() }
     }
 
-    /// All of it that is not a rule, less the policy on trial.
+    /// The settings of the policy, without its name, its rules or its `trial` policy.
     pub(crate) fn settings(&self) -> Self {
         let Self {
             bpf,
@@ -250,7 +285,8 @@ impl Policy {
         }
     }
 
-    /// Adds the rules of `more`, and none of its settings. Its name, if it has one, replaces this one's.
+    /// Adds the rules of `more` and ignores its settings. If `more` has a name, it replaces this
+    /// policy's name. If both policies bound the capabilities, the intersection is kept.
     pub fn add(&mut self, more: Self) {
         let Self {
             name,

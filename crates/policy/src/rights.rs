@@ -1,11 +1,11 @@
-//! File rights, and the flags that name them.
+//! File access rights, and the flags that stand for them in a file rule.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 bitflags::bitflags! {
-    /// A set of things that may be done to a file or beneath a folder.
+    /// A set of access rights on a file, or on everything beneath a directory.
     #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
     pub struct Rights: u32 {
         /// Read a file.
@@ -18,35 +18,36 @@ bitflags::bitflags! {
         const TRUNCATE = 1 << 3;
         /// Execute a file.
         const EXECUTE = 1 << 4;
-        /// Send a device an ioctl.
+        /// Call `ioctl` on a device.
         const IOCTL = 1 << 5;
-        /// List a folder.
+        /// List a directory.
         const LIST = 1 << 6;
-        /// Make a regular file.
+        /// Create a regular file.
         const MAKE_FILE = 1 << 7;
-        /// Make a folder.
+        /// Create a directory.
         const MAKE_DIR = 1 << 8;
-        /// Make a symbolic link.
+        /// Create a symlink.
         const MAKE_SYMLINK = 1 << 9;
-        /// Make a unix socket.
+        /// Create a unix socket.
         const MAKE_SOCKET = 1 << 10;
-        /// Make a FIFO.
+        /// Create a FIFO.
         const MAKE_FIFO = 1 << 11;
-        /// Make a character device.
+        /// Create a character device.
         const MAKE_CHAR = 1 << 12;
-        /// Make a block device.
+        /// Create a block device.
         const MAKE_BLOCK = 1 << 13;
-        /// Remove or rename anything but a folder.
+        /// Remove or rename anything but a directory.
         const REMOVE_FILE = 1 << 14;
-        /// Remove or rename a folder.
+        /// Remove or rename a directory.
         const REMOVE_DIR = 1 << 15;
-        /// Move or link between folders.
+        /// Move or hard-link a file from one directory to another.
         const REFER = 1 << 16;
     }
 }
 
 impl Rights {
-    /// What denying these rights takes away. Whoever may write anywhere may write at the end.
+    /// The rights that a deny rule with these rights removes. Denying `APPEND` also denies `WRITE`,
+    /// because writing anywhere includes writing at the end.
     pub(crate) fn as_denied(self) -> Self {
         if self.contains(Self::APPEND) { self | Self::WRITE } else { self }
     }
@@ -61,27 +62,28 @@ impl Rights {
     /// The `rw` flag.
     pub const RW: Self =
         Self::RO.union(Self::CHANGE).difference(Self::MAKE_CHAR).difference(Self::MAKE_BLOCK);
-    /// The rights that mean something on what is not a folder.
+    /// The rights that apply to a file that is not a directory.
     pub const ON_FILE: Self = Self::READ.union(Self::W).union(Self::EXECUTE).union(Self::IOCTL);
 
-    /// These rights and those that come with them in a rule: `W` is three.
-    pub fn as_flags_give(self) -> Self {
+    /// These rights and those that a rule would grant with them: the `W` flag grants `WRITE`,
+    /// `APPEND` and `TRUNCATE` together.
+    pub fn with_implied(self) -> Self {
         if self.contains(Self::WRITE) { self | Self::W } else { self }
     }
 
-    /// Each right by its own flag, with no groups.
-    pub fn spelled_out(self) -> String {
-        let held = SINGLES.into_iter().filter(|(_, rights)| match *rights {
+    /// Lists the rights as comma-separated single flags, without group flags such as `rw`.
+    pub fn to_single_flags(self) -> String {
+        let present = SINGLE_FLAGS.into_iter().filter(|(_, rights)| match *rights {
             Self::W => self.contains(Self::WRITE),
             Self::APPEND => self & (Self::WRITE | Self::APPEND) == Self::APPEND,
             right => self.contains(right),
         });
-        held.map(|(name, _)| name).collect::<Vec<_>>().join(",")
+        present.map(|(name, _)| name).collect::<Vec<_>>().join(",")
     }
 }
 
-/// The flags that stand for one right, in the order that they are printed.
-pub(crate) const SINGLES: [(&str, Rights); 17] = [
+/// The flags that are not groups, in the order in which they are printed.
+pub(crate) const SINGLE_FLAGS: [(&str, Rights); 17] = [
     ("R", Rights::READ),
     ("RDir", Rights::LIST),
     ("X", Rights::EXECUTE),
@@ -102,7 +104,7 @@ pub(crate) const SINGLES: [(&str, Rights); 17] = [
 ];
 
 /// The flags that stand for several rights, widest first.
-pub(crate) const GROUPS: [(&str, Rights); 5] = [
+pub(crate) const GROUP_FLAGS: [(&str, Rights); 5] = [
     ("*", Rights::all()),
     ("rw", Rights::RW),
     ("write", Rights::CHANGE),
@@ -110,20 +112,20 @@ pub(crate) const GROUPS: [(&str, Rights); 5] = [
     ("ro", Rights::RO),
 ];
 
-/// Flags that parse back to these rights.
+/// Prints flags that parse back to exactly these rights.
 impl fmt::Display for Rights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut flags = Vec::new();
-        let mut left = *self;
-        for (name, rights) in GROUPS.into_iter().chain(SINGLES) {
-            if left.contains(rights) {
+        let mut remaining = *self;
+        for (name, rights) in GROUP_FLAGS.into_iter().chain(SINGLE_FLAGS) {
+            if remaining.contains(rights) {
                 flags.push(name);
-                left -= rights;
-            } else if rights == Self::W && left.contains(Self::WRITE) {
+                remaining -= rights;
+            } else if rights == Self::W && remaining.contains(Self::WRITE) {
                 flags.push(name);
-                flags.extend((!left.contains(Self::APPEND)).then_some("-append"));
-                flags.extend((!left.contains(Self::TRUNCATE)).then_some("-Trunc"));
-                left -= rights;
+                flags.extend((!remaining.contains(Self::APPEND)).then_some("-append"));
+                flags.extend((!remaining.contains(Self::TRUNCATE)).then_some("-Trunc"));
+                remaining -= rights;
             }
         }
         f.write_str(&flags.join(","))

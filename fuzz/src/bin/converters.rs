@@ -1,4 +1,4 @@
-//! Whatever a converter accepts becomes a document that can be used.
+//! Fuzzes the converters. Every input that a converter accepts must give a valid policy document.
 
 #![no_main]
 
@@ -9,8 +9,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     for tool in [Tool::Dmng, Tool::BpfContain, Tool::LandlockConfig] {
         for format in [Format::Yaml, Format::Toml] {
             match convert(tool, "p", text, format, None) {
-                Ok(converted) => wasmlsm_fuzz::survives_saving(&converted.policy),
-                Err(errors) => wasmlsm_fuzz::can_be_shown(&errors),
+                Ok(converted) => wasmlsm_fuzz::assert_survives_saving(&converted.policy),
+                Err(errors) => wasmlsm_fuzz::assert_printable(&errors),
             }
         }
     }

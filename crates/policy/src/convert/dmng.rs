@@ -1,8 +1,9 @@
-//! Dmng: JSON with lists of paths to read, to write and to execute.
+//! Converts from and to the format of Dmng: JSON with lists of paths to read, to write and to
+//! execute.
 
 use serde_json::json;
 
-use super::{Reader, field, items};
+use super::reader::{Reader, field, items};
 use crate::diagnostic::suggest;
 use crate::document::tree::Node;
 use crate::rule::{FileRule, RulePath};
@@ -12,10 +13,10 @@ const LISTS: [(&str, Rights); 3] =
     [("read", Rights::RO), ("write", Rights::CHANGE), ("exec", Rights::EXECUTE)];
 
 pub(super) fn read(reader: &mut Reader, root: &Node, pick: Option<&str>) {
-    let top = root.entries(&["policies"], &mut reader.faults);
+    let top = root.entries(&["policies"], &mut reader.errors);
     let mut policies = Vec::new();
     for policy in items(reader.require(root, &top, &["policies"])) {
-        let entries = policy.entries(&["policy_name", "read", "write", "exec"], &mut reader.faults);
+        let entries = policy.entries(&["policy_name", "read", "write", "exec"], &mut reader.errors);
         let name = reader.require(policy, &entries, &["policy_name"]);
         policies.extend(name.map(|name| (name, entries)));
     }
@@ -23,7 +24,7 @@ pub(super) fn read(reader: &mut Reader, root: &Node, pick: Option<&str>) {
     policies.retain(|(name, _)| pick.is_none() || name.scalar() == pick);
     let [(name, entries)] = &policies[..] else {
         let (message, help) = match (pick, policies.len()) {
-            _ if !reader.faults.is_empty() => return,
+            _ if !reader.errors.is_empty() => return,
             (None, 0) => ("there is no policy".into(), "add one".into()),
             (None, _) => (
                 "there are several policies".into(),
@@ -35,8 +36,8 @@ pub(super) fn read(reader: &mut Reader, root: &Node, pick: Option<&str>) {
             }
         };
         return reader
-            .faults
-            .push(top.first().map_or(root, |(_, key, _)| key).fault(message, help));
+            .errors
+            .push(top.first().map_or(root, |(_, key, _)| key).error(message, help));
     };
     reader.name(name);
     for (key, rights) in LISTS {
@@ -48,31 +49,34 @@ pub(super) fn read(reader: &mut Reader, root: &Node, pick: Option<&str>) {
     }
 }
 
-/// `policy` in Dmng's format, and each rule to which its three lists give more than it had.
+/// Writes `policy` in Dmng's format. Dmng's three lists are coarser than wasmlsm's flags, so this
+/// also returns a rule for each path that gains rights, with the rights that it gains.
 ///
-/// The error is a rule that the format cannot hold.
+/// The error is the first rule that the format cannot express.
 pub fn write(policy: &Policy, name: &str) -> Result<(String, Vec<FileRule>), String> {
-    let mut plain = Policy { name: policy.name.clone(), ..Policy::default() };
-    plain.allow.fs.clone_from(&policy.allow.fs);
-    plain.allow.fs.retain(|rule| {
+    let mut expressible = Policy { name: policy.name.clone(), ..Policy::default() };
+    expressible.allow.fs.clone_from(&policy.allow.fs);
+    expressible.allow.fs.retain(|rule| {
         matches!(rule.path, RulePath::Literal(_)) && !rule.rights().contains(Rights::IOCTL)
     });
-    if let Some(other) = policy.beyond(&plain).first() {
+    if let Some(other) = policy.difference(&expressible).first() {
         return Err(format!("{}: {}", other.key, other.rule));
     }
-    let rules = &plain.allow.fs;
+    let rules = &expressible.allow.fs;
     let mut entry = json!({ "policy_name": policy.name.as_deref().unwrap_or(name) });
     for (key, rights) in LISTS {
         let listed = rules.iter().filter(|rule| rule.rights().intersects(rights));
         entry[key] = listed.map(|rule| rule.path.as_path().to_string_lossy()).collect();
     }
     let widened = rules.iter().filter_map(|rule| {
-        let given =
-            LISTS.map(|(_, own)| own).into_iter().filter(|own| own.intersects(rule.rights()));
-        let is_folder = !Rights::ON_FILE.contains(rule.rights());
-        let more = (given.collect::<Rights>() - rule.rights())
-            & if is_folder { Rights::all() } else { Rights::ON_FILE };
-        (!more.is_empty()).then(|| FileRule::new(rule.path.clone(), more, false))
+        let granted = LISTS
+            .map(|(_, rights)| rights)
+            .into_iter()
+            .filter(|rights| rights.intersects(rule.rights()));
+        let is_directory = !Rights::ON_FILE.contains(rule.rights());
+        let gained = (granted.collect::<Rights>() - rule.rights())
+            & if is_directory { Rights::all() } else { Rights::ON_FILE };
+        (!gained.is_empty()).then(|| FileRule::new(rule.path.clone(), gained, false))
     });
     let text = format!("{:#}", json!({ "policies": [entry] }));
     Ok((text.lines().map(|line| printable(line) + "\n").collect(), widened.collect()))

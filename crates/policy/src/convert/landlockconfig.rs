@@ -1,15 +1,16 @@
-//! The Landlock project's own format. Its keys are in camel case in JSON, and snake case in TOML.
+//! Converts landlockconfig, the Landlock project's own format. Its keys are in camel case in JSON,
+//! and in snake case in TOML.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Entries, Reader, field, items};
+use super::reader::{Entries, Reader, field, items};
 use crate::diagnostic::suggest;
 use crate::document::tree::Node;
 use crate::rule::{NetRule, RulePath};
 use crate::{Rights, limits};
 
-/// Each access, our right for it, and the ABI that brought it.
-const FILES: [(&str, Rights, u32); 16] = [
+/// Each Landlock file access, with the equivalent rights and the ABI that introduced it.
+const FILE_ACCESSES: [(&str, Rights, u32); 16] = [
     ("execute", Rights::EXECUTE, 1),
     ("write_file", Rights::WRITE.union(Rights::APPEND), 1),
     ("read_file", Rights::READ, 1),
@@ -32,7 +33,7 @@ const FILE_GROUPS: [(&str, Rights); 3] = [
     ("abi.read_execute", Rights::RO.union(Rights::EXECUTE)),
     ("abi.read_write", Rights::all().difference(Rights::EXECUTE)),
 ];
-const PORTS: [(&str, &[&str]); 3] =
+const PORT_ACCESSES: [(&str, &[&str]); 3] =
     [("bind_tcp", &["bind"]), ("connect_tcp", &["connect"]), ("abi.all", &["bind", "connect"])];
 const ABI_PORTS: u32 = 4;
 
@@ -43,99 +44,113 @@ const ALLOWED: [&str; 2] = ["allowedAccess", "allowed_access"];
 const HANDLED_FS: [&str; 2] = ["handledAccessFs", "handled_access_fs"];
 const HANDLED_NET: [&str; 2] = ["handledAccessNet", "handled_access_net"];
 
-struct Config<'a> {
+struct Converter<'a> {
     reader: &'a mut Reader,
     abi: Option<u32>,
     variables: HashMap<&'a str, Vec<&'a str>>,
-    /// How many more bytes of paths may be put together.
-    room: usize,
+    /// How many more bytes of paths the expansion of variables may produce. The limit stops a small
+    /// input from using unbounded memory.
+    expansion_budget: usize,
 }
 
 pub(super) fn read<'a>(reader: &'a mut Reader, root: &'a Node) {
     let keys = [&["abi", "variable"], &RULESET[..], &PATH_BENEATH, &NET_PORT].concat();
-    let top = root.entries(&keys, &mut reader.faults);
+    let top = root.entries(&keys, &mut reader.errors);
     let abi = field(&top, &["abi"]).and_then(|node| {
         let abi = node.scalar().and_then(|text| text.parse().ok()).filter(|abi| *abi > 0);
-        reader
-            .faults
-            .extend(abi.is_none().then(|| node.fault("this is no ABI", "give its number")));
+        reader.errors.extend(
+            abi.is_none()
+                .then(|| node.error("this is not a Landlock ABI version", "give its number")),
+        );
         abi
     });
-    let mut config = Config { reader, abi, variables: HashMap::new(), room: 4 * limits::SIZE };
+    let mut converter = Converter {
+        reader,
+        abi,
+        variables: HashMap::new(),
+        expansion_budget: 4 * limits::MAX_BYTES,
+    };
     for variable in items(field(&top, &["variable"])) {
-        config.variable(variable);
+        converter.variable(variable);
     }
     let mut handled: Rights =
-        items(field(&top, &RULESET)).iter().map(|own| config.ruleset(own)).collect();
+        items(field(&top, &RULESET)).iter().map(|table| converter.ruleset(table)).collect();
     let paths: Vec<_> =
-        items(field(&top, &PATH_BENEATH)).iter().flat_map(|own| config.paths(own)).collect();
+        items(field(&top, &PATH_BENEATH)).iter().flat_map(|table| converter.paths(table)).collect();
     handled.extend(paths.iter().map(|(.., rights)| *rights));
     for ports in items(field(&top, &NET_PORT)) {
-        config.ports(ports);
+        converter.ports(ports);
     }
 
-    for (node, path, mut rights) in paths.into_iter().take(limits::RULES + 1) {
-        // The source lets any file be truncated unless it handles that.
+    for (node, path, mut rights) in paths.into_iter().take(limits::MAX_RULES + 1) {
+        // Landlock allows truncating any file unless the ruleset handles that access.
         if rights.contains(Rights::WRITE) && !handled.contains(Rights::TRUNCATE) {
             rights |= Rights::TRUNCATE;
         }
-        let rule = config.reader.file_rule(node, RulePath::Literal(path), rights, false);
-        config.reader.policy.allow.fs.extend(rule);
+        let rule = converter.reader.file_rule(node, RulePath::Literal(path), rights, false);
+        converter.reader.policy.allow.fs.extend(rule);
     }
-    if config.reader.policy.rule_count() > limits::RULES {
-        let message = format!("it comes to over {} rules", limits::RULES);
-        config.reader.faults.push(root.fault(message, "write rules for folders, not each file"));
+    if converter.reader.policy.rule_count() > limits::MAX_RULES {
+        let message = format!("the converted policy has more than {} rules", limits::MAX_RULES);
+        converter
+            .reader
+            .errors
+            .push(root.error(message, "write rules for directories, not for each file"));
     }
-    config.reader.note("what the source does not handle it allows, and this policy denies");
+    converter.reader.note(
+        "the source allows every access that it does not handle; the converted policy denies those",
+    );
 }
 
-impl<'a> Config<'a> {
+impl<'a> Converter<'a> {
     fn entries(&mut self, table: &'a Node, keys: &[&[&str]]) -> Entries<'a> {
-        table.entries(&keys.concat(), &mut self.reader.faults)
+        table.entries(&keys.concat(), &mut self.reader.errors)
     }
 
     fn variable(&mut self, table: &'a Node) {
         let entries = self.entries(table, &[&["name", "literal"]]);
         let name =
-            self.reader.require(table, &entries, &["name"]).and_then(|own| self.reader.text(own));
+            self.reader.require(table, &entries, &["name"]).and_then(|node| self.reader.text(node));
         let values =
-            items(field(&entries, &["literal"])).iter().filter_map(|own| self.reader.text(own));
+            items(field(&entries, &["literal"])).iter().filter_map(|node| self.reader.text(node));
         self.variables.entry(name.unwrap_or_default()).or_default().extend(values);
     }
 
-    /// Returns the file rights that it handles.
+    /// Reads a `ruleset` table, and returns the file rights that it handles.
     fn ruleset(&mut self, table: &'a Node) -> Rights {
         let entries = self.entries(table, &[&HANDLED_FS, &HANDLED_NET, &["scoped"]]);
         for scope in items(field(&entries, &["scoped"])) {
-            let why = "a container's namespaces keep it apart; `ipc-allow` rules go further";
-            self.reader.no_equal(scope, "a scope", why);
+            let help = "a container's namespaces already isolate it; `ipc-allow` rules restrict it further";
+            self.reader.leave_out(scope, "a scope", help);
         }
         for access in items(field(&entries, &HANDLED_NET)) {
-            self.reader.keyword(access, "network access", &PORTS);
+            self.reader.keyword(access, "network access", &PORT_ACCESSES);
         }
         self.rights(field(&entries, &HANDLED_FS))
     }
 
-    /// The ABI that says what the group `node` stands for.
+    /// The ABI version that defines the access group at `node`. Reports an error if the source
+    /// gives none.
     fn abi_for(&mut self, node: &Node) -> u32 {
-        let fault =
-            || node.fault("this group means nothing without an ABI", "add `abi` at the top");
-        self.reader.faults.extend(self.abi.is_none().then(fault));
+        let error =
+            || node.error("this group means nothing without an ABI", "add `abi` at the top");
+        self.reader.errors.extend(self.abi.is_none().then(error));
         self.abi.unwrap_or(0)
     }
 
     fn rights(&mut self, list: Option<&Node>) -> Rights {
-        let singles = FILES.map(|(name, rights, _)| (name, (rights, false)));
+        let singles = FILE_ACCESSES.map(|(name, rights, _)| (name, (rights, false)));
         let table =
             [&singles[..], &FILE_GROUPS.map(|(name, rights)| (name, (rights, true)))].concat();
-        let one = |node| match self.reader.keyword(node, "file access", &table)? {
+        let access_rights = |node| match self.reader.keyword(node, "file access", &table)? {
             (rights, false) => Some(rights),
             (group, true) => {
                 let abi = self.abi_for(node);
-                Some(group & FILES.iter().filter(|own| own.2 <= abi).map(|own| own.1).collect())
+                let known = FILE_ACCESSES.iter().filter(|(_, _, since)| *since <= abi);
+                Some(group & known.map(|(_, rights, _)| *rights).collect())
             }
         };
-        items(list).iter().filter_map(one).collect()
+        items(list).iter().filter_map(access_rights).collect()
     }
 
     fn paths(&mut self, table: &'a Node) -> Vec<(&'a Node, String, Rights)> {
@@ -147,17 +162,17 @@ impl<'a> Config<'a> {
             let Some(text) = self.reader.text(parent) else { continue };
             match self.expand(text) {
                 Ok(all) => paths.extend(all.into_iter().map(|path| (parent, path, rights))),
-                Err((message, help)) => self.reader.faults.push(parent.fault(message, help)),
+                Err((message, help)) => self.reader.errors.push(parent.error(message, help)),
             }
         }
         paths
     }
 
-    /// Each path that `text` stands for. `${NAME}` is any value of a variable, and `$$` is `$`.
+    /// Expands `text` into paths. `${NAME}` stands for each value of a variable, and `$$` for `$`.
     fn expand(&mut self, text: &str) -> Result<Vec<String>, (String, String)> {
         let (mut paths, mut rest) = (vec![String::new()], text);
         while !rest.is_empty() {
-            let plain = rest.find('$').unwrap_or(rest.len()).max(1);
+            let literal_length = rest.find('$').unwrap_or(rest.len()).max(1);
             let choices = if let Some(after) = rest.strip_prefix("${") {
                 let name;
                 (name, rest) =
@@ -169,17 +184,17 @@ impl<'a> Config<'a> {
                     )
                 })?
             } else {
-                let part = &rest[..plain];
-                rest = rest.strip_prefix("$$").unwrap_or(&rest[plain..]);
+                let part = &rest[..literal_length];
+                rest = rest.strip_prefix("$$").unwrap_or(&rest[literal_length..]);
                 vec![part]
             };
             let bytes =
                 |all: &mut dyn Iterator<Item = usize>| all.map(|length| length + 1).sum::<usize>();
             let size = bytes(&mut paths.iter().map(String::len)) * choices.len()
-                + bytes(&mut choices.iter().map(|own| own.len())) * paths.len();
-            self.room = self.room.checked_sub(size).ok_or((
-                "the variables come to too many paths".into(),
-                "name their folders".into(),
+                + bytes(&mut choices.iter().map(|choice| choice.len())) * paths.len();
+            self.expansion_budget = self.expansion_budget.checked_sub(size).ok_or((
+                "the variables expand to too many paths".into(),
+                "name their parent directories instead".into(),
             ))?;
             paths = paths
                 .iter()
@@ -194,7 +209,8 @@ impl<'a> Config<'a> {
         let ports = items(self.reader.require(table, &entries, &["port"]));
         let mut actions = BTreeSet::<&str>::new();
         for access in items(self.reader.require(table, &entries, &ALLOWED)) {
-            let named = self.reader.keyword(access, "network access", &PORTS).unwrap_or_default();
+            let named =
+                self.reader.keyword(access, "network access", &PORT_ACCESSES).unwrap_or_default();
             if named.len() < 2 || self.abi_for(access) >= ABI_PORTS {
                 actions.extend(named);
             }
@@ -210,8 +226,8 @@ impl<'a> Config<'a> {
                 }
                 None => self
                     .reader
-                    .faults
-                    .push(port.fault("this is no port", "give a number up to 65535")),
+                    .errors
+                    .push(port.error("this is not a port", "give a number up to 65535")),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! YAML, JSON and TOML as one tree whose nodes know their place in the text.
+//! One syntax tree for YAML, JSON and TOML, in which each node has its byte range in the text.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,10 +7,10 @@ use serde::de::{self, Deserialize, Deserializer};
 use serde_saphyr::{Location, SnippetMode, Spanned};
 use toml::de::{DeTable, DeValue};
 
-use super::Format;
+use super::format::Format;
 use crate::diagnostic::suggest;
 use crate::limits;
-use crate::rule::Fault;
+use crate::rule::ParseError;
 
 #[derive(Debug)]
 pub(crate) struct Node {
@@ -28,30 +28,30 @@ pub(crate) enum Value {
 }
 
 impl Node {
-    pub fn parse(text: &str, format: Format) -> Result<Self, Fault> {
+    pub fn parse(text: &str, format: Format) -> Result<Self, ParseError> {
         match format {
-            Format::Yaml => serde_saphyr::from_str_with_options(text, bounds()).map_err(|error| {
+            Format::Yaml => serde_saphyr::from_str_with_options(text, yaml_options()).map_err(|error| {
                 let mut options =
                     serde_saphyr::RenderOptions::new(&serde_saphyr::UserMessageFormatter);
                 options.snippets = SnippetMode::Off;
                 let message = error.render_with_options(options);
                 let message = message.split(" at line ").next().unwrap_or_default();
                 let help = if message.contains("too large") {
-                    format!("nest at most {} deep, and have at most {} values, with each alias counted in full", limits::DEPTH, limits::NODES)
+                    format!("nest at most {} deep, and have at most {} values, with each alias counted in full", limits::MAX_DEPTH, limits::MAX_NODES)
                 } else {
                     "a document is YAML or JSON; indent with spaces, and put rules in quotes".into()
                 };
-                Fault::new(error.location().map_or(0..0, |own| place_in(text, own)), message, help)
+                ParseError::new(error.location().map_or(0..0, |location| span_in(text, location)), message, help)
             }),
             Format::Toml => match DeTable::parse(text) {
                 Ok(table) => Ok(Self::from_toml(table.span(), DeValue::Table(table.into_inner()))),
                 Err(error) => {
                     let span = error.span().unwrap_or(0..0);
                     let help = match error.message().contains("recursion") {
-                        true => format!("nest at most {} deep", limits::DEPTH),
+                        true => format!("nest at most {} deep", limits::MAX_DEPTH),
                         false => "a `.toml` file must be TOML".into(),
                     };
-                    Err(Fault::new(span, error.message(), help))
+                    Err(ParseError::new(span, error.message(), help))
                 }
             },
         }
@@ -64,7 +64,7 @@ impl Node {
             DeValue::String(text) => Value::Scalar(text.into_owned()),
             DeValue::Integer(number) => Value::Scalar(number.to_string()),
             DeValue::Float(number) => Value::Scalar(number.to_string()),
-            DeValue::Boolean(truth) => Value::Scalar(truth.to_string()),
+            DeValue::Boolean(boolean) => Value::Scalar(boolean.to_string()),
             DeValue::Datetime(time) => Value::Scalar(time.to_string()),
             DeValue::Array(items) => Value::List(items.into_iter().map(node).collect()),
             DeValue::Table(table) => {
@@ -77,8 +77,8 @@ impl Node {
         Self { span, value }
     }
 
-    pub fn fault(&self, message: impl Into<String>, help: impl Into<String>) -> Fault {
-        Fault::new(self.span.clone(), message, help)
+    pub fn error(&self, message: impl Into<String>, help: impl Into<String>) -> ParseError {
+        ParseError::new(self.span.clone(), message, help)
     }
 
     pub fn scalar(&self) -> Option<&str> {
@@ -88,22 +88,28 @@ impl Node {
         }
     }
 
-    /// The same, but a bare word is as `text` has it: YAML makes `false` of `no`, and `7` of `007`.
+    /// Like [`Self::scalar`], but returns an unquoted word exactly as `text` spells it. YAML would
+    /// turn `no` into `false`, and `007` into `7`.
     pub fn word<'a>(&'a self, text: &'a str) -> Option<&'a str> {
-        let is_bare = |own: &&str| {
-            !own.is_empty() && own.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        let is_bare = |word: &&str| {
+            !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         self.scalar().map(|value| text.get(self.span.clone()).filter(is_bare).unwrap_or(value))
     }
 
-    /// The entries of a map whose keys are in `known`. Any other key is a fault.
-    pub fn entries(&self, known: &[&str], faults: &mut Vec<Fault>) -> Vec<(&str, &Node, &Node)> {
+    /// The entries of a map whose keys are in `known`, each as key name, key node and value node.
+    /// Any other key adds an error.
+    pub fn entries(
+        &self,
+        known: &[&str],
+        errors: &mut Vec<ParseError>,
+    ) -> Vec<(&str, &Node, &Node)> {
         let entries = match &self.value {
             Value::Map(entries) => &entries[..],
             Value::Null => &[],
             _ => {
                 let help = format!("the keys here are: {}", known.join(", "));
-                faults.push(self.fault("keys and values should be here", help));
+                errors.push(self.error("expected keys and values", help));
                 &[]
             }
         };
@@ -112,7 +118,7 @@ impl Node {
             match key.scalar().unwrap_or_default() {
                 name if known.contains(&name) => found.push((name, key, value)),
                 name => {
-                    faults.push(key.fault(
+                    errors.push(key.error(
                         format!("unknown key `{name}`"),
                         suggest(name, known.iter().copied()),
                     ))
@@ -122,7 +128,7 @@ impl Node {
         found
     }
 
-    /// The items of a list. Anything else stands for a list of itself.
+    /// The items of a list. Any other node is treated as a list with that one item.
     pub fn items(&self) -> &[Node] {
         match &self.value {
             Value::List(items) => items,
@@ -131,13 +137,14 @@ impl Node {
     }
 }
 
-fn bounds() -> serde_saphyr::Options {
+/// Options that bound the memory and time that a hostile YAML document can use.
+fn yaml_options() -> serde_saphyr::Options {
     serde_saphyr::options! {
         with_snippet: false,
         budget: serde_saphyr::budget! {
-            max_depth: limits::DEPTH,
-            max_nodes: limits::NODES,
-            max_total_scalar_bytes: 2 * limits::SIZE,
+            max_depth: limits::MAX_DEPTH,
+            max_nodes: limits::MAX_NODES,
+            max_total_scalar_bytes: 2 * limits::MAX_BYTES,
         },
     }
 }
@@ -149,8 +156,9 @@ fn span_of(location: Location) -> Range<usize> {
     start..start + bytes(span.byte_len())
 }
 
-/// An error of syntax has only a line and a column.
-fn place_in(text: &str, location: Location) -> Range<usize> {
+/// The byte range of `location` in `text`. A syntax error has only a line and a column, from which
+/// the offset is computed.
+fn span_in(text: &str, location: Location) -> Range<usize> {
     if location.span().byte_offset().is_some() {
         return span_of(location);
     }

@@ -1,6 +1,6 @@
-//! A policy as a document that parses back to it.
+//! Writes a policy as a document that parses back to the same policy.
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 use std::path::Path;
 
 use crate::{Policy, Rules, quoted};
@@ -15,46 +15,37 @@ pub enum Style {
 }
 
 impl Style {
-    /// The one that the name of a file implies.
+    /// The syntax that the extension of `path` implies. The default is YAML.
     pub fn of(path: &Path) -> Self {
-        match path.extension().map(|own| own.to_ascii_lowercase()) {
-            Some(own) if own == "toml" => Self::Toml,
-            Some(own) if own == "json" => Self::Json,
+        match path.extension().map(|extension| extension.to_ascii_lowercase()) {
+            Some(extension) if extension == "toml" => Self::Toml,
+            Some(extension) if extension == "json" => Self::Json,
             _ => Self::Yaml,
         }
     }
 }
 
-/// Lists of rules, each under its key.
-type Section = Vec<(&'static str, Vec<String>)>;
-
-impl Rules {
-    /// The text of each rule, under `fs`, `net`, `dev` or `ipc`. No list is empty.
-    pub fn texts(&self) -> Section {
-        fn texts(rules: &[impl Display]) -> Vec<String> {
-            rules.iter().map(ToString::to_string).collect()
-        }
-        let lists = [texts(&self.fs), texts(&self.net), texts(&self.dev), texts(&self.ipc)];
-        super::RULE_KEYS.into_iter().zip(lists).filter(|(_, list)| !list.is_empty()).collect()
-    }
-}
-
+/// A value in the document that is being written. `Text` is already quoted where necessary.
 enum Item {
     Text(String),
     List(Vec<String>),
     Table(Vec<(String, Item)>),
 }
 
-/// The document for `policy`, with a rule on each line.
+/// Writes `policy` as a document with one rule on each line.
 pub fn write(policy: &Policy, style: Style) -> String {
     let section = |rules: &Rules| {
         Item::Table(
-            rules.texts().into_iter().map(|(key, own)| (key.into(), Item::List(own))).collect(),
+            rules.texts().into_iter().map(|(key, texts)| (key.into(), Item::List(texts))).collect(),
         )
     };
     let mut top = vec![("version".to_owned(), Item::Text("1".into()))];
     top.extend(policy.name.as_deref().map(|name| ("name".into(), Item::Text(quoted(name)))));
-    top.extend(policy.capabilities.map(|own| ("capabilities".into(), Item::List(own.names()))));
+    top.extend(
+        policy
+            .capabilities
+            .map(|capabilities| ("capabilities".into(), Item::List(capabilities.names()))),
+    );
     for (key, rules) in policy.sections().into_iter().filter(|(_, rules)| !rules.is_empty()) {
         top.push((key.into(), section(rules)));
     }

@@ -1,14 +1,14 @@
-//! Reads `config.toml`.
+//! Parses and validates the node's `config.toml`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Config;
+use super::config::Config;
 use crate::diagnostic::Source;
 use crate::document::Format;
 use crate::document::tree::{Node, Value};
 use crate::library::{self, Library};
-use crate::rule::{Fault, Text};
+use crate::rule::{ParseError, SpannedText};
 use crate::{Ceiling, Diagnostic, Diagnostics, Policy};
 
 const KEYS: [&str; 14] = [
@@ -27,7 +27,7 @@ const KEYS: [&str; 14] = [
     "logs",
     "reviews",
 ];
-const TRUTHS: [(&str, bool); 2] = [("true", true), ("false", false)];
+const BOOLEANS: [(&str, bool); 2] = [("true", true), ("false", false)];
 const UNITS: [(&str, u64); 7] = [
     ("", 1),
     ("K", 1_000),
@@ -37,43 +37,44 @@ const UNITS: [(&str, u64); 7] = [
     ("MI", 1 << 20),
     ("GI", 1 << 30),
 ];
-/// The compiler could not start in less.
-const LEAST_MEMORY: u64 = 16 << 20;
+/// The lowest memory limit for the compiler, which could not start with less.
+const MIN_COMPILE_MEMORY: u64 = 16 << 20;
 
 impl Config {
-    /// Parses `text`, which errors call `name`. The policies that it names come from `library`.
+    /// Parses the configuration `text`, and loads the policies that it names from `library`. Errors
+    /// refer to the file as `name`.
     pub fn parse(name: &str, text: &str, library: &dyn Library) -> Result<Self, Diagnostics> {
         crate::limits::check_size(name, text.len())?;
         let source = Source::new(name, text);
-        let mut reader = Reader { source, library, faults: Vec::new(), elsewhere: Vec::new() };
+        let mut parser = Parser { source, library, errors: Vec::new(), policy_errors: Vec::new() };
         let mut config = Self::default();
         match Node::parse(text, Format::Toml) {
-            Ok(root) => reader.top(&root, &mut config),
-            Err(fault) => reader.faults.push(fault),
+            Ok(root) => parser.top_level(&root, &mut config),
+            Err(error) => parser.errors.push(error),
         }
-        reader.faults.sort_by_key(|fault| fault.span.start);
-        let here = reader.faults.into_iter().map(|fault| fault.within(&reader.source));
-        Diagnostics::or(here.chain(reader.elsewhere).collect(), config)
+        parser.errors.sort_by_key(|error| error.span.start);
+        let config_errors = parser.errors.into_iter().map(|error| error.within(&parser.source));
+        Diagnostics::into_result(config_errors.chain(parser.policy_errors).collect(), config)
     }
 }
 
-struct Reader<'a> {
+struct Parser<'a> {
     source: Arc<Source>,
     library: &'a dyn Library,
-    faults: Vec<Fault>,
-    /// Errors of the policies that are named.
-    elsewhere: Vec<Diagnostic>,
+    errors: Vec<ParseError>,
+    /// The errors in the policies that the configuration names.
+    policy_errors: Vec<Diagnostic>,
 }
 
-impl Reader<'_> {
-    fn top(&mut self, root: &Node, config: &mut Config) {
-        for (name, _, value) in root.entries(&KEYS, &mut self.faults) {
+impl Parser<'_> {
+    fn top_level(&mut self, root: &Node, config: &mut Config) {
+        for (name, _, value) in root.entries(&KEYS, &mut self.errors) {
             match name {
                 "version" => _ = self.choice(value, "version", &[("1", true)]),
                 "default-policy" => config.default_policy = self.policy(value).1,
                 "ceiling" => config.ceiling = Some(self.ceiling(value)),
-                "audit-mode" => config.audit_mode = self.choice(value, "value", &TRUTHS),
-                "native" => config.native = self.choice(value, "value", &TRUTHS),
+                "audit-mode" => config.audit_mode = self.choice(value, "value", &BOOLEANS),
+                "native" => config.native = self.choice(value, "value", &BOOLEANS),
                 "unix-sockets" => {
                     config.any_unix_socket =
                         self.choice(value, "value", &[("by-rule", false), ("any", true)]);
@@ -99,9 +100,9 @@ impl Reader<'_> {
     }
 
     fn choice(&mut self, node: &Node, what: &str, table: &[(&str, bool)]) -> bool {
-        let chosen = Text::new(node.scalar().unwrap_or_default()).keyword(what, table);
+        let chosen = SpannedText::new(node.scalar().unwrap_or_default()).keyword(what, table);
         chosen
-            .map_err(|fault| self.faults.push(node.fault(fault.message, fault.help)))
+            .map_err(|error| self.errors.push(node.error(error.message, error.help)))
             .unwrap_or_default()
     }
 
@@ -112,7 +113,7 @@ impl Reader<'_> {
         read: impl Fn(&str) -> Option<T>,
     ) -> T {
         node.scalar().and_then(read).unwrap_or_else(|| {
-            self.faults.push(node.fault("this value cannot be used", help));
+            self.errors.push(node.error("invalid value", help));
             T::default()
         })
     }
@@ -120,11 +121,15 @@ impl Reader<'_> {
     fn policy(&mut self, node: &Node) -> (String, Policy) {
         let name = node.scalar().unwrap_or_default();
         let found = library::look_up(self.library, name, &self.source, Some(node.span.clone()));
-        (name.into(), found.map_err(|errors| self.elsewhere.extend(errors.0)).unwrap_or_default())
+        (
+            name.into(),
+            found.map_err(|errors| self.policy_errors.extend(errors.0)).unwrap_or_default(),
+        )
     }
 
-    /// A policy that is to bound others. A task chooses its own working directory.
-    fn bounding(&mut self, node: &Node) -> (String, Policy) {
+    /// Loads a policy that will serve as a ceiling. It must not have relative paths, because a task
+    /// chooses its own working directory.
+    fn ceiling_policy(&mut self, node: &Node) -> (String, Policy) {
         let (name, policy) = self.policy(node);
         if let Some(rule) = policy
             .allow
@@ -133,53 +138,58 @@ impl Reader<'_> {
             .chain(&policy.deny.fs)
             .find(|rule| rule.path.as_path().is_relative())
         {
-            let message =
-                format!("`{name}` has the relative path `{}`, which a task could move", rule.path);
-            self.faults.push(node.fault(message, "make the path absolute"));
+            let message = format!(
+                "`{name}` has the relative path `{}`, whose meaning a task could change through its working directory",
+                rule.path
+            );
+            self.errors.push(node.error(message, "make the path absolute"));
         }
         if !policy.startup.is_empty() || !policy.functions.is_empty() {
-            let message = format!("`{name}` has `startup` or `functions`, which bound no task");
-            self.faults
-                .push(node.fault(message, "list under `allow` the most that a task may have"));
+            let message = format!(
+                "`{name}` has `startup` or `functions` rules, which have no meaning in a ceiling"
+            );
+            self.errors.push(
+                node.error(message, "list everything that a task may be allowed under `allow`"),
+            );
         }
         (name, policy)
     }
 
     fn ceiling(&mut self, node: &Node) -> Ceiling {
-        let (name, policy) = self.bounding(node);
+        let (name, policy) = self.ceiling_policy(node);
         Ceiling::new(&name, policy)
     }
 
     fn storage(&mut self, table: &Node, dir: &mut PathBuf, max_size: &mut u64) {
-        for (name, _, value) in table.entries(&["dir", "max-size"], &mut self.faults) {
+        for (name, _, value) in table.entries(&["dir", "max-size"], &mut self.errors) {
             if name == "dir" {
                 let absolute = |path: &str| path.starts_with('/').then(|| path.into());
                 *dir = self.value(value, "give an absolute path", absolute);
             } else {
                 let help = r#"give a size from "1MiB" up, such as "2GiB""#;
-                *max_size =
-                    self.value(value, help, |text| bytes(text).filter(|own| *own >= 1 << 20));
+                *max_size = self
+                    .value(value, help, |text| parse_size(text).filter(|size| *size >= 1 << 20));
             }
         }
     }
 
     fn compile(&mut self, table: &Node, config: &mut Config) {
         let budget = &mut config.compile;
-        for (name, _, value) in table.entries(&["cpus", "memory", "concurrency"], &mut self.faults)
+        for (name, _, value) in table.entries(&["cpus", "memory", "concurrency"], &mut self.errors)
         {
             match name {
                 "cpus" => {
                     budget.millicpus = self.value(
                         value,
                         "give a number from 0.01 up, such as 0.5 or 2",
-                        thousandths,
+                        parse_millicpus,
                     )
                 }
                 "memory" => {
                     budget.memory = self.value(
                         value,
                         r#"give a size from "16MiB" up, such as "2GiB""#,
-                        |text| bytes(text).filter(|own| *own >= LEAST_MEMORY),
+                        |text| parse_size(text).filter(|size| *size >= MIN_COMPILE_MEMORY),
                     )
                 }
                 _ => {
@@ -193,26 +203,24 @@ impl Reader<'_> {
 
     fn namespaces(&mut self, table: &Node, config: &mut Config) {
         let Value::Map(namespaces) = &table.value else {
-            return self
-                .faults
-                .push(table.fault("a table should be here", "write `[namespaces.NAME]`"));
+            return self.errors.push(table.error("expected a table", "write `[namespaces.NAME]`"));
         };
         for (namespace, settings) in namespaces {
-            for (_, _, value) in settings.entries(&["ceiling"], &mut self.faults) {
+            for (_, _, value) in settings.entries(&["ceiling"], &mut self.errors) {
                 config
-                    .ceilings
+                    .namespace_ceilings
                     .insert(namespace.scalar().unwrap_or_default().into(), self.ceiling(value));
             }
         }
     }
 
     fn exemption(&mut self, table: &Node, config: &mut Config) {
-        let entries = table.entries(&["image", "policy"], &mut self.faults);
+        let entries = table.entries(&["image", "policy"], &mut self.errors);
         let named =
             |wanted| entries.iter().find(|(name, ..)| *name == wanted).map(|(_, _, value)| *value);
         let Some((image, policy)) = named("image").zip(named("policy")) else {
-            return self.faults.push(
-                table.fault("an exemption is incomplete", "give it an `image` and a `policy`"),
+            return self.errors.push(
+                table.error("an exemption is incomplete", "give it an `image` and a `policy`"),
             );
         };
         let digest = self.value(
@@ -225,21 +233,21 @@ impl Reader<'_> {
                     .then(|| digest.to_ascii_lowercase())
             },
         );
-        if config.exempt.insert(digest.clone(), self.bounding(policy)).is_some()
+        if config.exemptions.insert(digest.clone(), self.ceiling_policy(policy)).is_some()
             && !digest.is_empty()
         {
-            self.faults
-                .push(image.fault("this image has an exemption already", "keep one of the two"));
+            self.errors
+                .push(image.error("this image has an exemption already", "keep one of the two"));
         }
     }
 }
 
-fn thousandths(text: &str) -> Option<u32> {
+fn parse_millicpus(text: &str) -> Option<u32> {
     format!("{:.0}", text.parse::<f64>().ok()? * 1000.0).parse().ok().filter(|count| *count >= 10)
 }
 
-/// A size such as `512MiB` or `2G`.
-pub fn bytes(text: &str) -> Option<u64> {
+/// Parses a size such as `512MiB` or `2G` into bytes.
+pub fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim().to_ascii_uppercase();

@@ -1,41 +1,43 @@
-//! Finds the layers for each rule.
+//! Assigns each rule of a policy to the layers that can enforce it on one kernel.
 
 use std::fmt;
 
-use super::{
-    ABI_ALL_THREADS, ABI_TRUNCATE, Assignment, Layer, Refusal, Support, Workload, appends_only,
-    is_mountable,
-};
+use super::assignment::{Assignment, Layer, Workload};
+use super::requirements::{appends_only, is_mountable};
+use super::support::{ABI_ALL_THREADS, ABI_IOCTL, ABI_TCP, ABI_TRUNCATE, ABI_UDP, KernelSupport};
 use crate::rule::{Address, FileRule, NetRule, Protocol};
-use crate::{BpfMode, NetAccess, Policy, Rights};
-
-const ABI_TCP: u32 = 4;
-const ABI_IOCTL: u32 = 5;
-const ABI_UDP: u32 = 10;
+use crate::{BpfMode, NetAccess, Policy, Refusal, Rights};
 
 pub(super) struct Planner<'a> {
     policy: &'a Policy,
     workload: Workload,
     pub abi: u32,
+    /// Whether the task can use the BPF LSM, or the reason why it cannot.
     pub bpf: Result<(), String>,
     network: NetAccess,
-    /// Those that some rule allows.
+    /// The protocols that some rule allows.
     protocols: Vec<Protocol>,
+    /// Whether the policy allows every network operation.
     is_open: bool,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(policy: &'a Policy, workload: Workload, support: &Support) -> Result<Self, Refusal> {
+    pub fn new(
+        policy: &'a Policy,
+        workload: Workload,
+        support: &KernelSupport,
+    ) -> Result<Self, Refusal> {
         if policy.wasm_only && workload == Workload::Native {
-            return Err(Refusal("the entrypoint is a native program, and this node runs only Wasm (`native = false`); use another runtime for it".into()));
+            return Err(Refusal::new("the entrypoint is a native program, and this node runs only Wasm (`native = false`); use another runtime for it".into()));
         }
-        let abi = support.usable_landlock().map_err(Refusal)?;
+        let abi = support.usable_landlock().map_err(Refusal::new)?;
         let bpf = match policy.bpf {
             BpfMode::Off => Err("`bpf=off` turns it off; remove that annotation".into()),
             _ => support.bpf.clone(),
         };
         let network = NetAccess::of(policy);
-        let protocols = Protocol::ALL.into_iter().filter(|own| network.uses(*own)).collect();
+        let protocols =
+            Protocol::ALL.into_iter().filter(|protocol| network.uses(*protocol)).collect();
         Ok(Self { policy, workload, abi, bpf, protocols, is_open: network.is_open(), network })
     }
 
@@ -46,109 +48,136 @@ impl<'a> Planner<'a> {
             rows.push(Assignment { key, rule: rule.to_string(), rights, layers });
         };
         for rule in &allow.fs {
-            row("fs-allow", rule, rule.rights().spelled_out(), self.file_allow(rule));
+            row("fs-allow", rule, rule.rights().to_single_flags(), self.file_allow_layers(rule));
         }
         for rule in &deny.fs {
-            row("fs-deny", rule, rule.rights().spelled_out(), self.file_deny(rule));
+            row("fs-deny", rule, rule.rights().to_single_flags(), self.file_deny_layers(rule));
         }
         for (key, rules) in [("net-allow", &allow.net), ("net-deny", &deny.net)] {
             for rule in rules {
-                row(key, rule, rule.meaning(), self.network(rule, key == "net-deny"));
+                row(key, rule, rule.describe(), self.network_layers(rule, key == "net-deny"));
             }
         }
         for rule in &allow.dev {
-            row("dev-allow", rule, rule.meaning(), Ok(self.gated([Layer::Landlock])));
+            row("dev-allow", rule, rule.describe(), Ok(self.with_gate([Layer::Landlock])));
         }
         for rule in &deny.dev {
-            row("dev-deny", rule, rule.meaning(), self.need_bpf().map(|bpf| vec![bpf]));
+            row("dev-deny", rule, rule.describe(), self.require_bpf().map(|bpf| vec![bpf]));
         }
         for (key, rules) in [("ipc-allow", &allow.ipc), ("ipc-deny", &deny.ipc)] {
             for rule in rules {
-                row(key, rule, rule.meaning(), self.need_bpf().map(|bpf| vec![bpf]));
+                row(key, rule, rule.describe(), self.require_bpf().map(|bpf| vec![bpf]));
             }
         }
         for rule in &startup.fs {
             row(
                 "startup.fs",
                 rule,
-                rule.rights().spelled_out(),
-                self.file_allow(rule).and(self.taint()),
+                rule.rights().to_single_flags(),
+                self.file_allow_layers(rule).and(self.taint_layers()),
             );
         }
         for rule in &startup.net {
-            row("startup.net", rule, rule.meaning(), self.network(rule, false).and(self.taint()));
+            row(
+                "startup.net",
+                rule,
+                rule.describe(),
+                self.network_layers(rule, false).and(self.taint_layers()),
+            );
         }
         for rule in &taint.fs {
-            row("taint.fs", rule, rule.rights().spelled_out(), self.taint());
+            row("taint.fs", rule, rule.rights().to_single_flags(), self.taint_layers());
         }
         for rule in &taint.net {
-            row("taint.net", rule, rule.meaning(), self.named_host(rule).and(self.taint()));
+            row(
+                "taint.net",
+                rule,
+                rule.describe(),
+                self.check_host_name(rule).and(self.taint_layers()),
+            );
         }
         for (name, rule) in
-            functions.iter().flat_map(|(name, own)| own.iter().map(move |rule| (name, rule)))
+            functions.iter().flat_map(|(name, rules)| rules.iter().map(move |rule| (name, rule)))
         {
             let layers = match self.workload {
-                Workload::Wasm => self.file_allow(rule).map(|_| vec![Layer::Gate]),
+                Workload::Wasm => self.file_allow_layers(rule).map(|_| vec![Layer::Gate]),
                 Workload::Native => {
                     Err("a native program has no Wasm function; move it to `allow`".into())
                 }
             };
-            row("functions", &format_args!("{name}: {rule}"), rule.rights().spelled_out(), layers);
+            row(
+                "functions",
+                &format_args!("{name}: {rule}"),
+                rule.rights().to_single_flags(),
+                layers,
+            );
         }
-        let watcher =
+        let audit_layers =
             || vec![if self.workload == Workload::Wasm { Layer::Gate } else { Layer::Watch }];
         for rule in &audit.fs {
-            row("audit.fs", rule, rule.rights().spelled_out(), Ok(watcher()));
+            row("audit.fs", rule, rule.rights().to_single_flags(), Ok(audit_layers()));
         }
         for rule in &audit.net {
-            row("audit.net", rule, rule.meaning(), self.named_host(rule).map(|()| watcher()));
+            row(
+                "audit.net",
+                rule,
+                rule.describe(),
+                self.check_host_name(rule).map(|()| audit_layers()),
+            );
         }
         if let Some(kept) = &self.policy.capabilities {
             row("capabilities", kept, "at most these".into(), Ok(vec![Layer::Capabilities]));
         }
         if self.policy.bpf == BpfMode::Required {
             let rights = "no bpf(), module, mount or other cgroup".into();
-            row("bpf", &"required", rights, self.need_bpf().map(|bpf| vec![bpf]));
+            row("bpf", &"required", rights, self.require_bpf().map(|bpf| vec![bpf]));
         }
         rows
     }
 
-    /// The layers that know when the task is tainted.
-    fn taint(&self) -> Result<Vec<Layer>, String> {
+    /// The layers that can revoke the startup rules when the task is tainted.
+    fn taint_layers(&self) -> Result<Vec<Layer>, String> {
         if self.workload == Workload::Wasm {
             let landlock = (self.abi >= ABI_ALL_THREADS).then_some(Layer::Landlock);
-            return Ok(self.gated(landlock.into_iter().chain(self.need_bpf().ok())));
+            return Ok(self.with_gate(landlock.into_iter().chain(self.require_bpf().ok())));
         }
         if self.policy.taint.is_empty() {
-            return Err("nothing would ever end it; add a `taint` rule".into());
+            return Err("nothing would ever taint this native program and end its startup rules; add a `taint` rule".into());
         }
-        self.need_bpf().map(|bpf| vec![bpf]).map_err(|why| format!("for a native program {why}"))
+        self.require_bpf()
+            .map(|bpf| vec![bpf])
+            .map_err(|reason| format!("for a native program {reason}"))
     }
 
-    fn named_host(&self, rule: &NetRule) -> Result<(), String> {
+    /// Refuses a host name in a rule for a native program, whose DNS lookups do not go through the
+    /// gate.
+    fn check_host_name(&self, rule: &NetRule) -> Result<(), String> {
         match (&rule.address, self.workload) {
             (Address::Name(_), Workload::Native) => {
-                Err("a native program looks names up by itself; write addresses".into())
+                Err("a native program resolves host names by itself; write IP addresses".into())
             }
             _ => Ok(()),
         }
     }
 
-    fn need_bpf(&self) -> Result<Layer, String> {
+    fn require_bpf(&self) -> Result<Layer, String> {
         match &self.bpf {
             Ok(()) => Ok(Layer::Bpf),
-            Err(why) => Err(format!("it needs the BPF LSM, and {why}")),
+            Err(reason) => Err(format!("it needs the BPF LSM, and {reason}")),
         }
     }
 
-    fn gated(&self, layers: impl IntoIterator<Item = Layer>) -> Vec<Layer> {
+    /// Returns `layers`, with the gate first for a Wasm workload, and without Landlock if the node
+    /// does not use it.
+    fn with_gate(&self, layers: impl IntoIterator<Item = Layer>) -> Vec<Layer> {
         let gate = (self.workload == Workload::Wasm).then_some(Layer::Gate);
-        let is_present =
-            |layer: &Layer| *layer != Layer::Landlock || self.abi != Support::WITHOUT_LANDLOCK;
+        let is_present = |layer: &Layer| {
+            *layer != Layer::Landlock || self.abi != KernelSupport::WITHOUT_LANDLOCK
+        };
         gate.into_iter().chain(layers).filter(is_present).collect()
     }
 
-    fn file_allow(&self, rule: &FileRule) -> Result<Vec<Layer>, String> {
+    fn file_allow_layers(&self, rule: &FileRule) -> Result<Vec<Layer>, String> {
         let too_old = |flag, abi, linux| {
             format!(
                 "`{flag}` needs Landlock ABI {abi} and this kernel has {}; remove the flag, or use \
@@ -162,59 +191,68 @@ impl<'a> Planner<'a> {
         if self.abi < ABI_IOCTL && rule.removes(Rights::IOCTL) {
             return Err(too_old("-Ioctl", ABI_IOCTL, "6.10"));
         }
-        let mut layers = self.gated([Layer::Landlock, Layer::Mounts]);
+        let mut layers = self.with_gate([Layer::Landlock, Layer::Mounts]);
         if appends_only(rule) {
-            layers.extend([Layer::Seccomp, self.need_bpf()?]);
+            layers.extend([Layer::Seccomp, self.require_bpf()?]);
         }
         Ok(layers)
     }
 
-    fn file_deny(&self, rule: &FileRule) -> Result<Vec<Layer>, String> {
-        let mut layers = self.gated([Layer::Mounts]);
+    fn file_deny_layers(&self, rule: &FileRule) -> Result<Vec<Layer>, String> {
+        let mut layers = self.with_gate([Layer::Mounts]);
         if !is_mountable(rule) {
-            let hint = |why| format!("{why} (`:*` and `:write` work on every kernel)");
-            layers.push(self.need_bpf().map_err(hint)?);
+            let hint = |reason| format!("{reason} (`:*` and `:write` work on every kernel)");
+            layers.push(self.require_bpf().map_err(hint)?);
         }
         Ok(layers)
     }
 
-    fn network(&self, rule: &NetRule, is_deny: bool) -> Result<Vec<Layer>, String> {
+    fn network_layers(&self, rule: &NetRule, is_deny: bool) -> Result<Vec<Layer>, String> {
         let access = &self.network;
-        // Seccomp already keeps the task from making a socket that no allow rule has a use for.
-        let live = self.protocols.iter().copied().filter(|own| rule.is_about(rule.action, *own));
-        let needed_abi = live.map(|p| if p == Protocol::Tcp { ABI_TCP } else { ABI_UDP }).max();
-        let mut layers = self.gated([Layer::Seccomp]);
+        // If no allow rule uses a protocol, seccomp already stops the task from creating such a
+        // socket, and Landlock need not support the protocol.
+        let used_protocols = self
+            .protocols
+            .iter()
+            .copied()
+            .filter(|protocol| rule.applies_to(rule.action, *protocol));
+        let needed_abi = used_protocols
+            .map(|protocol| if protocol == Protocol::Tcp { ABI_TCP } else { ABI_UDP })
+            .max();
+        let mut layers = self.with_gate([Layer::Seccomp]);
         let Some(needed_abi) = needed_abi.filter(|_| !self.is_open) else {
             return Ok(layers);
         };
         if matches!(rule.address, Address::Name(_)) {
-            self.named_host(rule)?;
-            let goes_round = |own: &NetRule| {
-                own.action == rule.action
-                    && !matches!(own.address, Address::Name(_))
-                    && own.ports.start() <= rule.ports.end()
-                    && rule.ports.start() <= own.ports.end()
+            self.check_host_name(rule)?;
+            let bypasses_deny = |allow: &NetRule| {
+                allow.action == rule.action
+                    && !matches!(allow.address, Address::Name(_))
+                    && allow.ports.start() <= rule.ports.end()
+                    && rule.ports.start() <= allow.ports.end()
             };
-            if is_deny && access.allow.iter().any(goes_round) {
-                return Err("a rule for addresses lets the guest reach that host by its address; deny addresses, or allow only names".into());
+            if is_deny && access.allow.iter().any(bypasses_deny) {
+                return Err("an allow rule for IP addresses lets the guest reach that host by its address; deny its addresses, or allow only host names".into());
             }
             if is_deny {
                 return Ok(vec![Layer::Gate]);
             }
         }
-        let by_port = self.abi >= needed_abi;
-        if by_port && (!is_deny || rule.address == Address::Any) {
+        let landlock_filters_ports = self.abi >= needed_abi;
+        if landlock_filters_ports && (!is_deny || rule.address == Address::Any) {
             layers.push(Layer::Landlock);
         }
-        match self.need_bpf() {
+        match self.require_bpf() {
             Ok(bpf) => layers.push(bpf),
             Err(_) if self.workload == Workload::Wasm => {}
-            Err(why) if rule.address != Address::Any => {
-                return Err(format!("for a native program {why} (Landlock knows only `*:PORTS`)"));
-            }
-            Err(why) if !by_port => {
+            Err(reason) if rule.address != Address::Any => {
                 return Err(format!(
-                    "for a native program {why} (Landlock ABI {needed_abi} would do too; this \
+                    "for a native program {reason} (Landlock knows only `*:PORTS`)"
+                ));
+            }
+            Err(reason) if !landlock_filters_ports => {
+                return Err(format!(
+                    "for a native program {reason} (Landlock ABI {needed_abi} would do too; this \
                      kernel has {})",
                     self.abi
                 ));

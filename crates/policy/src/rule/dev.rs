@@ -1,22 +1,23 @@
-//! `null|random|terminal|c MAJOR:MINOR|b MAJOR:MINOR [r|w|rw]`
+//! Device rules, written as `null|random|terminal|c MAJOR:MINOR|b MAJOR:MINOR [r|w|rw]`.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Rule, Text, name_of};
+use super::syntax::{Rule, SpannedText, name_of};
 use crate::Rights;
+use crate::diagnostic::ParseError;
 
 /// A device rule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DevRule {
-    /// Which devices.
+    /// The devices that the rule matches.
     pub target: DevTarget,
-    /// Which ways of opening them.
+    /// The access modes that the rule matches.
     pub access: DevAccess,
 }
 
-/// The devices that a rule is about.
+/// The devices that a rule matches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DevTarget {
     /// `/dev/null`, `/dev/zero` and `/dev/full`.
@@ -25,11 +26,11 @@ pub enum DevTarget {
     Random,
     /// `/dev/tty`, `/dev/console`, `/dev/ptmx` and the pseudo-terminals.
     Terminal,
-    /// Devices by number.
+    /// Devices that are identified by their major and minor numbers.
     Numbered(DevNumbers),
 }
 
-/// Character or block.
+/// Whether a device is a character device or a block device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum DevKind {
@@ -37,7 +38,7 @@ pub enum DevKind {
     Block,
 }
 
-/// Device numbers; `None` is `*`.
+/// A device type with major and minor numbers. `None` stands for `*`, which matches any number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct DevNumbers {
@@ -55,7 +56,7 @@ pub enum DevAccess {
     Both,
 }
 
-const fn all(kind: DevKind) -> DevTarget {
+const fn all_devices(kind: DevKind) -> DevTarget {
     DevTarget::Numbered(DevNumbers { kind, major: None, minor: None })
 }
 
@@ -63,8 +64,8 @@ const TARGETS: [(&str, DevTarget); 5] = [
     ("null", DevTarget::Null),
     ("random", DevTarget::Random),
     ("terminal", DevTarget::Terminal),
-    ("c", all(DevKind::Char)),
-    ("b", all(DevKind::Block)),
+    ("c", all_devices(DevKind::Char)),
+    ("b", all_devices(DevKind::Block)),
 ];
 const ACCESSES: [(&str, DevAccess); 3] =
     [("r", DevAccess::Read), ("w", DevAccess::Write), ("rw", DevAccess::Both)];
@@ -84,18 +85,18 @@ impl DevTarget {
         }
     }
 
-    /// Whether the device with these numbers is one of them.
+    /// Whether the target includes the device with these numbers.
     pub fn includes(self, kind: DevKind, major: u32, minor: u32) -> bool {
-        self.numbers().iter().any(|own| {
-            own.kind == kind
-                && own.major.is_none_or(|own| own == major)
-                && own.minor.is_none_or(|own| own == minor)
+        self.numbers().iter().any(|numbers| {
+            numbers.kind == kind
+                && numbers.major.is_none_or(|number| number == major)
+                && numbers.minor.is_none_or(|number| number == minor)
         })
     }
 }
 
 impl DevAccess {
-    /// The file rights that opening a device this way takes.
+    /// The file rights that are needed to open a device in this mode.
     pub fn rights(self) -> Rights {
         match self {
             Self::Read => Rights::READ,
@@ -106,8 +107,8 @@ impl DevAccess {
 }
 
 impl DevRule {
-    /// What the rule is about, in words.
-    pub fn meaning(&self) -> String {
+    /// The operations that the rule matches, as `wasmlsm explain` shows them.
+    pub fn describe(&self) -> String {
         let verbs = match self.access {
             DevAccess::Read => "read",
             DevAccess::Write => "write",
@@ -118,22 +119,22 @@ impl DevRule {
 }
 
 impl Rule for DevRule {
-    fn parse(rule: Text<'_>) -> Result<Self, Fault> {
-        let (target, mut rest) = rule.word();
+    fn parse(rule: SpannedText<'_>) -> Result<Self, ParseError> {
+        let (target, mut rest) = rule.split_word();
         let mut target = target.keyword("device", &TARGETS)?;
         if let DevTarget::Numbered(numbers) = &mut target {
-            let both = rest;
+            let pair = rest;
             let (major, minor);
-            if let Some(colon) = both.text.find(':') {
+            if let Some(colon) = pair.text.find(':') {
                 let after;
-                (major, after) = both.around(colon);
-                (minor, rest) = after.word();
+                (major, after) = pair.split_around(colon);
+                (minor, rest) = after.split_word();
             } else {
-                (major, rest) = both.word();
+                (major, rest) = pair.split_word();
                 minor = if major.text == "*" { major } else { rest.slice(0..0) };
             }
-            numbers.major = parse_number(major, 1 << 12, both)?;
-            numbers.minor = parse_number(minor, 1 << 20, both)?;
+            numbers.major = parse_number(major, 1 << 12, pair)?;
+            numbers.minor = parse_number(minor, 1 << 20, pair)?;
         }
         let access = match rest.text {
             "" => DevAccess::Both,
@@ -143,12 +144,16 @@ impl Rule for DevRule {
     }
 }
 
-fn parse_number(number: Text<'_>, limit: u32, both: Text<'_>) -> Result<Option<u32>, Fault> {
+fn parse_number(
+    number: SpannedText<'_>,
+    limit: u32,
+    pair: SpannedText<'_>,
+) -> Result<Option<u32>, ParseError> {
     match number.number() {
         _ if number.text == "*" => Ok(None),
         Some(number) if number < limit => Ok(Some(number)),
-        _ => Err(both.fault(
-            format!("`{}` is not a device number", both.text),
+        _ => Err(pair.error(
+            format!("`{}` is not a device number", pair.text),
             "write `MAJOR:MINOR` as `ls -l` shows them, such as `c 10:200` or `b 8:*`",
         )),
     }
@@ -158,7 +163,7 @@ impl fmt::Display for DevRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let DevTarget::Numbered(DevNumbers { kind, major, minor }) = self.target {
             let show = |number: Option<u32>| number.map_or("*".into(), |n| n.to_string());
-            write!(f, "{} {}:{}", name_of(&TARGETS, &all(kind)), show(major), show(minor))?;
+            write!(f, "{} {}:{}", name_of(&TARGETS, &all_devices(kind)), show(major), show(minor))?;
         } else {
             f.write_str(name_of(&TARGETS, &self.target))?;
         }

@@ -1,4 +1,4 @@
-//! `PATH:FLAG,FLAG`
+//! File rules, written as `PATH:FLAG,FLAG`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,27 +6,26 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Rule, Text, name_of};
-use crate::diagnostic::{is_unprintable, quoted};
-use crate::limits;
-use crate::path::{self, Segment};
-use crate::rights::{GROUPS, Rights, SINGLES};
+use super::syntax::{Rule, SpannedText, name_of, quoted_path_end};
+use crate::diagnostic::{ParseError, is_unprintable, quoted};
+use crate::path::{self, MAX_PATH_BYTES, Segment};
+use crate::rights::{GROUP_FLAGS, Rights, SINGLE_FLAGS};
 
-/// A file rule, as it was written.
+/// A file rule as the user wrote it, before its path is resolved in a container.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRule {
-    /// Whether the path may be missing.
+    /// Whether the path may be missing, which a leading `?` indicates.
     pub optional: bool,
-    /// What the rule is about.
+    /// The path or pattern that the rule matches.
     pub path: RulePath,
-    /// Applied from left to right.
+    /// The flags, which add or remove rights from left to right.
     pub flags: Vec<Flag>,
 }
 
 /// The path of a file rule.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RulePath {
-    /// One name, in which no character is special.
+    /// A single path, in which no character has a special meaning.
     Literal(String),
     /// A pattern with `*`, `?` or `**`.
     Glob(String),
@@ -40,54 +39,54 @@ pub struct Flag {
 }
 
 static FLAGS: LazyLock<Vec<(&str, Rights)>> =
-    LazyLock::new(|| SINGLES.into_iter().chain(GROUPS).collect());
+    LazyLock::new(|| SINGLE_FLAGS.into_iter().chain(GROUP_FLAGS).collect());
 
 impl FileRule {
-    /// The rights that the flags come to on a folder.
+    /// The rights that result from applying the flags. Some of them apply only to a directory.
     pub fn rights(&self) -> Rights {
         self.flags.iter().fold(Rights::empty(), |rights, flag| {
             if flag.removes { rights - flag.rights } else { rights | flag.rights }
         })
     }
 
-    /// Whether the rule can name a file that does not exist when the task starts.
+    /// Whether the rule can match a file that does not exist when the task starts.
     pub fn may_match_later(&self) -> bool {
         self.optional || matches!(self.path, RulePath::Glob(_))
     }
 
-    /// Whether a `-FLAG` takes exactly `right` away for good.
+    /// Whether a `-FLAG` removes exactly `right`, and no later flag adds it again.
     pub fn removes(&self, right: Rights) -> bool {
         !self.rights().contains(right)
             && self.flags.iter().any(|flag| flag.removes && flag.rights == right)
     }
 
-    /// A flag that this rule names and that means nothing on a file.
-    pub fn folder_only_flag(&self) -> Option<Flag> {
+    /// The first flag of the rule that has a meaning only on a directory.
+    pub fn directory_only_flag(&self) -> Option<Flag> {
         let misplaced = |flag: &&Flag| !flag.removes && !flag.rights.intersects(Rights::ON_FILE);
         self.flags.iter().find(misplaced).copied()
     }
 
-    /// The rule that gives exactly `rights`, which must not be empty, on `path`.
+    /// The rule that grants exactly `rights` on `path`. `rights` must not be empty.
     pub fn new(path: RulePath, rights: Rights, optional: bool) -> Self {
         let flags = rights.to_string();
-        let flags = Text::new(&flags).items().filter_map(|flag| parse_flag(flag).ok());
+        let flags = SpannedText::new(&flags).items().filter_map(|flag| parse_flag(flag).ok());
         Self { optional, path, flags: flags.collect() }
     }
 
-    /// The text of the rule that gives exactly `rights` on exactly `path`.
+    /// The text of the rule that grants exactly `rights` on the literal `path`.
     pub fn text_for(path: &Path, rights: Rights) -> String {
         format!("{}:{rights}", RulePath::of(path))
     }
 }
 
 impl RulePath {
-    /// The rule path that names `path` and nothing else.
+    /// The rule path that matches `path` literally.
     pub fn of(path: &Path) -> Self {
         Self::Literal(path.to_string_lossy().into_owned())
     }
 
-    /// Parses a path alone.
-    pub fn parse(text: Text<'_>) -> Result<Self, Fault> {
+    /// Parses a path that is not followed by flags.
+    pub fn parse(text: SpannedText<'_>) -> Result<Self, ParseError> {
         parse_path(text)
     }
 
@@ -97,81 +96,73 @@ impl RulePath {
         Path::new(text)
     }
 
-    /// The absolute path that a process with the working directory `cwd` means.
+    /// The absolute form of the path, for a process with the working directory `cwd`.
     pub fn absolute(&self, cwd: &Path) -> PathBuf {
         path::absolute(cwd, self.as_path())
     }
 
-    /// The names from `/` down. Those that come from `cwd` are never patterns.
+    /// The components of the absolute path. Components that come from `cwd` are always literal,
+    /// even if they contain `*` or `?`.
     pub fn segments(&self, cwd: &Path) -> Vec<Segment> {
         let absolute = self.absolute(cwd);
-        let own = path::absolute(Path::new("/"), self.as_path()).iter().count() - 1;
-        let from_cwd = absolute.iter().count() - 1 - own;
+        let from_rule = path::absolute(Path::new("/"), self.as_path()).iter().count() - 1;
+        let from_cwd = absolute.iter().count() - 1 - from_rule;
         let names = absolute.iter().skip(1).enumerate();
         let literal = matches!(self, Self::Literal(_));
         names
-            .map(|(at, name)| Segment::new(&name.to_string_lossy(), literal || at < from_cwd))
+            .map(|(index, name)| Segment::new(&name.to_string_lossy(), literal || index < from_cwd))
             .collect()
     }
 }
 
-/// Where the quoted path at the start of a rule ends, if it has one.
-pub(super) fn quoted_end(rule: &str) -> Option<usize> {
-    let path = rule.strip_prefix('?').unwrap_or(rule).trim_start();
-    let inside = path.strip_prefix('"')?;
-    let mut escaped = false;
-    let length = inside.find(|c| {
-        let closes = c == '"' && !escaped;
-        escaped = c == '\\' && !escaped;
-        closes
-    })?;
-    Some(rule.len() - inside.len() + length + 1)
-}
-
 impl Rule for FileRule {
-    fn parse(rule: Text<'_>) -> Result<Self, Fault> {
+    fn parse(rule: SpannedText<'_>) -> Result<Self, ParseError> {
         if is_comment(rule.text) {
             let help = "in YAML, write the rules as a list, and put comments between its items";
-            return Err(rule.fault("a value cannot hold a comment", help));
+            return Err(rule.error("a value cannot contain a comment", help));
         }
-        let from = quoted_end(rule.text).unwrap_or(0);
+        let from = quoted_path_end(rule.text).unwrap_or(0);
         let Some(colon) = rule.text[from..].rfind(':') else {
             let help = format!("write `PATH:FLAGS`, such as `{}:ro`", rule.text);
-            return Err(rule.fault(format!("`{}` has no flags", rule.text), help));
+            return Err(rule.error(format!("`{}` has no flags", rule.text), help));
         };
-        let (path, flags) = rule.around(from + colon);
+        let (path, flags) = rule.split_around(from + colon);
         let optional = path.text.starts_with('?');
         let parsed = Self {
             optional,
-            path: parse_path(path.from(usize::from(optional)))?,
+            path: parse_path(path.skip(usize::from(optional)))?,
             flags: flags.items().map(parse_flag).collect::<Result<_, _>>()?,
         };
         if parsed.rights().is_empty() {
             let help = "add a flag, such as `ro`; flags apply from left to right";
-            return Err(rule.fault(format!("`{}` comes to no right", rule.text), help));
+            return Err(rule.error(format!("the flags of `{}` leave no rights", rule.text), help));
         }
         Ok(parsed)
     }
 }
 
-const APART: &str = "put `;` between rules, or double quotes around a path that has this name";
+const SEPARATOR_HELP: &str =
+    "put `;` between rules; if this really is one path, put it in double quotes";
 
 fn is_comment(text: &str) -> bool {
     text.strip_prefix('#').is_some_and(|rest| rest.starts_with([' ', '\t', '/', '?']))
 }
 
-fn parse_path(path: Text<'_>) -> Result<RulePath, Fault> {
+fn parse_path(path: SpannedText<'_>) -> Result<RulePath, ParseError> {
     let parsed = if path.text.starts_with('"') {
         RulePath::Literal(serde_json::from_str(path.text).map_err(|_| {
             let help = r#"write it as in JSON, such as `"/a;b":R`, and put `;` between rules"#;
-            path.fault(format!("`{}` is not one quoted path", path.text), help)
+            path.error(format!("`{}` is not one quoted path", path.text), help)
         })?)
     } else if let Some(comma) = comma_between_rules(path.text) {
-        return Err(path.slice(comma..comma + 1).fault("a comma does not end a rule", APART));
+        return Err(path
+            .slice(comma..comma + 1)
+            .error("a comma does not end a rule", SEPARATOR_HELP));
     } else if has_space_between_rules(path.text) {
-        return Err(
-            path.fault("a space does not end a rule, nor does a line that YAML folds", APART)
-        );
+        return Err(path.error(
+            "a space does not end a rule, nor does a line that YAML folds",
+            SEPARATOR_HELP,
+        ));
     } else if path.text.contains(['*', '?']) {
         RulePath::Glob(path.text.into())
     } else {
@@ -179,19 +170,21 @@ fn parse_path(path: Text<'_>) -> Result<RulePath, Fault> {
     };
     let (RulePath::Literal(text) | RulePath::Glob(text)) = &parsed;
     if text.is_empty() {
-        return Err(path.fault("the path is missing", "write `PATH:FLAGS`, such as `/data:ro`"));
+        return Err(path.error("the path is missing", "write `PATH:FLAGS`, such as `/data:ro`"));
     }
-    if text.len() > limits::PATH {
-        let message = format!("no path has over {} bytes", limits::PATH);
-        return Err(path.slice(0..0).fault(message, "put `;` between rules"));
+    if text.len() > MAX_PATH_BYTES {
+        let message = format!("the path is longer than {MAX_PATH_BYTES} bytes");
+        return Err(path.slice(0..0).error(message, "put `;` between rules"));
     }
     if text.contains('\0') {
-        return Err(path.fault("no path can hold a NUL character", "remove it"));
+        return Err(path.error("a path cannot contain a NUL character", "remove it"));
     }
     Ok(parsed)
 }
 
-/// The comma in `/a:R,/b`, which is what is left of `/a:R,/b:R` once its flags are split off.
+/// Finds a comma that was meant to separate two rules.
+///
+/// The text `/a:R,/b:R` is split at its last colon, so this function sees the path `/a:R,/b`.
 fn comma_between_rules(path: &str) -> Option<usize> {
     path.match_indices(':').find_map(|(colon, _)| {
         let after = &path[colon + 1..];
@@ -201,10 +194,12 @@ fn comma_between_rules(path: &str) -> Option<usize> {
     })
 }
 
-/// Whether `path` is like `/a:R /b`.
+/// Whether `path` looks like `/a:R /b`, in which a space was meant to separate two rules.
 fn has_space_between_rules(path: &str) -> bool {
-    let words =
-        path.split(':').skip(1).filter_map(|own| own.trim_start().split_once(char::is_whitespace));
+    let words = path
+        .split(':')
+        .skip(1)
+        .filter_map(|part| part.trim_start().split_once(char::is_whitespace));
     words.map(|(first, _)| first).any(is_flag)
 }
 
@@ -212,16 +207,16 @@ fn is_flag(word: &str) -> bool {
     FLAGS.iter().any(|(name, _)| name.eq_ignore_ascii_case(word))
 }
 
-fn parse_flag(flag: Text<'_>) -> Result<Flag, Fault> {
+fn parse_flag(flag: SpannedText<'_>) -> Result<Flag, ParseError> {
     let removes = flag.text.starts_with('-');
-    let name = flag.from(usize::from(removes));
+    let name = flag.skip(usize::from(removes));
     if name.text == "RW" {
         let help = "write `R,W` to read and write files, or `rw` to make and remove them too";
-        return Err(name.fault("`RW` could mean `R,W` or `rw`", help));
+        return Err(name.error("`RW` could mean `R,W` or `rw`", help));
     }
     if name.text.contains('/') {
         let message = format!("`{}` is a path, where a flag should be", name.text);
-        return Err(name.fault(message, "put `;` between rules, and give each its flags"));
+        return Err(name.error(message, "put `;` between rules, and give each its flags"));
     }
     let rights = name.keyword("flag", &FLAGS)?;
     Ok(Flag { rights, removes })

@@ -1,26 +1,27 @@
-//! `unix|signal|sysv|mq|ptrace|all [PEER] [SIGNAL,SIGNAL]`
+//! IPC rules, written as `unix|signal|sysv|mq|ptrace|all [PEER] [SIGNAL,SIGNAL]`.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Rule, Text, is_policy_name, name_of};
+use super::syntax::{Rule, SpannedText, is_policy_name, name_of};
+use crate::diagnostic::ParseError;
 
 /// An IPC rule.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IpcRule {
-    /// `None` for `all`.
+    /// The IPC mechanism. `None` stands for `all`.
     pub kind: Option<IpcKind>,
-    /// The name of the other task's policy; `None` for anyone.
+    /// The name of the other task's policy. `None` matches any peer.
     pub peer: Option<String>,
-    /// Signal numbers, in order; none for every signal.
+    /// The signal numbers in ascending order. An empty list matches every signal.
     pub signals: Vec<u8>,
 }
 
-/// A way for processes to reach each other.
+/// A mechanism through which processes communicate with or act on each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum IpcKind {
-    /// Unix sockets, by path or abstract.
+    /// Unix sockets, both path-named and abstract.
     Unix,
     /// Signals.
     Signal,
@@ -28,7 +29,7 @@ pub enum IpcKind {
     SysV,
     /// POSIX message queues.
     Mq,
-    /// Tracing a process, or looking into it through `/proc`.
+    /// Tracing a process, or inspecting it through `/proc`.
     Ptrace,
 }
 
@@ -41,37 +42,38 @@ const KINDS: [(&str, Option<IpcKind>); 6] = [
     ("all", None),
 ];
 
-/// From signal 1 on; x86-64 and arm64 number them alike.
+/// The signal names, starting at signal 1. x86-64 and arm64 use the same numbers.
 const SIGNALS: [&str; 31] = [
     "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
     "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG",
     "XCPU", "XFSZ", "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
 ];
-const LAST_SIGNAL: u8 = 64;
+const MAX_SIGNAL: u8 = 64;
 
 impl IpcRule {
-    /// What the rule is about, in words.
-    pub fn meaning(&self) -> String {
-        let own = KINDS
+    /// The mechanisms and the peer that the rule matches, as `wasmlsm explain` shows them.
+    pub fn describe(&self) -> String {
+        let matched = KINDS
             .iter()
-            .filter(|(_, kind)| kind.is_some() && self.kind.is_none_or(|own| Some(own) == *kind));
-        let kinds: Vec<_> = own.map(|(name, _)| *name).collect();
+            .filter(|(_, kind)| kind.is_some() && (self.kind.is_none() || self.kind == *kind));
+        let kinds: Vec<_> = matched.map(|(name, _)| *name).collect();
         format!("{} with {}", kinds.join(","), self.peer.as_deref().unwrap_or("anyone"))
     }
 }
 
 impl Rule for IpcRule {
-    fn parse(rule: Text<'_>) -> Result<Self, Fault> {
-        let (kind, after_kind) = rule.word();
+    fn parse(rule: SpannedText<'_>) -> Result<Self, ParseError> {
+        let (kind, after_kind) = rule.split_word();
         let kind = kind.keyword("kind of IPC", &KINDS)?;
-        let (first, after_first) = after_kind.word();
+        let (first, after_first) = after_kind.split_word();
         let is_signal = kind == Some(IpcKind::Signal);
-        // A policy may be named like a signal, so a word that has a list after it is the peer.
-        let list_alone = first.text.contains(',')
+        // A policy may have the same name as a signal. A word that is followed by a list of signals
+        // is therefore read as the peer.
+        let has_no_peer = first.text.contains(',')
             || after_first.text.starts_with(',')
             || (after_first.is_empty() && parse_signal(first).is_ok());
         let (peer, signals) = match first.text {
-            _ if is_signal && list_alone => (None, after_kind),
+            _ if is_signal && has_no_peer => (None, after_kind),
             "" | "*" => (None, after_first),
             name if is_signal && after_first.is_empty() && looks_like_signal(name) => {
                 (None, after_kind)
@@ -79,12 +81,13 @@ impl Rule for IpcRule {
             name if is_policy_name(name) => (Some(name.to_owned()), after_first),
             name => {
                 let help = "a peer is the `name` of another task's policy; put `;` between rules";
-                return Err(first.fault(format!("`{name}` cannot name a peer"), help));
+                return Err(first.error(format!("`{name}` is not a valid peer name"), help));
             }
         };
         if !is_signal && !signals.is_empty() {
             let help = "a rule has one peer, and only a `signal` rule lists signals";
-            return Err(signals.fault(format!("`{}` is left over", signals.text), help));
+            return Err(signals
+                .error(format!("unexpected `{}` at the end of the rule", signals.text), help));
         }
         let mut signals = signals.items().map(parse_signal).collect::<Result<Vec<_>, _>>()?;
         signals.sort_unstable();
@@ -93,18 +96,20 @@ impl Rule for IpcRule {
     }
 }
 
-/// A misspelt signal must not pass for a peer: the rule would then deny nothing.
+/// Whether `word` has no lower-case letters, and so is read as a signal.
+///
+/// If a misspelt signal were accepted as a peer name, a deny rule would silently deny nothing.
 fn looks_like_signal(word: &str) -> bool {
     !word.contains(|c: char| c.is_ascii_lowercase())
 }
 
-fn parse_signal(signal: Text<'_>) -> Result<u8, Fault> {
-    if let Some(number @ 1..=LAST_SIGNAL) = signal.number() {
+fn parse_signal(signal: SpannedText<'_>) -> Result<u8, ParseError> {
+    if let Some(number @ 1..=MAX_SIGNAL) = signal.number() {
         return Ok(number);
     }
     let prefixed = signal.text.get(..3).is_some_and(|start| start.eq_ignore_ascii_case("SIG"));
     let table: Vec<_> = SIGNALS.into_iter().zip(1..).collect();
-    signal.from(if prefixed { 3 } else { 0 }).keyword("signal", &table)
+    signal.skip(if prefixed { 3 } else { 0 }).keyword("signal", &table)
 }
 
 impl fmt::Display for IpcRule {

@@ -1,4 +1,4 @@
-//! `connect|bind tcp|udp|any ADDRESS:PORTS`
+//! Network rules, written as `connect|bind tcp|udp|any ADDRESS:PORTS`.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,27 +7,29 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, HostName, Rule, Text, name_of};
+use super::host::HostName;
+use super::syntax::{Rule, SpannedText, name_of};
+use crate::diagnostic::ParseError;
 
 /// A network rule.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetRule {
-    /// Which end of a connection the rule is about.
+    /// Whether the rule applies to connecting or to binding.
     pub action: Action,
-    /// `None` for `any`.
+    /// The transport protocol. `None` stands for `any`.
     pub protocol: Option<Protocol>,
-    /// The peer for `connect`, the local address for `bind`.
+    /// The remote address for `connect`, or the local address for `bind`.
     pub address: Address,
     /// The ports at that address.
     pub ports: RangeInclusive<u16>,
 }
 
-/// What is done with an address.
+/// The use of an address that a rule applies to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// Connecting to it, or sending it a datagram.
+    /// Connecting to the address, or sending a datagram to it.
     Connect,
-    /// Binding a socket to it, or listening on it.
+    /// Binding a socket to the address, or listening on it.
     Bind,
 }
 
@@ -40,24 +42,24 @@ pub enum Protocol {
     Udp,
 }
 
-/// The addresses that a rule is about.
+/// The addresses that a rule matches.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Address {
     /// `*`: all of IPv4 and IPv6.
     Any,
-    /// An IP address or a range of them. IPv4-mapped ones are held as IPv4.
+    /// An IP address or a CIDR range. IPv4-mapped IPv6 addresses are stored as IPv4.
     Net(IpNet),
-    /// What a name resolves to.
+    /// The addresses that a host name resolves to.
     Name(HostName),
 }
 
 impl Address {
-    /// Whether all that `other` stands for is sure to be among what this does.
+    /// Whether every address in `other` is certain to be among these addresses.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, _) => true,
-            (Self::Net(own), Self::Net(other)) => own.contains(other),
-            (Self::Name(own), Self::Name(other)) => own.covers(other),
+            (Self::Net(outer), Self::Net(other)) => outer.contains(other),
+            (Self::Name(outer), Self::Name(other)) => outer.covers(other),
             _ => false,
         }
     }
@@ -69,18 +71,18 @@ const PROTOCOLS: [(&str, Option<Protocol>); 3] =
 const ALL_PORTS: RangeInclusive<u16> = 0..=u16::MAX;
 
 impl Protocol {
-    /// Both of them.
+    /// Every protocol that a rule can name.
     pub const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
 }
 
 impl NetRule {
-    /// The rule about every address and port.
+    /// The rule that matches `action` for every protocol, address and port.
     pub fn everywhere(action: Action) -> Self {
         Self { action, protocol: None, address: Address::Any, ports: ALL_PORTS }
     }
 
-    /// What the rule is about, in words.
-    pub fn meaning(&self) -> String {
+    /// The operations that the rule matches, as `wasmlsm explain` shows them.
+    pub fn describe(&self) -> String {
         let verbs = match (self.action, self.protocol) {
             (Action::Connect, Some(Protocol::Tcp)) => "connect",
             (Action::Connect, _) => "connect,send",
@@ -90,34 +92,34 @@ impl NetRule {
         verbs.into()
     }
 
-    /// Whether the rule says anything about `action` over `protocol`.
-    pub fn is_about(&self, action: Action, protocol: Protocol) -> bool {
-        self.action == action && self.protocol.is_none_or(|own| own == protocol)
+    /// Whether the rule applies to `action` over `protocol`.
+    pub fn applies_to(&self, action: Action, protocol: Protocol) -> bool {
+        self.action == action && self.protocol.is_none_or(|rule_protocol| rule_protocol == protocol)
     }
 }
 
 impl Rule for NetRule {
-    fn parse(rule: Text<'_>) -> Result<Self, Fault> {
-        let (action, rest) = rule.word();
-        let (protocol, target) = rest.word();
+    fn parse(rule: SpannedText<'_>) -> Result<Self, ParseError> {
+        let (action, rest) = rule.split_word();
+        let (protocol, target) = rest.split_word();
         let action = action.keyword("network action", &ACTIONS)?;
         let protocol = protocol.keyword("protocol", &PROTOCOLS)?;
-        let colon = target.text.rfind(':').filter(|at| !target.text[*at..].contains(']'));
+        let colon = target.text.rfind(':').filter(|colon| !target.text[*colon..].contains(']'));
         let Some(colon) = colon else {
             let help = "end the rule with `ADDRESS:PORTS`, such as `10.0.0.0/8:443` or `*:*`";
-            return Err(rule.fault(format!("`{}` has no port", rule.text), help));
+            return Err(rule.error(format!("`{}` has no port", rule.text), help));
         };
-        let (address, ports) = target.around(colon);
+        let (address, ports) = target.split_around(colon);
         let parsed =
             Self { action, protocol, address: parse_address(address)?, ports: parse_ports(ports)? };
         if action == Action::Bind && matches!(parsed.address, Address::Name(_)) {
-            return Err(address.fault("a host name cannot be bound", "write `*` or an address"));
+            return Err(address.error("a host name cannot be bound", "write `*` or an address"));
         }
         Ok(parsed)
     }
 }
 
-fn parse_address(address: Text<'_>) -> Result<Address, Fault> {
+fn parse_address(address: SpannedText<'_>) -> Result<Address, ParseError> {
     let text = address.text;
     if text == "*" {
         return Ok(Address::Any);
@@ -125,19 +127,20 @@ fn parse_address(address: Text<'_>) -> Result<Address, Fault> {
     let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
     let bare = bracketed.map_or(text.into(), |(inside, after)| format!("{inside}{after}"));
     let net = bare.parse::<IpNet>().ok().or_else(|| bare.parse::<IpAddr>().ok().map(IpNet::from));
-    // `010` is 8 to some programs and 10 to others.
-    let plain = |net: &IpNet| bare.split('/').next().is_some_and(|ip| ip.parse() == Ok(net.addr()));
-    let Some(net) = net.filter(plain) else {
+    // Leading zeros are refused, because some programs read `010` as 8 and others as 10.
+    let is_unambiguous =
+        |net: &IpNet| bare.split('/').next().is_some_and(|ip| ip.parse() == Ok(net.addr()));
+    let Some(net) = net.filter(is_unambiguous) else {
         return HostName::pattern(text).map(Address::Name).ok_or_else(|| not_an_address(address));
     };
     if net.addr().is_ipv6() && bracketed.is_none() {
         let help = format!("write `[{bare}]:PORTS`");
-        return Err(address.fault("an IPv6 address needs brackets", help));
+        return Err(address.error("an IPv6 address needs brackets", help));
     }
     if net != net.trunc() {
-        let (range, one) = (Address::Net(net.trunc()), Address::Net(net.addr().into()));
-        let help = format!("write `{range}` for the range, or `{one}` for one address");
-        return Err(address.fault(format!("`{text}` has bits set past its prefix"), help));
+        let (range, single) = (Address::Net(net.trunc()), Address::Net(net.addr().into()));
+        let help = format!("write `{range}` for the range, or `{single}` for one address");
+        return Err(address.error(format!("`{text}` has bits set past its prefix"), help));
     }
     let unmapped = match (net.addr(), net.addr().to_canonical()) {
         (IpAddr::V6(_), v4 @ IpAddr::V4(_)) => IpNet::new(v4, net.prefix_len() - 96).ok(),
@@ -146,7 +149,7 @@ fn parse_address(address: Text<'_>) -> Result<Address, Fault> {
     Ok(Address::Net(unmapped.unwrap_or(net)))
 }
 
-fn not_an_address(address: Text<'_>) -> Fault {
+fn not_an_address(address: SpannedText<'_>) -> ParseError {
     let help = match address.text {
         text if text.contains("://") => "write the host alone, such as `example.com:443`",
         text if !text.is_ascii() => "write a host name in its ASCII form, which starts with `xn--`",
@@ -154,17 +157,17 @@ fn not_an_address(address: Text<'_>) -> Fault {
             "write `*`, an IP address, a CIDR range, a host name or `*.domain`, with `;` between rules"
         }
     };
-    address.fault(format!("`{}` is not an address", address.text), help)
+    address.error(format!("`{}` is not an address", address.text), help)
 }
 
-fn parse_ports(ports: Text<'_>) -> Result<RangeInclusive<u16>, Fault> {
+fn parse_ports(ports: SpannedText<'_>) -> Result<RangeInclusive<u16>, ParseError> {
     if ports.text == "*" {
         return Ok(ALL_PORTS);
     }
-    let (low, high) = ports.text.find('-').map_or((ports, ports), |at| ports.around(at));
+    let (low, high) = ports.text.find('-').map_or((ports, ports), |dash| ports.split_around(dash));
     match (low.number(), high.number()) {
         (Some(low), Some(high)) if low <= high => Ok(low..=high),
-        _ => Err(ports.fault(
+        _ => Err(ports.error(
             format!("`{}` is not a port or a range of ports", ports.text),
             "write `*`, a number up to 65535, or `LOW-HIGH`; more ports need more rules",
         )),

@@ -1,9 +1,11 @@
+//! Parsing a task's annotations into a policy.
+
 use wasmlsm_policy::{LogMode, Policy};
 
 use crate::{assert_refused, policy, texts};
 
 #[test]
-fn no_annotation_of_ours_allows_nothing() {
+fn annotations_of_other_programs_allow_nothing() {
     let foreign = [("example.org/fs-allow", "/:*"), ("fs-allow", "/:*")];
     assert_eq!(Policy::from_annotations(foreign, None), Ok(Policy::default()));
 }
@@ -11,17 +13,17 @@ fn no_annotation_of_ours_allows_nothing() {
 #[test]
 fn rules_from_every_key_add_up() {
     let inline = "policy-inline={allow: {fs: ['/b:R']}, deny: {net: 'connect tcp *:25'}}";
-    let sum = policy(&["fs-allow=/a:R", inline, "policy=container", "log=Node"]).unwrap();
-    assert_eq!(texts(&sum.allow.fs), ["/:*", "/b:R", "/a:R"]);
-    assert_eq!(texts(&sum.deny.net), ["connect tcp *:25"]);
-    assert_eq!(sum.log, LogMode::Node);
+    let merged = policy(&["fs-allow=/a:R", inline, "policy=container", "log=Node"]).unwrap();
+    assert_eq!(texts(&merged.allow.fs), ["/:*", "/b:R", "/a:R"]);
+    assert_eq!(texts(&merged.deny.net), ["connect tcp *:25"]);
+    assert_eq!(merged.log, LogMode::Node);
 }
 
 #[test]
 fn unknown_keys_and_wrong_values_are_refused() {
     for (annotation, expected) in [
         ("fs-alow=/a:R", "unknown key `wasmlsm.io/fs-alow`; did you mean `fs-allow`?"),
-        ("fs-review=/a*", "is not where a volume is mounted"),
+        ("fs-review=/a*", "is not the mount point of a volume"),
         ("mode=permissive", "unknown value `permissive`"),
         ("http-reuse=many", "is not a number of requests"),
         ("policy-inline=taint: {dev: []}", "unknown key `dev`"),
@@ -34,7 +36,7 @@ fn unknown_keys_and_wrong_values_are_refused() {
 }
 
 #[test]
-fn an_allow_that_reads_like_an_exception_shows_the_deny_to_write() {
+fn an_allow_rule_that_looks_like_an_exception_is_refused_with_the_deny_rule_to_write() {
     for (rules, deny) in [
         ("/data:rw;/data/conf:ro", "`fs-deny=/data/conf:write`"),
         ("/data/conf/:ro;/data:rw", "`fs-deny=/data/conf/:write`"),
@@ -49,7 +51,7 @@ fn an_allow_that_reads_like_an_exception_shows_the_deny_to_write() {
 }
 
 #[test]
-fn an_allow_that_adds_something_or_misleads_nobody_is_fine() {
+fn nested_allow_rules_that_are_not_misleading_are_accepted() {
     for rules in [
         "/data:ro;/data/out:rw",
         "/data:write;/data/a:R",
@@ -66,7 +68,7 @@ fn an_allow_that_adds_something_or_misleads_nobody_is_fine() {
 }
 
 #[test]
-fn hostile_text_is_shown_on_one_line_without_escapes() {
+fn terminal_escape_sequences_in_an_error_are_escaped() {
     let message = policy(&["fs-allow=/a:\u{1b}[2J"]).unwrap_err();
     assert!(message.contains(r"\u001b[2J") && !message.contains('\u{1b}'), "{message}");
 }

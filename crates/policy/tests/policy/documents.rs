@@ -1,3 +1,5 @@
+//! Parsing policy documents in each format and encoding.
+
 use wasmlsm_policy::Policy;
 use wasmlsm_policy::document::{self, Format};
 
@@ -23,7 +25,7 @@ fn yaml(text: &str) -> Result<Policy, String> {
 }
 
 #[test]
-fn yaml_json_and_toml_say_the_same() {
+fn yaml_json_and_toml_give_the_same_policy() {
     let expected = yaml(YAML).unwrap();
     assert_eq!(texts(&expected.allow.fs), ["/srv:ro", "/var/lög:rw"]);
     assert_eq!(texts(&expected.deny.dev), ["null"]);
@@ -40,11 +42,11 @@ fn yaml_json_and_toml_say_the_same() {
 }
 
 #[test]
-fn files_as_editors_save_them_say_the_same() {
-    let marked = format!("\u{feff}# a comment\n---\n{YAML}").replace('\n', "\r\n");
-    let little: Vec<_> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let big: Vec<_> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    for bytes in [marked.as_bytes(), &little, &big] {
+fn byte_order_marks_crlf_and_utf16_give_the_same_policy() {
+    let with_bom = format!("\u{feff}# a comment\n---\n{YAML}").replace('\n', "\r\n");
+    let utf16_le: Vec<_> = with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16_be: Vec<_> = with_bom.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    for bytes in [with_bom.as_bytes(), &utf16_le, &utf16_be] {
         assert_eq!(read(bytes, Format::Yaml), yaml(YAML));
     }
     assert_refused(read(b"name: l\xf6g", Format::Yaml), "p:1:8: this is not UTF-8");
@@ -55,8 +57,8 @@ fn errors_have_their_line_and_column() {
     for (text, expected) in [
         ("version: 1\nalow: {}", "p:2:1: unknown key `alow`; did you mean `allow`?"),
         ("allow:\n  fs: ['/ö:R', '/b:Q']", "p:2:20: unknown flag `Q`"),
-        ("allow:\n  fs:\n    - /a: ro", "a rule should be here"),
-        ("allow: [fs]", "p:1:8: keys and values should be here"),
+        ("allow:\n  fs:\n    - /a: ro", "expected a rule"),
+        ("allow: [fs]", "p:1:8: expected keys and values"),
         ("allow: {fs: ['/a:rw', '/a/b:ro']}", "p:1:24: `/a/b:ro` takes nothing away"),
         ("version: 2", "version 1 only"),
         ("capabilities: [NET_ADMNI]", "did you mean `NET_ADMIN`?"),
@@ -71,7 +73,7 @@ fn errors_have_their_line_and_column() {
 }
 
 #[test]
-fn the_published_schema_has_the_keys_that_are_read_and_no_others() {
+fn the_published_schema_has_exactly_the_keys_that_the_parser_accepts() {
     let schema: serde_json::Value =
         serde_json::from_str(include_str!("../../../../policies/schema.json")).unwrap();
     for (object, keys) in

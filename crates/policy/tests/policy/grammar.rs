@@ -1,3 +1,5 @@
+//! The syntax of file, network, device and IPC rules.
+
 use wasmlsm_policy::Rights;
 use wasmlsm_policy::rule::RulePath;
 
@@ -8,7 +10,7 @@ fn rights(flags: &str) -> Rights {
 }
 
 #[test]
-fn groups_come_to_their_single_flags() {
+fn group_flags_expand_to_their_single_flags() {
     let make = "MReg,MDir,MSym,MSock,MFifo";
     assert_eq!(rights("read"), rights("X,R,RDir"));
     assert_eq!(rights("ro"), rights("R,RDir"));
@@ -18,7 +20,7 @@ fn groups_come_to_their_single_flags() {
 }
 
 #[test]
-fn flags_apply_from_left_to_right_and_trunc_follows_w() {
+fn flags_apply_from_left_to_right_and_w_includes_trunc() {
     assert_eq!(rights("R,W,-W"), Rights::READ);
     assert_eq!(rights("-W,R,W"), Rights::READ | Rights::W);
     assert_eq!(rights("W,-Trunc"), Rights::WRITE | Rights::APPEND);
@@ -34,7 +36,7 @@ fn spaces_empty_items_line_ends_and_case_do_not_matter() {
 }
 
 #[test]
-fn a_quoted_path_is_literal_and_only_three_things_are_patterns() {
+fn a_quoted_path_is_literal_and_brackets_braces_and_backslashes_are_not_wildcards() {
     let rules = policy(&[r#"fs-allow=?"/a;b*\n":R; /c:d:R; /[e]{f}\:R; /g/*.txt:R"#]).unwrap();
     let paths: Vec<_> = rules.allow.fs.iter().map(|rule| rule.path.clone()).collect();
     let literal = |path: &str| RulePath::Literal(path.into());
@@ -44,7 +46,7 @@ fn a_quoted_path_is_literal_and_only_three_things_are_patterns() {
 }
 
 #[test]
-fn slips_are_errors_that_say_what_to_write() {
+fn syntax_errors_say_what_to_write_instead() {
     for (annotation, expected) in [
         ("fs-allow=/a:R,/b:R", "fs-allow:1:5: a comma does not end a rule"),
         ("fs-allow=/a:R,W, b:R", "a comma does not end a rule"),
@@ -53,7 +55,7 @@ fn slips_are_errors_that_say_what_to_write() {
         ("fs-allow=/a:R;\n/b:Wirte", "2:4: unknown flag `Wirte`; did you mean `write`?"),
         ("fs-allow=/a", "`/a` has no flags"),
         ("fs-allow=:R", "the path is missing"),
-        ("fs-allow=/a:R,-R", "comes to no right"),
+        ("fs-allow=/a:R,-R", "leave no rights"),
         ("fs-allow=/a:W,-append", "remove `-append`"),
         (r#"fs-allow="/a:R"#, "is not one quoted path"),
         ("net-allow=conect tcp *:1", "did you mean `connect`?"),
@@ -70,7 +72,7 @@ fn slips_are_errors_that_say_what_to_write() {
         ("dev-deny=c 1:3 x", "unknown device access"),
         ("dev-deny=nul", "did you mean `null`?"),
         ("ipc-deny=signal TREM", "did you mean `TERM`?"),
-        ("ipc-deny=unix a b", "`b` is left over"),
+        ("ipc-deny=unix a b", "unexpected `b` at the end of the rule"),
         ("ipc-deny=unix,signal", "unknown kind of IPC"),
     ] {
         assert_refused(policy(&[annotation]), expected);

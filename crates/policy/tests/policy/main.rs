@@ -1,4 +1,4 @@
-//! The policy crate, through its public functions.
+//! Tests of the policy crate through its public API, and the helpers that they share.
 
 mod annotations;
 mod documents;
@@ -10,7 +10,8 @@ mod verdicts;
 
 use wasmlsm_policy::Policy;
 
-/// The policy for `KEY=VALUE` pairs, or its errors as a client shows them.
+/// Parses `KEY=VALUE` annotations into a policy. An error is the text that a container client would
+/// show.
 fn policy(pairs: &[&str]) -> Result<Policy, String> {
     let pairs: Vec<_> = (pairs.iter().map(|pair| pair.split_once('=').unwrap()))
         .map(|(key, value)| (format!("wasmlsm.io/{key}"), value))

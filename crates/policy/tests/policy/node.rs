@@ -1,11 +1,13 @@
+//! The node's configuration, and the ceilings that it applies to a task.
+
 use wasmlsm_policy::document::{self, Format};
-use wasmlsm_policy::node::{Compile, Config};
+use wasmlsm_policy::node::{CompileBudget, Config};
 use wasmlsm_policy::{Diagnostics, Library, Policy, Request};
 
-/// One policy, called `top`.
-struct One(&'static str);
+/// A library with one policy, which is called `top`.
+struct OnePolicy(&'static str);
 
-impl Library for One {
+impl Library for OnePolicy {
     fn find(&self, name: &str) -> Result<Option<Policy>, Diagnostics> {
         (name == "top").then(|| document::parse("top", self.0, Format::Yaml, None)).transpose()
     }
@@ -15,10 +17,12 @@ impl Library for One {
     }
 }
 
-fn under(ceiling: &'static str, key: &str, value: &str) -> Result<Policy, String> {
-    let config = Config::parse("config", "ceiling = 'top'", &One(ceiling)).unwrap();
+/// Admits a task with one annotation on a node whose ceiling is the document `ceiling`.
+fn admit_under_ceiling(ceiling: &'static str, key: &str, value: &str) -> Result<Policy, String> {
+    let config = Config::parse("config", "ceiling = 'top'", &OnePolicy(ceiling)).unwrap();
     let request =
-        Request::parse([(&*format!("wasmlsm.io/{key}"), value)], None, &One(ceiling)).unwrap();
+        Request::parse([(&*format!("wasmlsm.io/{key}"), value)], None, &OnePolicy(ceiling))
+            .unwrap();
     config.admit(request, None).map_err(|refusal| refusal.to_string())
 }
 
@@ -30,7 +34,7 @@ allow:
   dev: ['c 10:* r', random]
   ipc: ['unix db', 'signal * TERM,HUP']
 deny: {net: ['connect any 10.9.0.0/16:*']}";
-    for (key, within, beyond) in [
+    for (key, within, exceeding) in [
         ("net-allow", "connect tcp 10.1.0.0/16:85-91", "connect tcp 10.1.0.0/16:85-92"),
         ("net-allow", "connect tcp 10.0.0.0/8:80", "connect tcp 10.0.0.0/7:80"),
         ("net-allow", "connect tcp 10.8.0.1:80", "connect tcp 10.9.0.1:80"),
@@ -42,18 +46,21 @@ deny: {net: ['connect any 10.9.0.0/16:*']}";
         ("ipc-allow", "unix db", "unix"),
         ("ipc-allow", "signal web HUP", "signal web"),
     ] {
-        assert!(under(ceiling, key, within).is_ok(), "{within}");
+        assert!(admit_under_ceiling(ceiling, key, within).is_ok(), "{within}");
         assert!(
-            under(ceiling, key, beyond).unwrap_err().contains("above this node's ceiling `top`"),
-            "{beyond}"
+            admit_under_ceiling(ceiling, key, exceeding)
+                .unwrap_err()
+                .contains("above this node's ceiling `top`"),
+            "{exceeding}"
         );
     }
 }
 
 #[test]
-fn a_task_takes_on_the_ceilings_restrictions_but_not_its_name_or_its_allows() {
+fn a_task_inherits_the_ceilings_restrictions_but_not_its_name_or_file_grants() {
     let ceiling = "{name: top, capabilities: [kill], allow: {fs: ['/a:ro'], ipc: ['unix db']}, deny: {fs: ['/b:*']}}";
-    let policy = under(ceiling, "policy-inline", "capabilities: [kill, chown]").unwrap();
+    let policy =
+        admit_under_ceiling(ceiling, "policy-inline", "capabilities: [kill, chown]").unwrap();
     assert_eq!((policy.name, policy.allow.fs.len(), policy.allow.ipc.len()), (None, 0, 1));
     assert_eq!(
         [policy.deny.fs[0].to_string(), policy.capabilities.unwrap().to_string()],
@@ -62,21 +69,24 @@ fn a_task_takes_on_the_ceilings_restrictions_but_not_its_name_or_its_allows() {
 }
 
 #[test]
-fn the_compile_budget_takes_fractions_and_units() {
-    let config =
-        Config::parse("c", "[compile]\ncpus = 0.25\nmemory = '1 GiB'\nconcurrency = 3", &One(""))
-            .unwrap();
-    assert_eq!(config.compile, Compile { millicpus: 250, memory: 1 << 30, concurrency: 3 });
+fn the_compile_budget_accepts_fractions_and_units() {
+    let config = Config::parse(
+        "c",
+        "[compile]\ncpus = 0.25\nmemory = '1 GiB'\nconcurrency = 3",
+        &OnePolicy(""),
+    )
+    .unwrap();
+    assert_eq!(config.compile, CompileBudget { millicpus: 250, memory: 1 << 30, concurrency: 3 });
 }
 
 #[test]
-fn what_cannot_be_honoured_is_an_error_at_its_place() {
+fn an_invalid_setting_is_reported_with_its_position() {
     for (text, message) in [
         ("version = 2", "c:1:11: unknown version `2`"),
         ("native = 'no'", "c:1:10: unknown value `no`"),
         ("\nceiling = 'tpo'", "c:2:11: no policy is called `tpo`"),
         ("ceiling = 'top'", "has the relative path `data`"),
-        ("[compile]\nmemory = 5", "c:2:10: this value cannot be used"),
+        ("[compile]\nmemory = 5", "c:2:10: invalid value"),
         ("[compile]\ncpus = -1", "c:2:8"),
         ("[compile]\nconcurrency = 0", "c:2:15"),
         ("[cache]\ndir = 'cache'", "give an absolute path"),
@@ -86,18 +96,19 @@ fn what_cannot_be_honoured_is_an_error_at_its_place() {
         ("[[exempt]]\nimage = 'debug:latest'\npolicy = 'none'", "give the image's digest"),
         ("[[exempt]]\npolicy = 'none'", "an exemption is incomplete"),
     ] {
-        let error =
-            Config::parse("c", text, &One("allow: {fs: ['data:ro']}")).unwrap_err().to_string();
+        let error = Config::parse("c", text, &OnePolicy("allow: {fs: ['data:ro']}"))
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(message), "{text}: {error}");
     }
 }
 
 #[test]
-fn a_task_with_no_ipc_rule_gets_those_that_both_of_its_ceilings_allow() {
-    struct Two;
-    impl Library for Two {
+fn a_task_without_ipc_rules_inherits_those_that_both_ceilings_allow() {
+    struct TwoCeilings;
+    impl Library for TwoCeilings {
         fn find(&self, name: &str) -> Result<Option<Policy>, Diagnostics> {
-            One(if name == "wide" {
+            OnePolicy(if name == "wide" {
                 "allow: {ipc: [unix, signal]}"
             } else {
                 "allow: {ipc: [signal db]}"
@@ -109,7 +120,9 @@ fn a_task_with_no_ipc_rule_gets_those_that_both_of_its_ceilings_allow() {
         }
     }
     let config =
-        Config::parse("c", "ceiling = 'wide'\nnamespaces.a.ceiling = 'narrow'", &Two).unwrap();
-    let request = Request::parse([(wasmlsm_policy::POD_NAMESPACE, "a")], None, &Two).unwrap();
+        Config::parse("c", "ceiling = 'wide'\nnamespaces.a.ceiling = 'narrow'", &TwoCeilings)
+            .unwrap();
+    let request =
+        Request::parse([(wasmlsm_policy::POD_NAMESPACE, "a")], None, &TwoCeilings).unwrap();
     assert_eq!(crate::texts(&config.admit(request, None).unwrap().allow.ipc), ["signal db"]);
 }

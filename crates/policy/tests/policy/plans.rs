@@ -1,16 +1,18 @@
+//! Which policies a node accepts, depending on its Landlock ABI and the BPF LSM.
+
 use wasmlsm_policy::Workload::{Native, Wasm};
-use wasmlsm_policy::{Plan, Support, Workload};
+use wasmlsm_policy::{KernelSupport, Plan, Workload};
 
 use crate::{assert_refused, policy};
 
 fn plan(pairs: &[&str], workload: Workload, abi: u32, bpf: bool) -> Result<Plan, String> {
     let bpf = if bpf { Ok(()) } else { Err("it is off".into()) };
-    let support = Support { landlock: Ok(abi), bpf };
+    let support = KernelSupport { landlock: Ok(abi), bpf };
     Plan::new(policy(pairs).unwrap(), workload, &support).map_err(|refusal| refusal.to_string())
 }
 
 #[test]
-fn old_landlock_refuses_what_it_cannot_hold() {
+fn a_rule_that_needs_a_newer_landlock_abi_is_refused() {
     assert_refused(plan(&[], Wasm, 1, true), "Linux 5.19");
     assert_refused(plan(&["fs-allow=/a:W,-Trunc"], Wasm, 2, true), "`-Trunc` needs Landlock ABI 3");
     assert_refused(plan(&["fs-allow=/a:*,-Ioctl"], Wasm, 4, true), "`-Ioctl` needs Landlock ABI 5");
@@ -29,7 +31,7 @@ fn rules_that_need_the_bpf_lsm_are_refused_without_it() {
 }
 
 #[test]
-fn a_task_is_registered_only_when_a_rule_gains_from_it() {
+fn a_task_is_registered_with_the_bpf_lsm_only_when_a_rule_benefits() {
     let registered = |pairs: &[&str]| plan(pairs, Wasm, 6, true).unwrap().is_registered();
     assert!(!registered(&["fs-allow=/a:rw", "fs-deny=/a/b:*; /a/c:write", "dev-allow=terminal"]));
     assert!(!registered(&["policy=container"]));
@@ -41,7 +43,7 @@ fn a_task_is_registered_only_when_a_rule_gains_from_it() {
 }
 
 #[test]
-fn a_native_program_without_bpf_gets_only_the_network_rules_that_landlock_can_say() {
+fn a_native_program_without_bpf_gets_only_the_network_rules_that_landlock_can_enforce() {
     let tcp = ["net-allow=connect tcp *:80"];
     let udp = ["net-allow=connect any *:53"];
     let address = ["net-allow=connect tcp 10.0.0.1:80"];
@@ -53,12 +55,12 @@ fn a_native_program_without_bpf_gets_only_the_network_rules_that_landlock_can_sa
     assert_refused(plan(&tcp, Native, 3, false), "ABI 4 would do too");
     assert_refused(plan(&udp, Native, 9, false), "ABI 10 would do too");
     assert_refused(plan(&address, Native, 11, false), "Landlock knows only `*:PORTS`");
-    let excepted = ["policy=container", "net-deny=connect tcp 10.0.0.1:*"];
-    assert_refused(plan(&excepted, Native, 11, false), "`net-deny=connect tcp 10.0.0.1:*`");
+    let with_deny = ["policy=container", "net-deny=connect tcp 10.0.0.1:*"];
+    assert_refused(plan(&with_deny, Native, 11, false), "`net-deny=connect tcp 10.0.0.1:*`");
 }
 
 #[test]
-fn an_ipc_rule_for_unix_sockets_takes_the_place_of_a_file_rule() {
+fn an_ipc_rule_for_unix_sockets_makes_a_file_rule_unnecessary() {
     let restricts = |rules: &[&str]| plan(rules, Native, 9, true).unwrap().restricts_unix_sockets();
     assert!(restricts(&[]) && restricts(&["ipc-allow=signal"]));
     assert!(!restricts(&["ipc-allow=unix db"]) && !restricts(&["ipc-allow=all"]));

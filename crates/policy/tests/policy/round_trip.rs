@@ -1,3 +1,5 @@
+//! Property tests: printed rules parse back unchanged, and no input makes the parser panic.
+
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -11,13 +13,13 @@ fn parse<R: Rule>(value: &str) -> Vec<R> {
     parse_list(value).into_iter().map(|rule| rule.unwrap().0).collect()
 }
 
-fn prints_and_parses_back<R: Rule + PartialEq + Debug>(written: &[String]) {
+fn assert_round_trip<R: Rule + PartialEq + Debug>(written: &[String]) {
     let rules = parse::<R>(&written.join(";"));
     assert_eq!(rules.len(), written.len());
     assert_eq!(parse::<R>(&crate::texts(&rules).join("\n")), rules);
 }
 
-fn several(rule: impl Strategy<Value = String>) -> impl Strategy<Value = Vec<String>> {
+fn rule_list(rule: impl Strategy<Value = String>) -> impl Strategy<Value = Vec<String>> {
     prop::collection::vec(rule, 1..4)
 }
 
@@ -50,31 +52,31 @@ proptest! {
     })]
 
     #[test]
-    fn file_rules_print_and_parse_back(written in several(file_rule())) {
-        prints_and_parses_back::<FileRule>(&written);
+    fn file_rules_print_and_parse_back(written in rule_list(file_rule())) {
+        assert_round_trip::<FileRule>(&written);
     }
 
     #[test]
-    fn network_rules_print_and_parse_back(written in several(net_rule())) {
-        prints_and_parses_back::<NetRule>(&written);
+    fn network_rules_print_and_parse_back(written in rule_list(net_rule())) {
+        assert_round_trip::<NetRule>(&written);
     }
 
     #[test]
     fn device_rules_print_and_parse_back(
-        written in several(r"(null|random|terminal|[cb] (\*|[0-9]{1,3}:(\*|[0-9]{1,5})))( r| w| rw)?")
+        written in rule_list(r"(null|random|terminal|[cb] (\*|[0-9]{1,3}:(\*|[0-9]{1,5})))( r| w| rw)?")
     ) {
-        prints_and_parses_back::<DevRule>(&written);
+        assert_round_trip::<DevRule>(&written);
     }
 
     #[test]
     fn ipc_rules_print_and_parse_back(
-        written in several(r"(unix|sysv|mq|ptrace|all)( [a-z]{1,5})?|signal( [a-z]{1,5})?( HUP(,term|,4[0-9]){0,2})?")
+        written in rule_list(r"(unix|sysv|mq|ptrace|all)( [a-z]{1,5})?|signal( [a-z]{1,5})?( HUP(,term|,4[0-9]){0,2})?")
     ) {
-        prints_and_parses_back::<IpcRule>(&written);
+        assert_round_trip::<IpcRule>(&written);
     }
 
     #[test]
-    fn a_suggested_rule_gives_just_those_rights_on_just_that_path(
+    fn a_suggested_rule_grants_exactly_the_given_rights_on_the_given_path(
         path in "/[^\0]{0,16}",
         bits in 1..=Rights::all().bits(),
     ) {
@@ -86,7 +88,7 @@ proptest! {
     }
 
     #[test]
-    fn any_text_gives_a_policy_or_errors_that_can_be_shown(
+    fn any_input_gives_a_policy_or_printable_errors(
         key in "wasmlsm.io/((fs|net|dev|ipc)-allow|policy-inline)",
         value in r#"(allow: |fs: |connect tcp |signal |c |[-/:;,?*"\\\[\]{} \nR1é])*"#,
     ) {

@@ -1,10 +1,11 @@
-//! Files as editors save them.
+//! Decodes a policy file in any of the encodings in which editors save text.
 
 use crate::Diagnostics;
 use crate::diagnostic::Source;
-use crate::rule::Fault;
+use crate::rule::ParseError;
 
-/// The text of a file in UTF-8 or UTF-16, with or without a byte order mark.
+/// Decodes `bytes` from UTF-8 or UTF-16, with or without a byte order mark. Errors refer to the
+/// file as `name`.
 pub fn decode(name: &str, bytes: &[u8]) -> Result<String, Diagnostics> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
@@ -19,10 +20,14 @@ pub fn decode(name: &str, bytes: &[u8]) -> Result<String, Diagnostics> {
     match text {
         Some(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
         None => {
-            let at = bytes.utf8_chunks().next().map_or(0, |chunk| chunk.valid().len());
-            let fault = Fault::new(at..at + 3, "this is not UTF-8 text", "save the file as UTF-8");
+            let offset = bytes.utf8_chunks().next().map_or(0, |chunk| chunk.valid().len());
+            let error = ParseError::new(
+                offset..offset + 3,
+                "this is not UTF-8 text",
+                "save the file as UTF-8",
+            );
             let source = Source::new(name, String::from_utf8_lossy(bytes));
-            Err(Diagnostics(vec![fault.within(&source)]))
+            Err(Diagnostics(vec![error.within(&source)]))
         }
     }
 }
