@@ -13,6 +13,7 @@ mod deny_pattern;
 mod diagnostic;
 pub mod document;
 pub mod edit;
+pub mod evaluator;
 mod files;
 mod library;
 pub mod limits;
