@@ -1,29 +1,32 @@
-//! The format of a record. `docs/audit.md` describes it; a field may be added, and none may change.
+//! The format of an audit record, which `docs/audit.md` describes.
+//!
+//! Logs outlive releases, so a field may be added, but no existing field may change.
 
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use wasmlsm_policy::evaluator::Verdict;
 use wasmlsm_policy::rule::Protocol;
 use wasmlsm_policy::{Mode, Policy, Watched, printable};
 
-/// The version of the format.
+/// The version of the record format.
 pub const VERSION: u32 = 1;
 
-/// Whose records they are.
+/// Identifies the task that a record belongs to.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    /// The pod's Kubernetes namespace, or else containerd's.
+    /// The pod's Kubernetes namespace or, outside Kubernetes, the containerd namespace.
     pub namespace: String,
-    /// The name of its pod.
+    /// The name of the task's pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,
-    /// The container's name, or else its id.
+    /// The container's name, or its id if it has no name.
     pub container: String,
-    /// containerd's id.
+    /// The task's id in containerd.
     pub task: String,
 }
 
-/// What was done.
+/// The kind of operation that an event describes.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -39,8 +42,9 @@ pub enum Op {
     Create,
     Remove,
     Rename,
+    /// Creating a hard link.
     Link,
-    /// Following a symbolic link.
+    /// Following a symlink.
     Follow,
     Socket,
     Connect,
@@ -57,29 +61,17 @@ pub enum Op {
     Taint,
     /// Events were lost.
     Drop,
-    /// One of a later version.
+    /// An operation that only a later release knows.
     #[default]
     #[serde(other)]
     Unknown,
 }
 
-/// What became of an operation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Verdict {
-    /// The rules allow it.
-    Allowed,
-    /// The rules would deny it, and audit mode allowed it.
-    WouldDeny,
-    /// It failed.
-    Denied,
-}
-
-/// What reached the verdict.
+/// The enforcement layer that produced a verdict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Layer {
-    /// The check on each WASI call.
+    /// The gate, which is the policy check in front of each WASI call.
     Gate,
     /// The Landlock ruleset.
     Landlock,
@@ -87,80 +79,90 @@ pub enum Layer {
     Mounts,
     /// The BPF programs.
     Bpf,
-    /// The kernel, for a reason that no rule explains.
+    /// The kernel denied the operation, and no rule explains why.
     Kernel,
 }
 
-/// One operation, or several that were alike.
+/// One operation of a task, or several identical operations.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Event {
+    /// The kind of operation.
     pub op: Op,
-    /// As the guest sees it, with links followed.
+    /// The file's path as the guest sees it, with symlinks resolved.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
-    /// Where a rename or a link goes.
+    /// The new path of a rename or a hard link.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
+    /// The protocol of a network operation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<Protocol>,
-    /// `IP:PORT`, or the name that is looked up.
+    /// `IP:PORT`, or the host name of a lookup.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
+    /// Whether the operation was allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// The enforcement layer that produced the verdict.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layer: Option<Layer>,
-    /// The rule that decided. None does where no rule allows it.
+    /// The rule that decided. It is absent if the operation was denied because no rule allows it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
-    /// What to add to the policy for it to be allowed.
+    /// The annotation to add to the policy to allow the operation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<String>,
-    /// What would allow it if there were no other rule.
+    /// The annotation that would allow the operation if the policy had no other rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub needs: Option<String>,
+    /// An explanation for the person who reads the record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
-    /// The Wasm function that asked for it.
+    /// The Wasm function that made the call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<String>,
-    /// Of a start.
+    /// In a start event, the task's mode.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
-    /// Of a start: the secret volumes.
+    /// In a start event, the paths of the secret volumes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<String>,
-    /// Of a start: the files that are executed with no rule.
+    /// In a start event, the programs that the task may execute without a rule.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub programs: Vec<String>,
-    /// How many times it happened.
+    /// How many times the operation happened.
     pub count: u64,
 }
 
 impl Event {
-    /// One `op`, of which nothing more is known yet.
+    /// An event for one occurrence of `op`, with no other field set.
     pub fn of(op: Op) -> Self {
         Self { op, count: 1, ..Self::default() }
     }
 
-    /// The first record of a task with `policy`.
+    /// The start event, which is the first record in the log of a task with `policy`.
     pub fn start(policy: &Policy, watched: &Watched) -> Self {
         let (secrets, programs) = (watched.secrets.clone(), watched.programs.clone());
         Self { mode: Some(policy.mode), secrets, programs, ..Self::of(Op::Start) }
     }
 
-    /// That `count` events were lost.
+    /// An event that records the loss of `count` events.
     pub fn dropped(count: u64) -> Self {
         Self { count, ..Self::of(Op::Drop) }
     }
 
-    /// Whether the rules are against it.
+    /// Whether the operation was denied, or would have been outside audit mode.
     pub fn is_denial(&self) -> bool {
         self.verdict.is_some_and(|verdict| verdict != Verdict::Allowed)
     }
 
-    /// About how many bytes it takes in memory.
+    /// Whether this is a denial that names a rule. If the event also suggests a rule to add, the
+    /// named rule is a startup rule or function rule that allows the operation at other times.
+    pub(crate) fn is_denial_with_rule(&self) -> bool {
+        self.is_denial() && self.rule.is_some()
+    }
+
+    /// The approximate number of bytes that the event occupies in memory.
     pub fn size(&self) -> usize {
         let Self { path, to, address, rule, allow, needs, note, function, .. } = self;
         let texts = [path, to, address, rule, allow, needs, note, function];
@@ -168,14 +170,14 @@ impl Event {
     }
 }
 
-/// One line of a log.
+/// One line of an audit log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// [`VERSION`].
+    /// The [`VERSION`] of the format in which the record was written.
     pub version: u32,
-    /// When it was written, as RFC 3339 has it.
+    /// When the record was written, in RFC 3339 format.
     pub time: String,
-    /// Whose it is.
+    /// The task that the record belongs to.
     #[serde(flatten)]
     pub identity: Identity,
     /// What happened.
@@ -184,13 +186,13 @@ pub struct Record {
 }
 
 impl Record {
-    /// `event`, now.
+    /// Creates a record of `event` with the current time.
     pub fn new(identity: Identity, event: Event) -> Self {
         let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
         Self { version: VERSION, time, identity, event }
     }
 
-    /// Its JSON, with nothing in it that a terminal would act on.
+    /// The record as JSON, with every character escaped that a terminal would interpret.
     pub fn json(&self) -> String {
         printable(&serde_json::to_string(self).unwrap_or_default())
     }

@@ -1,32 +1,47 @@
-//! Audit records: what a task did or was refused, from the verdict to the log, and from there to a
-//! policy.
+//! Audit records: they describe what a task did or was denied, are written to the task's stderr and
+//! audit log, and can be turned back into a policy.
+//!
+//! This crate decides nothing. [`wasmlsm_policy::evaluator`] does that, and an [`Event`] describes
+//! the result. Events have two sources:
+//!
+//! - The gate, which is the policy check in front of each WASI call. It runs in the guest's
+//!   process, builds events with [`DescribeDecision`], and sends them through an [`EventSender`].
+//! - The kernel, which reports on native code. The shim turns those reports into events with a
+//!   [`KernelEventMapper`].
 //!
 //! ```text
-//! gate or kernel ─► Judge ─► Event ─► Inbox ─► Recorder ─► log ─► learn
-//!                                 └─► Teller ─► stderr ─────────────┘
+//! gate ─► EventSender ─► EventReceiver ─┬─► Recorder ─────► audit log ─┬─► learn ─► policy
+//! kernel ─► KernelEventMapper ──────────┘                              │
+//! denials from either source ─────────────► DenialLogger ─► stderr ────┘
 //! ```
 
-mod board;
+mod channel;
+mod denial_logger;
+mod deprecated;
+mod describe;
 mod event;
-mod inbox;
-mod judge;
+mod kernel_events;
 pub mod learn;
 pub mod log;
 mod message;
 mod recorder;
-mod teller;
+mod shared_state;
 pub mod text;
 
-pub use board::Board;
-pub use event::{Event, Identity, Layer, Op, Record, VERSION, Verdict};
-pub use inbox::{Inbox, Outlet};
-pub use judge::{Judge, NetCall, Ruling, Witness};
+pub use channel::{EventReceiver, EventSender};
+pub use denial_logger::DenialLogger;
+pub use deprecated::*;
+pub use describe::DescribeDecision;
+pub use event::{Event, Identity, Layer, Op, Record, VERSION};
+pub use kernel_events::KernelEventMapper;
 pub use recorder::Recorder;
-pub use teller::Teller;
+pub use shared_state::SharedState;
+pub use wasmlsm_policy::evaluator::Verdict;
 
-/// Has a folder `TASK@NAMESPACE` for each running task, with [`TRACE_SOCKET`] in it.
-pub const TRACEABLE: &str = "/run/wasmlsm/tasks";
-/// Whoever connects to it has the task's allowed operations recorded too.
+/// The directory that has a subdirectory `TASK@NAMESPACE` for each running task that can be traced.
+pub const TRACE_DIRECTORY: &str = "/run/wasmlsm/tasks";
+/// The socket in a task's trace directory. While a client is connected to it, the task's allowed
+/// operations are recorded too.
 pub const TRACE_SOCKET: &str = "trace";
-/// Beside it, the task's [`Identity`] in JSON.
+/// The file in a task's trace directory that contains the task's [`Identity`] as JSON.
 pub const TRACE_IDENTITY: &str = "identity.json";

@@ -1,4 +1,7 @@
-//! An event as a line for people, and back: `kubectl logs` is all that some users have.
+//! Formats an event as a line for people to read, and parses such a line back into an event.
+//!
+//! Parsing is needed because some users can only see `kubectl logs`, and `wasmlsm learn` must work
+//! from that. The wording in this file is therefore a format, and saved logs depend on it.
 
 use std::fmt;
 use std::path::Path;
@@ -36,27 +39,30 @@ const VERBS: [(Op, &str); 20] = [
     (Op::Sysv, "using a System V object"),
     (Op::Ptrace, "inspecting a process"),
 ];
-const ALLOW: &str = "allow with ";
-pub(crate) const UNTOLD: &str = " more denials came too fast to be shown";
-/// What the warning of audit mode starts with.
-const AUDIT_MODE: &str = "audit mode: ";
-const SECRET: &str = "secret volume: ";
-const PROGRAM: &str = "executed with no rule: ";
+const ALLOW_PREFIX: &str = "allow with ";
+/// Follows the count in the line that reports denials suppressed by the rate limit.
+pub(crate) const SUPPRESSED_SUFFIX: &str = " more denials came too fast to be shown";
+/// The start of the warning that a task prints in audit mode.
+const AUDIT_MODE_PREFIX: &str = "audit mode: ";
+const SECRET_PREFIX: &str = "secret volume: ";
+const PROGRAM_PREFIX: &str = "executed with no rule: ";
 
-fn word_for<T: PartialEq>(table: &[(T, &'static str)], value: &T) -> &'static str {
-    table.iter().find(|(own, _)| own == value).map_or("", |(_, word)| word)
+fn phrase_for<T: PartialEq>(table: &[(T, &'static str)], value: &T) -> &'static str {
+    table.iter().find(|(key, _)| key == value).map_or("", |(_, phrase)| phrase)
 }
 
-fn strip_word<'a, T: Copy>(table: &[(T, &str)], text: &'a str) -> Option<(T, &'a str)> {
-    table.iter().find_map(|(value, word)| Some((*value, text.strip_prefix(word)?)))
+fn strip_phrase<'a, T: Copy>(table: &[(T, &str)], text: &'a str) -> Option<(T, &'a str)> {
+    table.iter().find_map(|(value, phrase)| Some((*value, text.strip_prefix(phrase)?)))
 }
 
-fn show(path: &str) -> String {
+/// Formats a path. It is quoted if it could be confused with the " to " between a rename's paths.
+fn format_path(path: &str) -> String {
     if path.contains(" to") { quoted(path) } else { RulePath::of(Path::new(path)).to_string() }
 }
 
-/// The path that `text` starts with, which ends at `end` unless it is quoted, and what follows.
-fn take_path<'a>(text: &'a str, end: &str) -> Option<(String, &'a str)> {
+/// Splits `text` into its leading path and the text after `end`. An unquoted path stops at the
+/// first `end`, while a quoted path may contain `end`.
+fn split_path<'a>(text: &'a str, end: &str) -> Option<(String, &'a str)> {
     if !text.starts_with('"') {
         let (path, rest) = text.split_once(end)?;
         return Some((path.into(), rest));
@@ -66,8 +72,9 @@ fn take_path<'a>(text: &'a str, end: &str) -> Option<(String, &'a str)> {
     Some((path, text[strings.byte_offset()..].strip_prefix(end)?))
 }
 
-/// Whether the advice `KEY=RULES` has been neither cut short nor run into other output.
-pub(crate) fn is_whole(allow: &str) -> bool {
+/// Whether `allow`, a suggested annotation `KEY=RULES`, is valid. It is not if the line was
+/// truncated or mixed with other output.
+pub(crate) fn is_valid_annotation(allow: &str) -> bool {
     fn parses<R: Rule>(rules: &str) -> bool {
         !rules.is_empty() && parse_list::<R>(rules).iter().all(Result::is_ok)
     }
@@ -79,11 +86,11 @@ pub(crate) fn is_whole(allow: &str) -> bool {
 }
 
 impl Event {
-    /// What was done, and to what.
+    /// Describes the operation and its target, for example `reading /etc/passwd`.
     pub fn action(&self) -> String {
-        let mut text = word_for(&VERBS, &self.op).to_owned();
-        text.extend(self.path.as_deref().map(show));
-        text.extend(self.to.as_deref().map(|to| format!(" to {}", show(to))));
+        let mut text = phrase_for(&VERBS, &self.op).to_owned();
+        text.extend(self.path.as_deref().map(format_path));
+        text.extend(self.to.as_deref().map(|to| format!(" to {}", format_path(to))));
         text.extend(self.protocol.map(|protocol| format!("{protocol} ")));
         text.extend(self.address.as_deref().or((self.op == Op::Socket).then_some("socket")));
         text
@@ -91,45 +98,48 @@ impl Event {
 
     fn advice(&self) -> Option<String> {
         Some(match (&self.note, &self.allow, &self.rule) {
-            (Some(note), Some(allow), _) => format!("{note}, {ALLOW}{allow}"),
-            (None, Some(allow), _) => format!("{ALLOW}{allow}"),
+            (Some(note), Some(allow), _) => format!("{note}, {ALLOW_PREFIX}{allow}"),
+            (None, Some(allow), _) => format!("{ALLOW_PREFIX}{allow}"),
             (Some(note), None, _) => note.clone(),
             (None, None, rule) if self.is_denial() => format!("`{}` forbids it", rule.as_ref()?),
             (None, None, rule) => format!("by `{}`", rule.as_ref()?),
         })
     }
 
-    /// Of a start in audit mode, the lines by which [`Self::from_message`] learns its facts.
-    pub fn announcements(&self) -> impl Iterator<Item = String> {
-        let lists = [(SECRET, &self.secrets), (PROGRAM, &self.programs)];
+    /// For a start event in audit mode, the stderr lines that list the secret volumes and the
+    /// programs. [`Self::from_message`] reads them back. Other events have no such lines.
+    pub fn start_messages(&self) -> impl Iterator<Item = String> {
+        let lists = [(SECRET_PREFIX, &self.secrets), (PROGRAM_PREFIX, &self.programs)];
         let lists = lists.into_iter().filter(|_| self.mode == Some(Mode::Audit));
         lists.flat_map(|(label, paths)| {
-            paths.iter().map(move |path| format!("{label}{}", show(path)))
+            paths.iter().map(move |path| format!("{label}{}", format_path(path)))
         })
     }
 
-    /// The event that a line of a task's stderr tells of, whatever a log has put before it.
+    /// Parses a line of a task's stderr, ignoring any prefix that a log collector has added.
     pub fn from_message(line: &str) -> Option<Self> {
         let text = line.split_once(PREFIX)?.1.trim_end_matches(['\r', '\n']);
         let path = |text| {
-            RulePath::parse(Text::new(text)).ok().map(|own| own.as_path().to_string_lossy().into())
+            RulePath::parse(Text::new(text))
+                .ok()
+                .map(|path| path.as_path().to_string_lossy().into())
         };
-        if let Some(count) = text.strip_suffix(UNTOLD) {
+        if let Some(count) = text.strip_suffix(SUPPRESSED_SUFFIX) {
             return Some(Self::dropped(count.parse().ok()?));
-        } else if text.starts_with(AUDIT_MODE) {
+        } else if text.starts_with(AUDIT_MODE_PREFIX) {
             return Some(Self { mode: Some(Mode::Audit), ..Self::of(Op::Start) });
-        } else if let Some(text) = text.strip_prefix(SECRET) {
+        } else if let Some(text) = text.strip_prefix(SECRET_PREFIX) {
             return Some(Self { secrets: vec![path(text)?], ..Self::of(Op::Start) });
-        } else if let Some(text) = text.strip_prefix(PROGRAM) {
+        } else if let Some(text) = text.strip_prefix(PROGRAM_PREFIX) {
             return Some(Self { programs: vec![path(text)?], ..Self::of(Op::Start) });
         }
 
-        let (verdict, text) = strip_word(&VERDICTS, text)?;
-        let (op, mut text) = strip_word(&VERBS, text)?;
+        let (verdict, text) = strip_phrase(&VERDICTS, text)?;
+        let (op, mut text) = strip_phrase(&VERBS, text)?;
         let mut event = Self { verdict: Some(verdict), ..Self::of(op) };
         let mut take = |end| {
             let part;
-            (part, text) = take_path(text, end)?;
+            (part, text) = split_path(text, end)?;
             Some(part)
         };
         match op {
@@ -138,30 +148,32 @@ impl Event {
             }
             Op::Socket | Op::Connect | Op::Bind | Op::Listen => {
                 let protocol = take(" ")?;
-                event.protocol = Protocol::ALL.into_iter().find(|own| own.to_string() == protocol);
+                event.protocol =
+                    Protocol::ALL.into_iter().find(|known| known.to_string() == protocol);
                 event.address = Some(take("; ")?).filter(|_| op != Op::Socket);
             }
             Op::Lookup => event.address = Some(take("; ")?),
             _ => event.path = Some(take("; ")?).filter(|path| !path.is_empty()),
         }
-        let after_note = || text.split_once(&format!(", {ALLOW}")).map(|(_, allow)| allow);
-        event.allow = text.strip_prefix(ALLOW).or_else(after_note).map(String::from);
+        let after_note = || text.split_once(&format!(", {ALLOW_PREFIX}")).map(|(_, allow)| allow);
+        event.allow = text.strip_prefix(ALLOW_PREFIX).or_else(after_note).map(String::from);
         event.note = event.allow.is_none().then(|| text.into());
-        let lapsed = text.strip_prefix('`').and_then(|rest| rest.split_once("` "));
-        event.rule = lapsed.filter(|_| event.allow.is_some()).map(|(rule, _)| rule.into());
-        event.allow.as_deref().is_none_or(is_whole).then_some(event)
+        let inactive_rule = text.strip_prefix('`').and_then(|rest| rest.split_once("` "));
+        event.rule = inactive_rule.filter(|_| event.allow.is_some()).map(|(rule, _)| rule.into());
+        event.allow.as_deref().is_none_or(is_valid_annotation).then_some(event)
     }
 
-    /// Whether `line` starts as a denial does. If it gives no event, it has been damaged.
-    pub(crate) fn is_begun_by(line: &str) -> bool {
-        // As text comes when it is copied from a web page.
+    /// Whether `line` starts like a message about an operation. If such a line does not parse, it
+    /// has been damaged.
+    pub(crate) fn looks_like_message(line: &str) -> bool {
+        // Text that is copied from a web page can have non-breaking spaces in place of spaces.
         let line = line.replace('\u{a0}', " ");
         let text = line.split_once(PREFIX).map_or("", |(_, text)| text);
-        strip_word(&VERDICTS, text).is_some()
+        strip_phrase(&VERDICTS, text).is_some()
     }
 }
 
-/// One line, with nothing in it that a terminal would act on.
+/// Formats the event as one line, with every character escaped that a terminal would interpret.
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self.op {
@@ -171,7 +183,7 @@ impl fmt::Display for Event {
             Op::Taint => format!("tainted by {}", self.note.as_deref().unwrap_or("a rule")),
             Op::Unknown => "something that this version does not know".into(),
             _ => {
-                let verdict = self.verdict.map_or("", |verdict| word_for(&VERDICTS, &verdict));
+                let verdict = self.verdict.map_or("", |verdict| phrase_for(&VERDICTS, &verdict));
                 let advice = self.advice().map(|advice| format!("; {advice}")).unwrap_or_default();
                 format!("{verdict}{}{advice}", self.action())
             }

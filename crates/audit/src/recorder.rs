@@ -1,4 +1,8 @@
-//! Puts events in a log: the first of a kind at once, and its repeats as a count.
+//! Writes a task's events to its audit log. The first occurrence of an event is written at once,
+//! and its repeats are written later as one record with a count.
+//!
+//! The recorder also limits its own CPU use, so that a task cannot load the node by causing a flood
+//! of events.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -8,106 +12,120 @@ use wasmlsm_policy::Mode;
 use crate::log::Writer;
 use crate::{Event, Op};
 
-/// How many bytes of distinct events are remembered. Past that, each is new again.
-const MEMORY: usize = 8 << 20;
-/// Counts are written this long after a repeat, or later if there are many of them.
-const SWEEP: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(60);
-const SWEEP_FOR_EACH_COUNT: Duration = Duration::from_millis(100);
-/// What an event is charged at least, which bounds the bytes that a flood writes.
-const LEAST_COST: Duration = Duration::from_micros(20);
+/// The memory limit for remembering distinct events. When it is exceeded, all of them are
+/// forgotten.
+const MAX_REMEMBERED_BYTES: usize = 8 << 20;
+/// The range of the delay between an event and the writing of the repeat counts. The delay grows by
+/// `FLUSH_DELAY_PER_RECORD` for each count that the previous flush wrote.
+const FLUSH_DELAY: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(60);
+const FLUSH_DELAY_PER_RECORD: Duration = Duration::from_millis(100);
+/// The minimum processing time charged for an event. It limits how many bytes a flood can write.
+const MIN_EVENT_COST: Duration = Duration::from_micros(20);
 
-/// One task's recorder.
+/// The audit recorder of one task.
 #[derive(Debug)]
 pub struct Recorder {
     log: Writer,
-    /// Each event with a count of 0, and its repeats since it was last written.
+    /// Maps each distinct event, with its `count` set to 0, to its repeats since it was last
+    /// written.
     repeats: HashMap<Event, u64>,
-    remembered: usize,
+    remembered_bytes: usize,
+    /// The number of lost events that the log does not mention yet.
     dropped: u64,
-    sweep_at: Option<Instant>,
-    sweep_after: Duration,
-    /// It works for one part in this many of the time, once it has used up `burst`.
-    share: u32,
+    flush_at: Option<Instant>,
+    flush_delay: Duration,
+    /// After `burst` is used up, the recorder works for only `1 / time_divisor` of the time.
+    time_divisor: u32,
     burst: Duration,
-    paid_at: Instant,
-    unpaid: u32,
+    /// The time at which all work so far will have been paid off, as in a leaky bucket.
+    budget_used_until: Instant,
+    /// The number of events recorded since work was last charged to `budget_used_until`.
+    uncharged_events: u32,
 }
 
 impl Recorder {
-    /// One that writes to `log`, for a task in `mode`.
+    /// Creates a recorder that writes to `log`. A task in audit mode gets a larger share of CPU
+    /// time.
     pub fn new(log: Writer, mode: Mode) -> Self {
-        let (share, burst) = match mode {
+        let (time_divisor, burst) = match mode {
             Mode::Enforce => (20, Duration::from_secs(20)),
             Mode::Audit => (4, Duration::from_secs(40)),
         };
-        let (repeats, sweep_after, paid_at) = (HashMap::new(), *SWEEP.start(), Instant::now());
+        let (repeats, flush_delay, budget_used_until) =
+            (HashMap::new(), *FLUSH_DELAY.start(), Instant::now());
         Self {
             log,
             repeats,
-            remembered: 0,
+            remembered_bytes: 0,
             dropped: 0,
-            sweep_at: None,
-            sweep_after,
-            share,
+            flush_at: None,
+            flush_delay,
+            time_divisor,
             burst,
-            paid_at,
-            unpaid: 0,
+            budget_used_until,
+            uncharged_events: 0,
         }
     }
 
-    /// Takes one event.
+    /// Writes `event` to the log or, if it is a repeat or a drop event, adds it to a count.
     pub fn record(&mut self, mut event: Event) {
-        self.unpaid = self.unpaid.saturating_add(1);
-        self.sweep_at.get_or_insert_with(|| Instant::now() + self.sweep_after);
+        self.uncharged_events = self.uncharged_events.saturating_add(1);
+        self.flush_at.get_or_insert_with(|| Instant::now() + self.flush_delay);
         let count = std::mem::take(&mut event.count);
-        let tally = if event.op == Op::Drop {
+        let pending = if event.op == Op::Drop {
             Some(&mut self.dropped)
         } else {
             self.repeats.get_mut(&event)
         };
-        if let Some(tally) = tally {
-            *tally = tally.saturating_add(count);
+        if let Some(pending) = pending {
+            *pending = pending.saturating_add(count);
             return;
         }
-        if self.remembered > MEMORY {
-            self.forget();
+        if self.remembered_bytes > MAX_REMEMBERED_BYTES {
+            self.reset_deduplication();
         }
         self.log.write(Event { count, ..event.clone() });
-        self.remembered += event.size();
+        self.remembered_bytes += event.size();
         self.repeats.insert(event, 0);
     }
 
-    /// Makes the log, if no event has yet, and says where it is.
-    pub fn create(&mut self) -> std::io::Result<&std::path::Path> {
+    /// Creates the log if no event has done so yet, and returns its directory.
+    pub fn create_log(&mut self) -> std::io::Result<&std::path::Path> {
         self.log.create()
     }
 
-    /// Makes the next event of each kind a record of its own again.
-    pub fn forget(&mut self) {
-        self.sweep();
-        (self.repeats, self.remembered) = (HashMap::new(), 0);
+    /// Writes the pending counts and forgets all events, so that the next occurrence of each gets a
+    /// record of its own.
+    pub fn reset_deduplication(&mut self) {
+        self.flush_counts();
+        (self.repeats, self.remembered_bytes) = (HashMap::new(), 0);
     }
 
-    /// Writes what is due, after work that began at `began`.
+    /// Writes the records that are due, and charges the time since `work_started` to the CPU
+    /// budget.
     ///
-    /// Returns how long to take no event, so that a flood has only a share of one processor.
-    pub fn settle(&mut self, began: Instant) -> Duration {
-        if self.sweep_at.is_some_and(|due| due <= Instant::now()) {
-            self.sweep();
+    /// Returns how long the caller must wait before it records more events, so that a flood uses
+    /// only a fraction of one CPU.
+    pub fn flush_and_throttle(&mut self, work_started: Instant) -> Duration {
+        if self.flush_at.is_some_and(|due| due <= Instant::now()) {
+            self.flush_counts();
         }
         self.log.flush();
         let now = Instant::now();
-        let cost = (now - began).max(LEAST_COST * std::mem::take(&mut self.unpaid));
-        self.paid_at = self.paid_at.max(now) + cost.min(Duration::from_millis(100)) * self.share;
-        self.paid_at.saturating_duration_since(now + self.burst)
+        let cost =
+            (now - work_started).max(MIN_EVENT_COST * std::mem::take(&mut self.uncharged_events));
+        self.budget_used_until = self.budget_used_until.max(now)
+            + cost.min(Duration::from_millis(100)) * self.time_divisor;
+        self.budget_used_until.saturating_duration_since(now + self.burst)
     }
 
-    /// When [`Self::settle`] next has something to write.
-    pub fn due(&self) -> Option<Instant> {
-        self.sweep_at
+    /// When [`Self::flush_and_throttle`] next has counts to write, if any are pending.
+    pub fn next_flush_at(&self) -> Option<Instant> {
+        self.flush_at
     }
 
-    fn sweep(&mut self) {
+    fn flush_counts(&mut self) {
         let mut written = 0;
         for (event, count) in self.repeats.iter_mut().filter(|(_, count)| **count > 0) {
             self.log.write(Event { count: std::mem::take(count), ..event.clone() });
@@ -117,13 +135,14 @@ impl Recorder {
             self.log.write(Event::dropped(std::mem::take(&mut self.dropped)));
         }
         self.log.save_totals();
-        self.sweep_after = (SWEEP_FOR_EACH_COUNT * written).clamp(*SWEEP.start(), *SWEEP.end());
-        self.sweep_at = None;
+        self.flush_delay =
+            (FLUSH_DELAY_PER_RECORD * written).clamp(*FLUSH_DELAY.start(), *FLUSH_DELAY.end());
+        self.flush_at = None;
     }
 
-    /// Writes the rest.
+    /// Writes the pending counts and closes the log.
     pub fn finish(mut self) {
-        self.sweep();
+        self.flush_counts();
         self.log.close();
     }
 }

@@ -1,8 +1,9 @@
-//! Makes a policy shorter by giving a folder the rights of the rules beneath it.
+//! Shortens a policy by folding: a directory is granted the rights of the rules beneath it, which
+//! makes those rules unnecessary.
 //!
-//! What else is in a folder is not known here. So a fold counts as wider the nearer its folder is
-//! to `/` and the more harm its rights can do, and the one with the least width for each rule that
-//! it saves goes first.
+//! The learner does not know what else a directory contains, so it estimates how much a fold widens
+//! the policy. The estimate grows as the directory gets closer to `/` and as the rights get more
+//! dangerous. The fold that widens least per rule saved is made first.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -11,157 +12,171 @@ use wasmlsm_policy::Rights;
 use wasmlsm_policy::edit::is_within;
 use wasmlsm_policy::path::KERNEL_FOLDERS;
 
-use super::Paths;
+/// The rights that rules grant, by the path of the rule.
+pub(super) type PathRights = HashMap<PathBuf, Rights>;
 
-/// Where secrets are mounted by custom, for logs that do not say.
-const SECRETS: [&str; 2] = ["/run/secrets", "/var/run/secrets"];
-/// The rights by which a file gets new content.
-const FILLING: Rights = Rights::WRITE.union(Rights::APPEND).union(Rights::MAKE_FILE);
-/// A folder is taken to hold this many times as much as one within it.
+/// The usual mount points of secrets, which are protected even if a log lists no secret volume.
+const DEFAULT_SECRET_PATHS: [&str; 2] = ["/run/secrets", "/var/run/secrets"];
+/// The rights with which a task can put new content in a file.
+const CONTENT_WRITE_RIGHTS: Rights = Rights::WRITE.union(Rights::APPEND).union(Rights::MAKE_FILE);
+/// A directory is assumed to contain this many times as much as one of its subdirectories.
 const FAN_OUT: f64 = 8.0;
 
-/// Rights that a folder was given so that the policy is shorter.
+/// Rights that were granted on a directory to make the policy shorter.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Widening {
-    /// The folder.
+    /// The directory.
     pub folder: PathBuf,
-    /// What it did not have.
+    /// The rights that the directory gained.
     pub rights: Rights,
-    /// How many rules beneath it that stands for.
+    /// The number of rules beneath the directory that this one rule replaces.
     pub replaces: usize,
 }
 
+/// The paths from the logs' start records that restrict folding.
 #[derive(Debug, Default)]
-pub(super) struct Guards {
+pub(super) struct FoldLimits {
+    /// The secret volumes. Nothing is folded into a directory above or within one.
     pub secrets: HashSet<PathBuf>,
+    /// The programs that are executable without a rule. Folding must not make them writable.
     pub programs: HashSet<PathBuf>,
 }
 
-impl Guards {
-    pub fn may_fold_into(&self, folder: &Path) -> bool {
-        let mut secrets = self.secrets.iter().map(PathBuf::as_path).chain(SECRETS.map(Path::new));
-        folder.parent().is_some()
-            && !is_within(folder, &["/proc", "/sys", "/dev"])
-            && !secrets.any(|secret| secret.starts_with(folder) || folder.starts_with(secret))
+impl FoldLimits {
+    pub fn may_fold_into(&self, directory: &Path) -> bool {
+        let mut secrets =
+            self.secrets.iter().map(PathBuf::as_path).chain(DEFAULT_SECRET_PATHS.map(Path::new));
+        directory.parent().is_some()
+            && !is_within(directory, &["/proc", "/sys", "/dev"])
+            && !secrets.any(|secret| secret.starts_with(directory) || directory.starts_with(secret))
     }
 }
 
-/// The rights that `paths` give on `path`.
-fn granted(paths: &Paths, path: &Path) -> Rights {
-    // For a Wasm guest, a rule on `/` does not reach into these.
-    let reaching =
-        path.ancestors().filter(|own| own.parent().is_some() || !is_within(path, &KERNEL_FOLDERS));
-    reaching.filter_map(|own| paths.get(own).copied()).collect()
+/// The rights that the rules in `paths` grant on `path`, directly or through a directory above it.
+fn granted(paths: &PathRights, path: &Path) -> Rights {
+    // For a Wasm guest, a rule on `/` does not apply within the kernel's file systems.
+    let applicable = path
+        .ancestors()
+        .filter(|ancestor| ancestor.parent().is_some() || !is_within(path, &KERNEL_FOLDERS));
+    applicable.filter_map(|ancestor| paths.get(ancestor).copied()).collect()
 }
 
-/// Takes from each path the rights that it has from above, or from `wider`.
-pub(super) fn minimise(paths: &mut Paths, wider: Option<&Paths>) {
-    let own = |(path, rights): (&PathBuf, &Rights)| {
-        let above = path.parent().filter(|_| !KERNEL_FOLDERS.iter().any(|own| path == *own));
-        let above = above.map_or(Rights::empty(), |folder| granted(paths, folder));
-        let left = *rights - above - wider.map_or(Rights::empty(), |wider| granted(wider, path));
-        (!left.is_empty()).then(|| (path.clone(), left.as_flags_give()))
+/// Removes from each rule the rights that a rule above it or a rule in `wider` already grants, and
+/// drops the rules that are left with no rights.
+pub(super) fn remove_redundant(paths: &mut PathRights, wider: Option<&PathRights>) {
+    let reduce = |(path, rights): (&PathBuf, &Rights)| {
+        let above =
+            path.parent().filter(|_| !KERNEL_FOLDERS.iter().any(|directory| path == *directory));
+        let above = above.map_or(Rights::empty(), |directory| granted(paths, directory));
+        let remaining =
+            *rights - above - wider.map_or(Rights::empty(), |wider| granted(wider, path));
+        (!remaining.is_empty()).then(|| (path.clone(), remaining.as_flags_give()))
     };
-    *paths = paths.iter().filter_map(own).collect();
+    *paths = paths.iter().filter_map(reduce).collect();
 }
 
-fn is_exposed(rights: Rights) -> bool {
-    rights.contains(Rights::EXECUTE) && rights.intersects(FILLING)
+fn is_writable_and_executable(rights: Rights) -> bool {
+    rights.contains(Rights::EXECUTE) && rights.intersects(CONTENT_WRITE_RIGHTS)
 }
 
 /// The paths that are both writable and executable.
-pub(super) fn exposed(paths: &Paths) -> HashSet<PathBuf> {
+pub(super) fn writable_and_executable(paths: &PathRights) -> HashSet<PathBuf> {
     if !paths.values().any(|rights| rights.contains(Rights::EXECUTE)) {
         return HashSet::new();
     }
-    paths.keys().filter(|path| is_exposed(granted(paths, path))).cloned().collect()
+    paths.keys().filter(|path| is_writable_and_executable(granted(paths, path))).cloned().collect()
 }
 
-fn width(folder: &Path, rights: Rights) -> f64 {
-    let harm = |right: Rights| match right {
+/// Estimates how much access a grant of `rights` on `directory` gives. Only the ratios matter.
+fn width(directory: &Path, rights: Rights) -> f64 {
+    let risk = |right: Rights| match right {
         Rights::LIST | Rights::REFER | Rights::APPEND | Rights::TRUNCATE => 0.25,
         Rights::READ => 1.0,
         _ => 4.0,
     };
-    folder.ancestors().fold(rights.iter().map(harm).sum(), |width, _| width / FAN_OUT)
+    directory.ancestors().fold(rights.iter().map(risk).sum(), |width, _| width / FAN_OUT)
 }
 
-/// For each folder, how many paths beneath it have each set of rights.
-fn census(paths: &Paths) -> HashMap<&Path, Vec<(Rights, usize)>> {
-    let mut census = HashMap::<_, Vec<_>>::new();
+/// For each directory, counts the rules beneath it that have each distinct set of rights.
+fn count_by_directory(paths: &PathRights) -> HashMap<&Path, Vec<(Rights, usize)>> {
+    let mut counts = HashMap::<_, Vec<_>>::new();
     for (path, rights) in paths {
-        for folder in path.ancestors().skip(1) {
-            let sets = census.entry(folder).or_default();
-            match sets.iter_mut().find(|(own, _)| own == rights) {
+        for directory in path.ancestors().skip(1) {
+            let sets = counts.entry(directory).or_default();
+            match sets.iter_mut().find(|(set, _)| set == rights) {
                 Some((_, count)) => *count += 1,
                 None => sets.push((*rights, 1)),
             }
         }
     }
-    census
+    counts
 }
 
-/// Makes the narrowest folds that save up to `excess` rules. `union` is all that the task will have.
-pub(super) fn round(
-    paths: &mut Paths,
-    union: &Paths,
-    guards: &Guards,
+/// Makes one round of the narrowest folds, aiming to save `excess` rules, and returns them. `union`
+/// contains the rights of all the task's rules, of which `paths` is one scope.
+pub(super) fn fold_once(
+    paths: &mut PathRights,
+    union: &PathRights,
+    limits: &FoldLimits,
     excess: usize,
 ) -> Vec<Widening> {
-    let in_union = census(union);
+    let in_union = count_by_directory(union);
     let mut candidates = Vec::new();
-    for (folder, sets) in
-        census(paths).into_iter().filter(|(folder, _)| guards.may_fold_into(folder))
+    for (directory, sets) in count_by_directory(paths)
+        .into_iter()
+        .filter(|(directory, _)| limits.may_fold_into(directory))
     {
-        let (has, held) = (granted(paths, folder), granted(union, folder));
+        let (existing, in_any_scope) = (granted(paths, directory), granted(union, directory));
         let beneath: Rights =
-            in_union.get(folder).into_iter().flatten().map(|(own, _)| *own).collect();
-        let each = sets.iter().map(|(own, _)| *own);
-        let harmless = each.clone().filter(|own| !own.intersects(Rights::CHANGE)).collect();
-        for mask in each.clone().chain([harmless, each.collect()]) {
-            let rights = (mask - has).as_flags_give();
-            let replaces: usize =
-                sets.iter().filter(|(own, _)| (rights | has).contains(*own)).map(|own| own.1).sum();
-            let saved = replaces.saturating_sub((!paths.contains_key(folder)).into());
-            let exposes = rights.intersects(FILLING | Rights::EXECUTE)
-                && [(FILLING, Rights::EXECUTE), (Rights::EXECUTE, FILLING)].iter().any(
-                    |(one, other)| {
-                        rights.intersects(*one) && (rights | held | beneath).intersects(*other)
-                    },
-                );
-            if saved > 0 && !rights.is_empty() && !exposes {
+            in_union.get(directory).into_iter().flatten().map(|(set, _)| *set).collect();
+        let rights_sets = sets.iter().map(|(set, _)| *set);
+        let read_only = rights_sets.clone().filter(|set| !set.intersects(Rights::CHANGE)).collect();
+        for mask in rights_sets.clone().chain([read_only, rights_sets.collect()]) {
+            let rights = (mask - existing).as_flags_give();
+            let replaces: usize = sets
+                .iter()
+                .filter(|(set, _)| (rights | existing).contains(*set))
+                .map(|(_, count)| count)
+                .sum();
+            let saved = replaces.saturating_sub((!paths.contains_key(directory)).into());
+            let nearby = rights | in_any_scope | beneath;
+            let adds_write_and_execute = (rights.intersects(CONTENT_WRITE_RIGHTS)
+                && nearby.contains(Rights::EXECUTE))
+                || (rights.contains(Rights::EXECUTE) && nearby.intersects(CONTENT_WRITE_RIGHTS));
+            if saved > 0 && !rights.is_empty() && !adds_write_and_execute {
                 let useful = u32::try_from(saved.min(excess)).unwrap_or(u32::MAX);
-                let price = width(folder, rights) / f64::from(useful);
+                let cost = width(directory, rights) / f64::from(useful);
                 candidates.push((
-                    price,
+                    cost,
                     saved,
-                    Widening { folder: folder.into(), rights, replaces },
+                    Widening { folder: directory.into(), rights, replaces },
                 ));
             }
         }
     }
-    let order = |own: &Widening| (own.folder.clone(), own.rights.bits());
-    candidates.sort_by(|one, other| {
-        one.0.total_cmp(&other.0).then_with(|| order(&one.2).cmp(&order(&other.2)))
+    let order = |widening: &Widening| (widening.folder.clone(), widening.rights.bits());
+    candidates.sort_by(|left, right| {
+        left.0.total_cmp(&right.0).then_with(|| order(&left.2).cmp(&order(&right.2)))
     });
 
-    // A fold changes the price of those above and beneath it, which wait for the next round.
-    let (mut made, mut left) = (Vec::new(), excess);
+    // A fold changes the cost of the folds above and beneath it, so those wait for the next round.
+    let (mut widenings, mut remaining) = (Vec::new(), excess);
     let (mut folded, mut above) = (HashSet::<PathBuf>::new(), HashSet::<PathBuf>::new());
-    let cheapest = candidates.first().map_or(0.0, |(price, ..)| *price);
+    let cheapest = candidates.first().map_or(0.0, |(cost, ..)| *cost);
     for (_, saved, widening) in
-        candidates.into_iter().take_while(|(price, ..)| *price <= 2.0 * cheapest)
+        candidates.into_iter().take_while(|(cost, ..)| *cost <= 2.0 * cheapest)
     {
-        let folder = &widening.folder;
-        let is_near = above.contains(folder) || folder.ancestors().any(|own| folded.contains(own));
-        if is_near || (saved > left && !made.is_empty()) {
+        let directory = &widening.folder;
+        let overlaps_fold = above.contains(directory)
+            || directory.ancestors().any(|ancestor| folded.contains(ancestor));
+        if overlaps_fold || (saved > remaining && !widenings.is_empty()) {
             continue;
         }
-        above.extend(folder.ancestors().map(PathBuf::from));
-        folded.insert(folder.clone());
-        *paths.entry(folder.clone()).or_default() |= widening.rights;
-        left = left.saturating_sub(saved);
-        made.push(widening);
+        above.extend(directory.ancestors().map(PathBuf::from));
+        folded.insert(directory.clone());
+        *paths.entry(directory.clone()).or_default() |= widening.rights;
+        remaining = remaining.saturating_sub(saved);
+        widenings.push(widening);
     }
-    made
+    widenings
 }

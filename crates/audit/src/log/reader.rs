@@ -1,30 +1,35 @@
-//! Reads logs, which may be growing and rotating meanwhile.
+//! Reads audit logs, which a writer may be appending to and rotating at the same time.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{LAYOUT, TIME_DIGITS, TOTALS, Totals, entries, file, numbers, unless_missing};
+use super::layout::{
+    LAYOUT_VERSION, TIME_DIGITS, TOTALS_FILE, file_numbers, list_directory, log_file,
+    none_if_missing,
+};
+use super::totals::Totals;
 use crate::Identity;
-use crate::text::LONGEST_LINE;
+use crate::text::MAX_LINE_LENGTH;
 
 /// The log of one run of a task.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Run {
-    /// In nanoseconds since 1970. It is first, for the order.
+    /// The start time in nanoseconds since the Unix epoch. This field is first so that runs sort by
+    /// it.
     started: u64,
-    folder: PathBuf,
-    /// containerd's id.
+    directory: PathBuf,
+    /// The task's id in containerd.
     pub task: String,
 }
 
-/// Every run in `dir`, the oldest first.
+/// Lists the runs that have a log in `dir`, the oldest first.
 pub fn runs(dir: &Path) -> io::Result<Vec<Run>> {
     let mut runs = Vec::new();
-    for entry in entries(&dir.join(LAYOUT))? {
-        if unless_missing(entry.file_type())?.is_some_and(|kind| !kind.is_file()) {
-            runs.extend(Run::at(entry.path()));
+    for entry in list_directory(&dir.join(LAYOUT_VERSION))? {
+        if none_if_missing(entry.file_type())?.is_some_and(|kind| !kind.is_file()) {
+            runs.extend(Run::from_directory(entry.path()));
         }
     }
     runs.sort();
@@ -32,39 +37,39 @@ pub fn runs(dir: &Path) -> io::Result<Vec<Run>> {
 }
 
 impl Run {
-    /// The one whose files are in `folder`, unless that is not named as a log is.
-    pub fn at(folder: PathBuf) -> Option<Self> {
-        let (started, task) = folder.file_name()?.to_str()?.split_once('-')?;
-        // The writer pads the time, so a name such as `2026-backup` is not one of its.
+    /// The run whose log is in `directory`, or `None` if the name is not `NANOSECONDS-TASK`.
+    pub fn from_directory(directory: PathBuf) -> Option<Self> {
+        let (started, task) = directory.file_name()?.to_str()?.split_once('-')?;
+        // The writer pads the time to a fixed width, so a name such as `2026-backup` is not a log.
         let started = started.parse().ok().filter(|_| started.len() == TIME_DIGITS)?;
-        Some(Self { started, task: task.into(), folder })
+        Some(Self { started, task: task.into(), directory })
     }
 
-    /// Where its files are.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// The directory that contains the run's log files.
+    pub fn directory(&self) -> &Path {
+        &self.directory
     }
 
-    /// When its task was created.
+    /// When the run's task was created.
     pub fn started(&self) -> SystemTime {
         UNIX_EPOCH + Duration::from_nanos(self.started)
     }
 
-    /// Whether it is still being written. If that cannot be told, it is taken to be, so that it is
-    /// not pruned.
+    /// Whether the log is still being written. If that cannot be determined, the answer is true, so
+    /// that the log is not pruned.
     pub fn is_live(&self) -> bool {
-        match File::open(&self.folder) {
-            Ok(folder) => folder.try_lock_shared().is_err(),
+        match File::open(&self.directory) {
+            Ok(directory) => directory.try_lock_shared().is_err(),
             Err(error) => error.kind() != io::ErrorKind::NotFound,
         }
     }
 
-    /// As [`Self::read_identity`], with `None` for a failure too.
+    /// Like [`Self::read_identity`], but also returns `None` on an error.
     pub fn identity(&self) -> Option<Identity> {
         self.read_identity().ok()?
     }
 
-    /// Whose it is, by its first record, or `None` if it has no record yet.
+    /// Reads the task's identity from the first record. Returns `None` if there is no record yet.
     pub fn read_identity(&self) -> io::Result<Option<Identity>> {
         let mut cursor = self.cursor();
         loop {
@@ -76,81 +81,86 @@ impl Run {
         }
     }
 
-    /// As [`Self::read_totals`], with `None` for a failure too.
+    /// Like [`Self::read_totals`], but also returns `None` on an error.
     pub fn totals(&self) -> Option<Totals> {
         self.read_totals().ok()?
     }
 
-    /// Its counts, which are up to a minute behind while it runs, or `None` if it has none yet.
+    /// Reads the run's totals, which are up to a minute old while the task is running. Returns
+    /// `None` if none have been saved yet.
     pub fn read_totals(&self) -> io::Result<Option<Totals>> {
-        let bytes = unless_missing(fs::read(self.folder.join(TOTALS)))?;
+        let bytes = none_if_missing(fs::read(self.directory.join(TOTALS_FILE)))?;
         Ok(bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
     }
 
-    /// A place before its first record.
+    /// A cursor that is positioned before the first record.
     pub fn cursor(&self) -> Cursor {
-        Cursor { folder: self.folder.clone(), next: 0, file: None, line: Vec::new() }
+        Cursor { directory: self.directory.clone(), next_number: 0, file: None, line: Vec::new() }
     }
 }
 
-/// A place in a run's log.
+/// A position in a run's log.
 #[derive(Debug)]
 pub struct Cursor {
-    folder: PathBuf,
-    /// The number of the file after `file`.
-    next: u64,
+    directory: PathBuf,
+    /// The number of the log file that should follow `file`.
+    next_number: u64,
     file: Option<BufReader<File>>,
     line: Vec<u8>,
 }
 
-/// What comes next in a log.
+/// The next item in a log.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Entry<'a> {
-    /// A record, unless the file is damaged.
+    /// One line, which is a record unless the file is damaged.
     Line(&'a [u8]),
-    /// Files that rotation has removed.
+    /// Records are missing here, because rotation has removed their files.
     Gap,
-    /// Nothing, for now.
+    /// The current end of the log. The writer may append more later.
     End,
 }
 
 impl Cursor {
-    /// Moves on by one line. After [`Entry::End`] it may be asked again.
+    /// Advances by one line. It may be called again after [`Entry::End`], to follow a growing log.
     pub fn next_entry(&mut self) -> io::Result<Entry<'_>> {
         loop {
             if self.read_line()? {
                 return Ok(Entry::Line(&self.line));
             }
-            let Some(number) =
-                numbers(&self.folder)?.into_iter().find(|number| *number >= self.next)
+            let Some(number) = file_numbers(&self.directory)?
+                .into_iter()
+                .find(|number| *number >= self.next_number)
             else {
                 return Ok(Entry::End);
             };
-            // The last lines of this file may have come just before that one was made.
+            // The writer may have added lines to the current file just before it created the next
+            // one.
             if self.read_line()? {
                 return Ok(Entry::Line(&self.line));
             }
-            let opened = match File::open(file(&self.folder, number)) {
+            let opened = match File::open(log_file(&self.directory, number)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 opened => opened?,
             };
             self.file = Some(BufReader::with_capacity(1 << 16, opened));
             self.line.clear();
-            if std::mem::replace(&mut self.next, number.saturating_add(1)) != number {
+            if std::mem::replace(&mut self.next_number, number.saturating_add(1)) != number {
                 return Ok(Entry::Gap);
             }
         }
     }
 
-    /// Whether `line` is now whole. If not, it keeps what has come.
+    /// Reads into `self.line`, and returns whether the line is complete. An incomplete line is
+    /// kept, and the next call continues it.
     fn read_line(&mut self) -> io::Result<bool> {
-        let is_whole = |line: &[u8]| line.ends_with(b"\n") || line.len() as u64 >= LONGEST_LINE;
-        if is_whole(&self.line) {
+        let is_complete =
+            |line: &[u8]| line.ends_with(b"\n") || line.len() as u64 >= MAX_LINE_LENGTH;
+        if is_complete(&self.line) {
             self.line.clear();
         }
         if let Some(file) = &mut self.file {
-            file.take(LONGEST_LINE).read_until(b'\n', &mut self.line)?;
+            file.take(MAX_LINE_LENGTH).read_until(b'\n', &mut self.line)?;
         }
-        Ok(is_whole(&self.line))
+        Ok(is_complete(&self.line))
     }
 }

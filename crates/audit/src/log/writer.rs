@@ -1,4 +1,7 @@
-//! Writes one run's records. A disk that fails costs records, which are counted, and nothing else.
+//! Writes the log of one run, and rotates its files.
+//!
+//! A disk error never affects the task. The records that it loses are counted, and the count is
+//! written once the disk works again.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -8,35 +11,38 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use wasmlsm_policy::node::Storage;
 
-use super::{LAYOUT, TIME_DIGITS, TOTALS, Totals, file, numbers, prune};
+use super::layout::{LAYOUT_VERSION, TIME_DIGITS, TOTALS_FILE, file_numbers, log_file};
+use super::prune::{prune_if_due, prune_now};
+use super::totals::Totals;
 use crate::{Event, Identity, Op, Record};
 
-/// A file has this part of the node's room.
-const SHARE: u64 = 64;
-/// How many files a run keeps besides its first.
-const LATEST: usize = 3;
-const BUFFER: usize = 64 << 10;
+/// A file is rotated when it reaches `max-size` divided by this number.
+const FILE_SIZE_DIVISOR: u64 = 64;
+/// How many files a run keeps in addition to its first file.
+const MAX_RECENT_FILES: usize = 3;
+const MAX_BUFFER_BYTES: usize = 64 << 10;
 
-/// The log of one run.
+/// Writes the log of one run.
 #[derive(Debug)]
 pub struct Writer {
     storage: Storage,
-    folder: PathBuf,
-    /// The first line.
-    start: String,
-    open: Option<Open>,
+    directory: PathBuf,
+    /// The serialized start record, which becomes the first line of the log.
+    start_line: String,
+    open: Option<OpenLog>,
     buffer: String,
-    /// How many events the buffer stands for.
-    buffered: u64,
-    /// Those that could not be written, and of which the log does not know yet.
-    unwritten: u64,
-    has_complained: bool,
-    has_stale_totals: bool,
+    /// The sum of the counts of the events in `buffer`.
+    buffered_events: u64,
+    /// The number of events that could not be written, and that no drop record mentions yet.
+    lost_events: u64,
+    has_warned_of_loss: bool,
+    has_warned_of_stale_totals: bool,
     totals: Totals,
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenLog {
+    /// The locked directory of the run. The lock shows other processes that the run has not ended.
     _lock: File,
     file: File,
     number: u64,
@@ -44,83 +50,90 @@ struct Open {
 }
 
 impl Writer {
-    /// A log in `storage` whose first record will be `start`. Nothing is written yet.
+    /// Prepares a log in `storage` whose first record will be `start`. Nothing is written to disk
+    /// yet.
     pub fn new(storage: Storage, identity: Identity, start: Event) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let name = format!("{now:0TIME_DIGITS$}-{}", identity.task.replace('/', "_"));
         Self {
-            folder: storage.dir.join(LAYOUT).join(name),
+            directory: storage.dir.join(LAYOUT_VERSION).join(name),
             storage,
-            start: Record::new(identity.clone(), start).json() + "\n",
+            start_line: Record::new(identity.clone(), start).json() + "\n",
             open: None,
             buffer: String::new(),
-            buffered: 0,
-            unwritten: 0,
-            has_complained: false,
-            has_stale_totals: false,
+            buffered_events: 0,
+            lost_events: 0,
+            has_warned_of_loss: false,
+            has_warned_of_stale_totals: false,
             totals: Totals { identity, ..Totals::default() },
         }
     }
 
-    /// Makes the log now, for a task that must not run without one.
+    /// Creates the log now and returns its directory. This is for a task that must not run without
+    /// a log.
     pub fn create(&mut self) -> io::Result<&std::path::Path> {
-        self.opened()?;
-        Ok(&self.folder)
+        self.ensure_open()?;
+        Ok(&self.directory)
     }
 
-    fn opened(&mut self) -> io::Result<&mut Open> {
+    fn ensure_open(&mut self) -> io::Result<&mut OpenLog> {
         let open = match self.open.take() {
             Some(open) => open,
-            None => self.first_file().inspect_err(|_| drop(fs::remove_dir_all(&self.folder)))?,
+            None => self
+                .create_first_file()
+                .inspect_err(|_| drop(fs::remove_dir_all(&self.directory)))?,
         };
         Ok(self.open.insert(open))
     }
 
-    fn first_file(&self) -> io::Result<Open> {
-        prune::now_and_then(&self.storage);
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let lock = File::open(&self.folder)?;
+    fn create_first_file(&self) -> io::Result<OpenLog> {
+        prune_if_due(&self.storage);
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+        let lock = File::open(&self.directory)?;
         lock.lock()?;
-        let mut file = File::options().append(true).create_new(true).open(file(&self.folder, 0))?;
-        file.write_all(self.start.as_bytes())?;
-        Ok(Open { _lock: lock, file, number: 0, size: self.start.len() as u64 })
+        let mut file =
+            File::options().append(true).create_new(true).open(log_file(&self.directory, 0))?;
+        file.write_all(self.start_line.as_bytes())?;
+        Ok(OpenLog { _lock: lock, file, number: 0, size: self.start_line.len() as u64 })
     }
 
     pub(crate) fn write(&mut self, event: Event) {
         let Totals { counts, dropped, .. } = &mut self.totals;
         if let Some((verdict, layer)) = event.verdict.zip(event.layer) {
-            let is_its = |own: &(_, _, _, _)| (own.0, own.1, own.2) == (event.op, verdict, layer);
-            match counts.iter_mut().find(|own| is_its(own)) {
+            let key = (event.op, verdict, layer);
+            match counts.iter_mut().find(|(op, verdict, layer, _)| (*op, *verdict, *layer) == key) {
                 Some((.., count)) => *count = count.saturating_add(event.count),
                 None => counts.push((event.op, verdict, layer, event.count)),
             }
         } else if event.op == Op::Drop {
             *dropped = dropped.saturating_add(event.count);
         }
-        self.buffered = self.buffered.saturating_add(event.count);
-        self.buffer += &self.line(event);
-        if self.buffer.len() as u64 >= (BUFFER as u64).min(self.storage.max_size / SHARE) {
+        self.buffered_events = self.buffered_events.saturating_add(event.count);
+        self.buffer += &self.record_line(event);
+        if self.buffer.len() as u64
+            >= (MAX_BUFFER_BYTES as u64).min(self.storage.max_size / FILE_SIZE_DIVISOR)
+        {
             self.flush();
         }
     }
 
-    fn line(&self, event: Event) -> String {
+    fn record_line(&self, event: Event) -> String {
         Record::new(self.totals.identity.clone(), event).json() + "\n"
     }
 
     pub(crate) fn flush(&mut self) {
         let (mut lines, count) =
-            (std::mem::take(&mut self.buffer), std::mem::take(&mut self.buffered));
-        if self.unwritten > 0 {
-            lines.insert_str(0, &self.line(Event::dropped(self.unwritten)));
+            (std::mem::take(&mut self.buffer), std::mem::take(&mut self.buffered_events));
+        if self.lost_events > 0 {
+            lines.insert_str(0, &self.record_line(Event::dropped(self.lost_events)));
         }
         if lines.is_empty() {
             return;
         }
-        let Err(error) = self.append(&lines) else { return self.unwritten = 0 };
-        self.unwritten = self.unwritten.saturating_add(count);
+        let Err(error) = self.append(&lines) else { return self.lost_events = 0 };
+        self.lost_events = self.lost_events.saturating_add(count);
         self.totals.dropped = self.totals.dropped.saturating_add(count);
-        if !std::mem::replace(&mut self.has_complained, true) {
+        if !std::mem::replace(&mut self.has_warned_of_loss, true) {
             self.warn("audit records are being lost", &error);
         }
     }
@@ -131,11 +144,11 @@ impl Writer {
     }
 
     fn append(&mut self, lines: &str) -> io::Result<()> {
-        if self.opened()?.size >= self.storage.max_size / SHARE {
+        if self.ensure_open()?.size >= self.storage.max_size / FILE_SIZE_DIVISOR {
             self.rotate()?;
         }
-        let open = self.opened()?;
-        // Half a line would spoil the next one too.
+        let open = self.ensure_open()?;
+        // A partial write is truncated away, because half a line would corrupt the next record too.
         open.file
             .write_all(lines.as_bytes())
             .inspect_err(|_| drop(open.file.set_len(open.size)))?;
@@ -143,15 +156,19 @@ impl Writer {
         Ok(())
     }
 
+    /// Starts a new file and removes old ones. If the logs exceed `max-size` even after pruning,
+    /// only the run's first file is kept.
     fn rotate(&mut self) -> io::Result<()> {
-        let kept = if prune::now(&self.storage) { LATEST - 1 } else { 0 };
-        for old in numbers(&self.folder)?.into_iter().skip(1).rev().skip(kept) {
-            fs::remove_file(file(&self.folder, old))?;
+        let kept = if prune_now(&self.storage) { MAX_RECENT_FILES - 1 } else { 0 };
+        for old in file_numbers(&self.directory)?.into_iter().skip(1).rev().skip(kept) {
+            fs::remove_file(log_file(&self.directory, old))?;
         }
-        let folder = self.folder.clone();
-        let open = self.opened()?;
-        open.file =
-            File::options().append(true).create_new(true).open(file(&folder, open.number + 1))?;
+        let directory = self.directory.clone();
+        let open = self.ensure_open()?;
+        open.file = File::options()
+            .append(true)
+            .create_new(true)
+            .open(log_file(&directory, open.number + 1))?;
         (open.number, open.size) = (open.number + 1, 0);
         Ok(())
     }
@@ -159,23 +176,25 @@ impl Writer {
     pub(crate) fn save_totals(&mut self) {
         self.flush();
         if self.open.is_some() {
-            let (staged, text) = (self.folder.join("totals.new"), serde_json::to_vec(&self.totals));
+            let (staged, text) =
+                (self.directory.join("totals.new"), serde_json::to_vec(&self.totals));
             let saved = text
                 .map_err(io::Error::from)
                 .and_then(|text| fs::write(&staged, text))
-                .and_then(|()| fs::rename(&staged, self.folder.join(TOTALS)));
-            // The next sweep tries again.
+                .and_then(|()| fs::rename(&staged, self.directory.join(TOTALS_FILE)));
+            // The recorder tries again the next time that it flushes its counts.
             if let Err(error) = saved
-                && !std::mem::replace(&mut self.has_stale_totals, true)
+                && !std::mem::replace(&mut self.has_warned_of_stale_totals, true)
             {
                 self.warn("its metrics are out of date", &error);
             }
         }
     }
 
+    /// Closes the log, and prunes the logs if this one has grown large enough to matter.
     pub(crate) fn close(self) {
-        if self.open.is_some_and(|open| open.number > 0 || open.size > BUFFER as u64) {
-            prune::now(&self.storage);
+        if self.open.is_some_and(|open| open.number > 0 || open.size > MAX_BUFFER_BYTES as u64) {
+            prune_now(&self.storage);
         }
     }
 }

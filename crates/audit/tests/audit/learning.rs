@@ -1,3 +1,5 @@
+//! Tests of learning a policy from events.
+
 use proptest::prelude::*;
 use wasmlsm_audit::learn::{Error, Learned, Learner};
 use wasmlsm_audit::{Event, Op};
@@ -6,14 +8,18 @@ use wasmlsm_policy::{FileAccess, FileKind, Policy, Rights};
 
 use crate::{event, read};
 
-fn learn_over(base: Policy, events: &[Event], most: Option<usize>) -> Result<Learned, Error> {
+fn learn_with_base(
+    base: Policy,
+    events: &[Event],
+    max_rules: Option<usize>,
+) -> Result<Learned, Error> {
     let mut learner = Learner::new(base, false);
     events.iter().try_for_each(|event| learner.observe(event))?;
-    learner.finish(most)
+    learner.finish(max_rules)
 }
 
-fn learn(events: &[Event], most: Option<usize>) -> Result<Vec<String>, Error> {
-    Ok(learn_over(Policy::default(), events, most)?
+fn learn(events: &[Event], max_rules: Option<usize>) -> Result<Vec<String>, Error> {
+    Ok(learn_with_base(Policy::default(), events, max_rules)?
         .policy
         .allow
         .fs
@@ -23,7 +29,7 @@ fn learn(events: &[Event], most: Option<usize>) -> Result<Vec<String>, Error> {
 }
 
 #[test]
-fn a_file_made_at_run_time_gives_its_rights_to_its_folder_and_a_removed_one_may_be_missing() {
+fn a_created_file_gives_its_rights_to_its_directory_and_a_removed_file_gets_an_optional_rule() {
     let events = [
         read("/in/a"),
         event(Op::Create, "/out/job", "/out:MDir"),
@@ -51,7 +57,8 @@ fn a_merged_policy_keeps_its_rules_and_gains_only_what_it_lacks() {
     let base =
         document::parse("p", "{allow: {fs: '/srv:ro'}, deny: {fs: '/key:*'}}", Format::Yaml, None)
             .unwrap();
-    let learned = learn_over(base, &[read("/srv/a"), read("/etc/b"), read("/key")], None).unwrap();
+    let learned =
+        learn_with_base(base, &[read("/srv/a"), read("/etc/b"), read("/key")], None).unwrap();
     let rules: Vec<_> = learned.policy.allow.fs.iter().map(ToString::to_string).collect();
     assert!(
         rules.contains(&"/srv:ro".into()) && rules.contains(&"/etc/b:R".into()) && rules.len() == 3,
@@ -61,27 +68,34 @@ fn a_merged_policy_keeps_its_rules_and_gains_only_what_it_lacks() {
 }
 
 #[test]
-fn folding_widens_least_and_shows_each_widening() {
+fn folding_picks_the_narrowest_directory_and_reports_each_widening() {
     let events =
         ["/app/lib/x/1", "/app/lib/x/2", "/app/lib/x/3", "/app/main", "/etc/a", "/etc/b"].map(read);
     assert_eq!(
         learn(&events, Some(4)).unwrap(),
         ["/app/lib/x:R", "/app/main:R", "/etc/a:R", "/etc/b:R"]
     );
-    let widenings = learn_over(Policy::default(), &events, Some(4)).unwrap().widenings;
+    let widenings = learn_with_base(Policy::default(), &events, Some(4)).unwrap().widenings;
     assert_eq!(
-        Vec::from_iter(widenings.iter().map(|own| (own.folder.to_str().unwrap(), own.replaces))),
+        Vec::from_iter(
+            widenings.iter().map(|widening| (widening.folder.to_str().unwrap(), widening.replaces))
+        ),
         [("/app/lib/x", 3)]
     );
     assert_eq!(learn(&events, Some(2)).unwrap(), ["/app:R", "/etc:R"]);
 }
 
 #[test]
-fn nothing_is_folded_into_the_root_the_kernels_folders_or_a_secret_volume() {
+fn nothing_is_folded_into_the_root_a_kernel_file_system_or_a_secret_volume() {
     let start = Event { secrets: vec!["/app/token".into()], ..Event::of(Op::Start) };
-    for folder in ["", "/proc/1", "/dev", "/app/token", "/app", "/var/run/secrets/x"] {
-        let events = [start.clone(), read(&format!("{folder}/a")), read(&format!("{folder}/b"))];
-        assert_eq!(learn(&events, Some(1)), Err(Error::TooMany { least: 2, most: 1 }), "{folder}");
+    for directory in ["", "/proc/1", "/dev", "/app/token", "/app", "/var/run/secrets/x"] {
+        let events =
+            [start.clone(), read(&format!("{directory}/a")), read(&format!("{directory}/b"))];
+        assert_eq!(
+            learn(&events, Some(1)),
+            Err(Error::TooMany { least: 2, most: 1 }),
+            "{directory}"
+        );
     }
     assert_eq!(learn(&[start, read("/srv/a"), read("/srv/b")], Some(1)).unwrap(), ["/srv:R"]);
 }
@@ -101,14 +115,14 @@ proptest! {
     #[test]
     fn a_policy_has_every_right_that_was_needed_however_far_it_is_folded(
         uses in prop::collection::vec(("(/[abc]){2,4}/f[0-2]", 0..3_usize), 1..40),
-        most in 1..20_usize,
+        max_rules in 1..20_usize,
     ) {
         let kinds = [(Op::Read, "R", Rights::READ), (Op::Write, "W", Rights::WRITE), (Op::Execute, "X", Rights::EXECUTE)];
         let events: Vec<_> = uses.iter().map(|(path, kind)| event(kinds[*kind].0, path, &format!("{path}:{}", kinds[*kind].1))).collect();
-        let Ok(Learned { policy, .. }) = learn_over(Policy::default(), &events, Some(most)) else { return Ok(()) };
+        let Ok(Learned { policy, .. }) = learn_with_base(Policy::default(), &events, Some(max_rules)) else { return Ok(()) };
         let mut access = FileAccess::default();
         policy.allow.fs.iter().for_each(|rule| access.allow(rule.path.as_path(), FileKind::Dir, rule.rights()));
-        prop_assert!(policy.rule_count() <= most);
+        prop_assert!(policy.rule_count() <= max_rules);
         for (path, kind) in &uses {
             let granted = access.granted(path.as_ref());
             prop_assert!(granted.contains(kinds[*kind].2));

@@ -1,8 +1,10 @@
+//! Tests of the event channel, and of writing, reading, rotating and pruning logs.
+
 use std::io::Write;
 use std::path::Path;
 
 use wasmlsm_audit::log::{self, Entry, Run, Writer};
-use wasmlsm_audit::{Event, Identity, Inbox, Op, Record, Recorder};
+use wasmlsm_audit::{Event, EventReceiver, Identity, Op, Record, Recorder};
 use wasmlsm_policy::Mode;
 use wasmlsm_policy::node::Storage;
 
@@ -16,7 +18,7 @@ fn recorder(dir: &Path, max_size: u64, task: &str) -> Recorder {
     )
 }
 
-/// `None` stands for a gap.
+/// Reads all events of a run. `None` stands for a gap that rotation has left.
 fn events(run: &Run) -> Vec<Option<Event>> {
     let mut cursor = run.cursor();
     let next = || match cursor.next_entry().unwrap() {
@@ -28,7 +30,7 @@ fn events(run: &Run) -> Vec<Option<Event>> {
 }
 
 #[test]
-fn a_run_with_no_event_has_no_log_and_repeats_are_one_count() {
+fn a_run_without_events_has_no_log_and_repeats_become_one_record_with_a_count() {
     let dir = tempfile::tempdir().unwrap();
     recorder(dir.path(), 1 << 30, "quiet").finish();
     let mut busy = recorder(dir.path(), 1 << 30, "busy");
@@ -42,7 +44,7 @@ fn a_run_with_no_event_has_no_log_and_repeats_are_one_count() {
 }
 
 #[test]
-fn rotation_keeps_the_first_and_the_latest_and_the_totals_of_all() {
+fn rotation_keeps_the_first_and_latest_records_and_the_totals_count_all() {
     let dir = tempfile::tempdir().unwrap();
     let mut busy = recorder(dir.path(), 1 << 20, "busy");
     (0..2000).for_each(|number| busy.record(read(&format!("/{number}"))));
@@ -55,10 +57,10 @@ fn rotation_keeps_the_first_and_the_latest_and_the_totals_of_all() {
 }
 
 #[test]
-fn the_oldest_logs_make_room_but_not_that_of_a_running_task() {
+fn pruning_removes_the_oldest_logs_but_not_the_log_of_a_running_task() {
     let dir = tempfile::tempdir().unwrap();
     let mut running = recorder(dir.path(), 512 << 10, "running");
-    running.create().unwrap();
+    running.create_log().unwrap();
     for number in 0..20 {
         let mut next = recorder(dir.path(), 512 << 10, &number.to_string());
         (0..100).for_each(|number| next.record(read(&format!("/{number}"))));
@@ -72,31 +74,31 @@ fn the_oldest_logs_make_room_but_not_that_of_a_running_task() {
 }
 
 #[test]
-fn what_is_no_event_is_counted_as_dropped_and_the_next_still_arrives() {
-    let (inbox, outlet) = Inbox::open(false).unwrap();
+fn a_malformed_line_is_counted_as_dropped_and_the_next_event_still_arrives() {
+    let (receiver, sender) = EventReceiver::open(false).unwrap();
     let line = serde_json::to_string(&read("/a")).unwrap();
-    write!(std::fs::File::from(outlet.pipe), "{{\n{line}\n{{\"op\":\"read\"").unwrap();
+    write!(std::fs::File::from(sender.pipe), "{{\n{line}\n{{\"op\":\"read\"").unwrap();
     let mut all = Vec::new();
-    inbox.finish(|event| all.push((event.op, event.count)));
+    receiver.finish(|event| all.push((event.op, event.count)));
     assert_eq!(all, [(Op::Read, 1), (Op::Drop, 1), (Op::Drop, 1)]);
 }
 
 #[test]
-fn a_directory_that_is_not_named_as_a_log_is_neither_listed_nor_pruned() {
+fn a_directory_whose_name_is_not_a_log_name_is_neither_listed_nor_pruned() {
     let dir = tempfile::tempdir().unwrap();
-    let strangers = ["0-old", "2026-backup", "saved-task", "99999999999999999999-task"];
-    let strangers = strangers.map(|name| dir.path().join("v1").join(name));
-    strangers.iter().for_each(|path| std::fs::create_dir_all(path).unwrap());
-    recorder(dir.path(), 1, "task").create().unwrap();
-    assert!(strangers.iter().all(|path| path.exists()));
+    let unrelated = ["0-old", "2026-backup", "saved-task", "99999999999999999999-task"];
+    let unrelated = unrelated.map(|name| dir.path().join("v1").join(name));
+    unrelated.iter().for_each(|path| std::fs::create_dir_all(path).unwrap());
+    recorder(dir.path(), 1, "task").create_log().unwrap();
+    assert!(unrelated.iter().all(|path| path.exists()));
     assert_eq!(log::runs(dir.path()).unwrap().len(), 1);
 }
 
 #[test]
-fn a_log_that_cannot_be_opened_is_an_error_and_is_not_taken_to_have_ended() {
+fn a_log_that_cannot_be_opened_gives_an_error_and_counts_as_live() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("00000000000000000001-task");
-    let run = Run::at(path.clone()).unwrap();
+    let run = Run::from_directory(path.clone()).unwrap();
     assert!(!run.is_live() && run.cursor().next_entry().unwrap() == Entry::End);
     std::os::unix::fs::symlink(&path, &path).unwrap();
     assert!(run.is_live() && run.cursor().next_entry().is_err());

@@ -1,12 +1,14 @@
-//! The audit crate, through its public functions.
+//! Tests of the audit crate through its public interface, and the helpers that they share.
 
+mod events;
 mod learning;
 mod logs;
 mod messages;
 
 use wasmlsm_audit::{Event, Layer, Op, Verdict};
 
-/// What a gate says in audit mode of `op` on `path`, which takes the file rules `needs`.
+/// The event that the gate reports in audit mode for `op` on `path`, which needs the file rules
+/// `needs`.
 fn event(op: Op, path: &str, needs: &str) -> Event {
     let needs = Some(format!("fs-allow={needs}"));
     let (path, verdict, layer) = (Some(path.into()), Some(Verdict::WouldDeny), Some(Layer::Gate));

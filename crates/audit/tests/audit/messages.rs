@@ -1,3 +1,5 @@
+//! Tests of parsing events back from stderr messages and saved records.
+
 use proptest::prelude::*;
 use wasmlsm_audit::text::{self, Line};
 use wasmlsm_audit::{Event, Identity, Op, Record};
@@ -17,7 +19,7 @@ fn lines(bytes: &[u8]) -> Vec<Line> {
 }
 
 #[test]
-fn a_later_version_or_a_torn_record_is_unreadable_and_a_new_field_is_not() {
+fn a_later_version_or_a_truncated_record_is_unreadable_but_an_unknown_field_is_ignored() {
     let record = Record::new(Identity::default(), read("/a")).json();
     assert_eq!(
         lines(record.replace("\"count\"", "\"new\":1,\"count\"").as_bytes()),
@@ -31,29 +33,29 @@ fn a_later_version_or_a_torn_record_is_unreadable_and_a_new_field_is_not() {
 }
 
 #[test]
-fn logs_as_shells_save_them_say_the_same() {
+fn a_log_saved_with_crlf_or_as_utf16_gives_the_same_events() {
     let text = format!(
         "hello\nwasmlsm: {}\n{}\n",
         read("/é"),
         Record::new(Identity::default(), read("/b")).json()
     );
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    let wide: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(lines(text.as_bytes()).len(), 2);
-    for saved in [windows.as_bytes(), &wide] {
+    for saved in [windows.as_bytes(), &utf16] {
         assert_eq!(lines(saved), lines(text.as_bytes()));
     }
 }
 
 proptest! {
     #[test]
-    fn any_name_comes_back_from_a_message_and_from_a_record(name in r#"([^/\x00]|; | to |wasmlsm: |, allow with |["\\\n\x1b]){1,8}"#) {
+    fn any_file_name_round_trips_through_a_message_and_a_record(name in r#"([^/\x00]|; | to |wasmlsm: |, allow with |["\\\n\x1b]){1,8}"#) {
         let path = format!("/data/{name}");
         let original = event(Op::Read, &path, &FileRule::text_for(path.as_ref(), Rights::READ));
         let (message, record) = (format!("wasmlsm: {original}"), Record::new(Identity::default(), original.clone()).json());
         prop_assert!(!(message.clone() + &record).contains(char::is_control));
-        let told = Event::from_message(&message).unwrap();
-        prop_assert_eq!((&told.path, &told.allow), (&original.path, &original.allow));
+        let parsed = Event::from_message(&message).unwrap();
+        prop_assert_eq!((&parsed.path, &parsed.allow), (&original.path, &original.allow));
         prop_assert_eq!(lines(record.as_bytes()), [Line::Record(original)]);
     }
 }
