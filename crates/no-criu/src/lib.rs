@@ -1,8 +1,8 @@
-//! Tells libcontainer that there is no CRIU, since wasmlsm takes no checkpoints.
+//! A stub that replaces the `rust-criu` crate, because wasmlsm does not support checkpoints.
 //!
 //! libcontainer always depends on `rust-criu`, which needs a newer `protobuf` than runwasi allows.
-//! This crate has the items that libcontainer names. A [`Criu`] cannot exist, so none of its
-//! methods can be called.
+//! This crate declares the items that libcontainer uses. No value of [`Criu`] can exist, so none of
+//! its methods can ever be called.
 
 #![forbid(unsafe_code)]
 
@@ -16,7 +16,7 @@ pub enum Criu {}
 #[derive(Debug, Clone)]
 pub enum CgMode {}
 
-/// Declares methods that libcontainer calls on a [`Criu`].
+/// Declares the methods that libcontainer calls on a [`Criu`]. Their bodies are unreachable.
 macro_rules! methods {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {$(
         #[doc(hidden)]
@@ -27,7 +27,7 @@ macro_rules! methods {
 }
 
 impl Criu {
-    /// Always fails.
+    /// Always fails, because checkpoints are not supported.
     pub fn new() -> Result<Self, Box<dyn Error>> {
         Err("wasmlsm takes no checkpoints".into())
     }
@@ -58,7 +58,8 @@ impl Criu {
     }
 }
 
-/// The name of a namespace in a checkpoint. libcontainer asks only once it has a [`Criu`].
+/// The key of a namespace in a checkpoint. libcontainer calls this only after it has created a
+/// [`Criu`], so the result is never used.
 pub fn criu_ns_to_key(name: &str) -> String {
     name.into()
 }

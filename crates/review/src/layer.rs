@@ -1,4 +1,5 @@
-//! One folder of a review: its three states, and the journal of what has been committed.
+//! One reviewed directory: its baseline, its original, its upper layer, and the journal of the
+//! changes that have been committed.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -8,99 +9,107 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::baseline::Baseline;
-use crate::error::{Doing, show};
+use crate::error::{IoContext, display_path};
 use crate::tree::Tree;
-use crate::written::Written;
-use crate::{Change, Error, Folder, Kind, Marks, Result, Review};
+use crate::upper_layer::WrittenEntries;
+use crate::{Change, ChangeKind, Error, Result, Review, ReviewedDirectory, XattrNamespace};
 
-/// One folder, with what its task has changed in it.
+/// One reviewed directory, with the changes that the task has made in it.
 #[derive(Debug)]
 pub struct Layer {
-    /// Which folder it is.
-    pub folder: Folder,
+    /// The directory that this layer covers.
+    pub folder: ReviewedDirectory,
     pub(crate) original: Tree,
     pub(crate) upper: Tree,
     pub(crate) baseline: Baseline,
-    pub(crate) written: Written,
-    pub(crate) marks: Marks,
-    /// The name under which a file is written before it takes its place.
-    pub(crate) staged: String,
+    pub(crate) written: WrittenEntries,
+    pub(crate) xattr_namespace: XattrNamespace,
+    /// The temporary name under which a commit writes a file before renaming it into place.
+    pub(crate) staging_name: String,
     journal: PathBuf,
-    /// Each path with whether it was its deletion.
-    done: HashSet<(PathBuf, bool)>,
+    /// The committed changes: each path, and whether the change was its deletion.
+    committed: HashSet<(PathBuf, bool)>,
 }
 
 impl Layer {
     pub(crate) fn open(review: &Review, index: usize) -> Result<Self> {
-        let folder = review.about.folders[index].clone();
+        let reviewed = review.about.folders[index].clone();
         let [upper, baseline, journal] =
-            ["upper", "baseline", "done"].map(|own| review.part(index, own));
+            ["upper", "baseline", "done"].map(|name| review.layer_path(index, name));
         let entries = match fs::read(&journal) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            entries => entries.doing("read", &journal)?,
+            entries => entries.io_context("read", &journal)?,
         };
-        // An entry is `\0`, a sign, the path, and `//`. One that was cut short lacks its end.
+        // A journal entry is a NUL byte, `+` or `-`, the path, and `//`. An entry that was only
+        // partly written lacks the `//`, and is ignored.
         let entry = |bytes: &[u8]| {
             let (sign, path) = bytes.strip_suffix(b"//")?.split_first()?;
             Some((PathBuf::from(OsStr::from_bytes(path)), *sign == b'-'))
         };
-        let number = review.path().file_name().unwrap_or_default().to_string_lossy();
-        let staged = format!(".wasmlsm-{number:.20}");
-        let baseline = Baseline::load(&baseline).doing("read", &baseline)?;
+        let review_name = review.path().file_name().unwrap_or_default().to_string_lossy();
+        let staging_name = format!(".wasmlsm-{review_name:.20}");
+        let baseline = Baseline::load(&baseline).io_context("read", &baseline)?;
         let original = open_original(review, index, &baseline)?;
-        let (place, upper) = (&upper, Tree::new(&upper).doing("open", &upper)?);
+        let (upper_path, upper) = (&upper, Tree::new(&upper).io_context("open", &upper)?);
         let mut written =
-            Written::read(&upper, &original, &baseline, review.about.marks).doing("read", place)?;
-        // An interrupted commit can leave that name in the upper layer too.
-        written.entries.retain(|path, _| !path.iter().any(|name| *name == *staged));
+            WrittenEntries::read(&upper, &original, &baseline, review.about.xattr_namespace)
+                .io_context("read", upper_path)?;
+        // An interrupted commit can leave the staging name in the upper layer too. It is not the
+        // task's change.
+        written.entries.retain(|path, _| !path.iter().any(|name| *name == *staging_name));
         Ok(Self {
             original,
             upper,
             baseline,
             written,
-            marks: review.about.marks,
-            staged,
-            done: entries.split(|byte| *byte == 0).filter_map(entry).collect(),
-            folder,
+            xattr_namespace: review.about.xattr_namespace,
+            staging_name,
+            committed: entries.split(|byte| *byte == 0).filter_map(entry).collect(),
+            folder: reviewed,
             journal,
         })
     }
 
-    /// Where the content is of what the task left at `path`.
-    pub(crate) fn content_of<'a>(&'a self, path: &'a Path) -> (&'a Tree, &'a Path) {
+    /// The tree and the path from which to read the file that the task left at `path`. A file that
+    /// only moved with its directory is still in the original.
+    pub(crate) fn content_location<'a>(&'a self, path: &'a Path) -> (&'a Tree, &'a Path) {
         self.written
             .sources
             .get(path)
             .map_or((&self.upper, path), |source| (&self.original, source))
     }
 
-    /// Whether nothing of it has been committed.
-    pub(crate) fn is_untouched(&self) -> bool {
-        self.done.is_empty()
+    /// Whether none of this layer's changes has been committed.
+    pub(crate) fn has_no_commits(&self) -> bool {
+        self.committed.is_empty()
     }
 
-    pub(crate) fn is_done(&self, path: &Path, kind: Kind) -> bool {
-        self.done.contains(&(path.into(), kind == Kind::Deleted))
+    pub(crate) fn is_committed(&self, path: &Path, kind: ChangeKind) -> bool {
+        self.committed.contains(&(path.into(), kind == ChangeKind::Deleted))
     }
 
-    /// If this is lost, the original is found to be as the task left it, which is no change either.
-    pub(crate) fn note_done(&mut self, change: &Change) -> io::Result<()> {
-        let is_deletion = change.kind == Kind::Deleted;
+    /// Appends `change` to the journal.
+    ///
+    /// Losing an entry is harmless: the original then already matches what the task wrote, so the
+    /// path does not show as a change.
+    pub(crate) fn record_committed(&mut self, change: &Change) -> io::Result<()> {
+        let is_deletion = change.kind == ChangeKind::Deleted;
         let entry =
             [if is_deletion { b"\0-" } else { b"\0+" }, change.path.as_os_str().as_bytes(), b"//"]
                 .concat();
         let journal = File::options().append(true).create(true).open(&self.journal);
         match journal.and_then(|mut journal| journal.write_all(&entry)) {
-            // The task may have filled the disk, and a commit is how to make room.
+            // The task may have filled the disk, and committing is how the user frees space.
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
-            noted => noted?,
+            result => result?,
         }
-        self.done.insert((change.path.clone(), is_deletion));
+        self.committed.insert((change.path.clone(), is_deletion));
         Ok(())
     }
 }
 
-/// Opens the original, unless its path now leads to another directory than the task saw.
+/// Opens the original. Fails if its path now leads to a different directory than the one that the
+/// task saw.
 fn open_original(review: &Review, index: usize, baseline: &Baseline) -> Result<Tree> {
     let source = &review.about.folders[index].source;
     let open = || -> io::Result<_> {
@@ -117,7 +126,7 @@ fn open_original(review: &Review, index: usize, baseline: &Baseline) -> Result<T
     };
     Err(Error::Refused(format!(
         "{} is not the directory that the task saw ({cause}); mount its volume again, or move it back. The changes stay held in {}",
-        show(source),
-        show(review.path())
+        display_path(source),
+        display_path(review.path())
     )))
 }

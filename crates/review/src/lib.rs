@@ -1,39 +1,48 @@
-//! Changes that are held for review: a task writes to the upper layer of an overlay, and a person
-//! decides later what reaches the original.
+//! Reviews: a task's changes to a directory are held back until a person commits or discards them.
+//!
+//! The task writes to the upper layer of an overlay mount. The real directory, which this crate
+//! calls the original, is the lower layer and changes only in a commit. A review is stored like
+//! this:
 //!
 //! ```text
-//! STORE/v1/NANOSECONDS-TASK/about.json    whose it is, and of which folders
-//!                           N/baseline    what was in folder N when the task started
-//!                           N/upper       what the task has written
-//!                           N/done        the changes that have been committed
+//! STORE/v1/NANOSECONDS-TASK/about.json    the task's identity and the reviewed directories
+//!                           N/baseline    the files in directory N when the task started
+//!                           N/upper       the overlay's upper layer, with the task's writes
+//!                           N/done        the journal of the changes that have been committed
 //! ```
 //!
-//! `STORE` is the configured directory, or the file system of limited size that is mounted in it.
+//! `STORE` is the configured directory, or a file system of limited size that is mounted in it.
 //!
-//! All in `upper` is hostile, and so may the original be. Both are reached through [`tree::Tree`],
-//! which follows no link.
+//! Everything in `upper` is untrusted, and the original may be too. Both are accessed through
+//! `tree::Tree`, which never follows a symlink.
 
 #![forbid(unsafe_code)]
 
-mod attributes;
 mod baseline;
-mod changes;
+mod change;
 mod commit;
 mod copy_up;
+mod deprecated;
+mod diff;
+mod disk_image;
 mod error;
-mod guard;
-mod image;
 mod layer;
+mod lifecycle;
+mod metadata;
 mod overlay;
+mod quota;
+mod quota_monitor;
 mod remove;
-mod room;
 mod staging;
 mod store;
 mod tree;
-mod written;
+mod upper_layer;
+mod xattrs;
 
-pub use changes::{Change, Content, Kind, Obstacle};
+pub use change::{Change, ChangeKind, Content, Obstacle};
+pub use deprecated::*;
 pub use error::{Error, Result};
-pub use guard::Guard;
 pub use layer::Layer;
-pub use store::{About, Folder, Marks, Review, mounted_file_systems, reviews};
+pub use metadata::{ReviewMetadata, ReviewedDirectory, XattrNamespace};
+pub use quota_monitor::QuotaMonitor;
+pub use store::{Review, mounted_file_systems, reviews};

@@ -1,7 +1,8 @@
-//! What a task left at each path that it changed, read from the overlay's upper layer.
+//! Reads an overlay's upper layer, to find what a task left at each path that it changed.
 //!
-//! When a task renames a directory of the original, the overlay copies nothing. It makes an empty
-//! directory with a `redirect` attribute, through which the original's files show at the new path.
+//! When a task renames a directory of the original, the overlay copies nothing. It creates an empty
+//! directory with a `redirect` attribute, through which the original's files appear at the new
+//! path.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
@@ -13,17 +14,18 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Stat};
 
-use crate::Marks;
+use crate::XattrNamespace;
 use crate::baseline::Baseline;
-use crate::tree::{self, Tree, kind};
+use crate::tree::{self, Tree, file_type};
 
 #[derive(Debug, Default)]
-pub(crate) struct Written {
-    /// What is in the upper layer, whiteouts too, and what has moved with a renamed directory.
+pub(crate) struct WrittenEntries {
+    /// The entries of the upper layer, including whiteouts, and the files that moved with a renamed
+    /// directory.
     pub entries: BTreeMap<PathBuf, Stat>,
-    /// The directories in which nothing shows of what the original has at their path.
+    /// The directories that hide everything that the original has at the same path.
     pub replaced: HashSet<PathBuf>,
-    /// For each directory of the upper layer, the original's directory that shows through it.
+    /// For each directory of the upper layer, the original's directory whose entries appear in it.
     origins: HashMap<PathBuf, PathBuf>,
     /// For each moved entry that is not in the upper layer, its path in the original.
     pub sources: HashMap<PathBuf, PathBuf>,
@@ -31,30 +33,32 @@ pub(crate) struct Written {
     pub destinations: HashMap<PathBuf, PathBuf>,
 }
 
-impl Written {
+impl WrittenEntries {
     pub fn read(
         upper: &Tree,
         original: &Tree,
         baseline: &Baseline,
-        marks: Marks,
+        xattr_namespace: XattrNamespace,
     ) -> io::Result<Self> {
         let mut written = Self::default();
-        upper.walk(|path, status| _ = written.entries.insert(path.to_owned(), *status), Err)?;
+        upper.walk(|path, stat| _ = written.entries.insert(path.to_owned(), *stat), Err)?;
 
         let mut origins = HashMap::from([(PathBuf::new(), PathBuf::new())]);
         let mut moved = Vec::new();
         for (path, _) in
-            written.entries.iter().filter(|(_, entry)| kind(entry) == FileType::Directory)
+            written.entries.iter().filter(|(_, entry)| file_type(entry) == FileType::Directory)
         {
             let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
-            let directory = upper.folder(path)?;
-            let redirect = attribute(&directory, marks, "redirect")?;
+            let directory = upper.open_directory(path)?;
+            let redirect = overlay_xattr(&directory, xattr_namespace, "redirect")?;
             let name = redirect.as_deref().map_or(name, OsStr::from_bytes);
             let origin = match Path::new(name).strip_prefix("/") {
-                _ if attribute(&directory, marks, "opaque")?.is_some_and(|value| value == b"y") => {
+                _ if overlay_xattr(&directory, xattr_namespace, "opaque")?
+                    .is_some_and(|value| value == b"y") =>
+                {
                     None
                 }
-                Ok(from_top) => Some(from_top.to_owned()),
+                Ok(from_root) => Some(from_root.to_owned()),
                 Err(_) => origins.get(parent).map(|origin| origin.join(name)),
             };
             let is_in_place = origin.as_ref() == Some(path) && !written.replaced.contains(parent);
@@ -68,11 +72,12 @@ impl Written {
         let mut found = Vec::new();
         for (directory, origin) in &moved {
             for source in baseline.beneath(origin) {
-                let inside = source.strip_prefix(origin).map_err(io::Error::other)?;
-                let first = inside.iter().next().unwrap_or_default();
-                // An entry of the upper layer hides it, or is a directory with an origin of its own.
+                let relative = source.strip_prefix(origin).map_err(io::Error::other)?;
+                let first = relative.iter().next().unwrap_or_default();
+                // If the upper layer has this name, it either hides the file or is a directory with
+                // its own origin.
                 if !written.entries.contains_key(&directory.join(first)) {
-                    found.push((directory.join(inside), source));
+                    found.push((directory.join(relative), source));
                 }
             }
         }
@@ -90,25 +95,27 @@ impl Written {
         original: &Tree,
         baseline: &Baseline,
     ) -> io::Result<()> {
-        let is_the_file =
-            |status: &Stat| baseline.get(source).is_some_and(|stamp| stamp.is_of(status));
-        let (source, status) = match original.status(source)? {
-            Some(status) if is_the_file(&status) => (source, Some(status)),
-            other => match original.status(&path)?.filter(is_the_file) {
-                // An earlier commit has moved it.
-                Some(status) => (&*path, Some(status)),
+        let is_same_file = |stat: &Stat| {
+            baseline.get(source).is_some_and(|fingerprint| fingerprint.is_same_inode(stat))
+        };
+        let (source, stat) = match original.stat(source)? {
+            Some(stat) if is_same_file(&stat) => (source, Some(stat)),
+            other => match original.stat(&path)?.filter(is_same_file) {
+                // An earlier commit has already moved the file to its new path.
+                Some(stat) => (&*path, Some(stat)),
                 None => (source, other),
             },
         };
-        if let Some(status) = status {
-            self.entries.insert(path.clone(), status);
+        if let Some(stat) = stat {
+            self.entries.insert(path.clone(), stat);
             self.destinations.insert(source.into(), path.clone());
             self.sources.insert(path.clone(), source.into());
         }
         Ok(())
     }
 
-    /// Where the entry at `path` of the upper layer was before its directory was renamed, if it was.
+    /// The path that the upper layer's entry at `path` had before it or a directory above it was
+    /// renamed. This is `path` itself if no directory was renamed.
     pub fn origin_of(&self, path: &Path) -> PathBuf {
         let in_parent = || Some(self.origins.get(path.parent()?)?.join(path.file_name()?));
         self.origins.get(path).cloned().or_else(in_parent).unwrap_or_else(|| path.into())
@@ -122,19 +129,25 @@ impl Written {
 
     /// The path in the original from which a commit can rename the file at `path` into place.
     ///
-    /// It has none if the task has put something else there, which needs the original to compare with.
+    /// Returns `None` if the task has put another file at the old path, because that change must
+    /// still be compared with the original file.
     pub fn renamed_from(&self, path: &Path) -> Option<&Path> {
         let is_vacated = |source: &&PathBuf| self.entries.get(*source).is_none_or(is_whiteout);
         self.sources.get(path).filter(is_vacated).map(PathBuf::as_path)
     }
 }
 
-pub(crate) fn is_whiteout(status: &Stat) -> bool {
-    kind(status) == FileType::CharacterDevice && status.st_rdev == 0
+/// Whether the file is a whiteout, with which an overlay marks a deleted path.
+pub(crate) fn is_whiteout(stat: &Stat) -> bool {
+    file_type(stat) == FileType::CharacterDevice && stat.st_rdev == 0
 }
 
-/// One of the overlay's own extended attributes.
-fn attribute(directory: &OwnedFd, marks: Marks, name: &str) -> io::Result<Option<Vec<u8>>> {
-    let namespace = if marks == Marks::User { "user" } else { "trusted" };
-    tree::attribute(directory, format!("{namespace}.overlay.{name}"))
+/// Reads one of the overlay's own extended attributes.
+fn overlay_xattr(
+    directory: &OwnedFd,
+    xattr_namespace: XattrNamespace,
+    name: &str,
+) -> io::Result<Option<Vec<u8>>> {
+    let namespace = if xattr_namespace == XattrNamespace::User { "user" } else { "trusted" };
+    tree::get_xattr(directory, format!("{namespace}.overlay.{name}"))
 }

@@ -1,7 +1,7 @@
-//! The file system that holds a node's reviews, whose size is their limit.
+//! The disk image in which a node stores its reviews. The size of the image is their quota.
 //!
-//! A task can write faster than anything can measure, so only the kernel can keep it within a
-//! limit. The file system is ext4 in a sparse file. It exists while it holds a review.
+//! A task can write faster than any process can measure, so only the kernel can enforce the limit.
+//! The image is a sparse file with an ext4 file system, and exists only while it contains a review.
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
@@ -16,30 +16,32 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use wasmlsm_policy::node::Storage;
 
-use crate::error::{Doing, show};
+use crate::error::{IoContext, display_path};
 use crate::{Error, Result};
 
 const PREFIX: &str = "max-";
 const EXTENSION: &str = "ext4";
-/// `mkfs.ext4` makes no smaller file system.
+/// The smallest file system that `mkfs.ext4` creates.
 const MIN_SIZE: u64 = 1 << 20;
-/// `mkfs.ext4` gives a smaller file system no journal.
+/// The smallest file system that `mkfs.ext4` gives a journal.
 const MIN_JOURNALLED_SIZE: u64 = 8 << 20;
 
-/// An image file, known by its mount point. The file has the same name with `.ext4` after it.
+/// A disk image, identified by its mount point. The image file has the same path followed by
+/// `.ext4`.
 #[derive(Debug, Clone)]
-pub(crate) struct Image(PathBuf);
+pub(crate) struct DiskImage(PathBuf);
 
-/// Orders the making, mounting and removing of the images in `dir`.
+/// Takes the lock that serializes creating, mounting and removing the images in `dir`.
 pub(crate) fn lock(dir: &Path) -> Result<File> {
-    File::open(dir).and_then(|lock| lock.lock().map(|()| lock)).doing("lock", dir)
+    File::open(dir).and_then(|lock| lock.lock().map(|()| lock)).io_context("lock", dir)
 }
 
-impl Image {
-    /// The image that is mounted at `point`, if that is an image's name.
+impl DiskImage {
+    /// The image whose mount point is `point`, or `None` if no image has that name.
     pub fn at(point: &Path) -> Option<Self> {
-        let is_ours = point.file_name()?.to_str()?.strip_prefix(PREFIX)?.parse::<u64>().is_ok();
-        is_ours.then(|| Self(point.into())).filter(|image| image.file().is_file())
+        let is_image_name =
+            point.file_name()?.to_str()?.strip_prefix(PREFIX)?.parse::<u64>().is_ok();
+        is_image_name.then(|| Self(point.into())).filter(|image| image.file().is_file())
     }
 
     /// The images in `dir`. There are several after `max-size` has been changed.
@@ -47,11 +49,11 @@ impl Image {
         use io::ErrorKind::{NotADirectory, NotFound};
         let entries = match dir.read_dir() {
             Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
-            entries => entries.doing("list", dir)?,
+            entries => entries.io_context("list", dir)?,
         };
         let mut images = Vec::new();
         for entry in entries {
-            let file = entry.doing("list", dir)?.path();
+            let file = entry.io_context("list", dir)?.path();
             if file.extension() == Some(EXTENSION.as_ref()) {
                 images.extend(Self::at(&file.with_extension("")));
             }
@@ -59,7 +61,7 @@ impl Image {
         Ok(images)
     }
 
-    /// Mounts it, after a reboot or a full disk, unless it has just been removed.
+    /// Mounts the image again after a reboot or a full disk, unless it has just been removed.
     pub fn ensure_mounted(&self) -> Result<()> {
         if self.is_mounted() && !self.has_aborted() {
             return Ok(());
@@ -68,21 +70,22 @@ impl Image {
         if self.file().exists() { self.mount() } else { Ok(()) }
     }
 
-    /// The mounted image for a new review, or `None` if `dir`'s own file system is small enough.
+    /// Returns the mounted image for a new review, creating it if necessary. Returns `None` if the
+    /// file system of the configured directory is itself no larger than the quota.
     ///
-    /// `held` is the size of the reviews that exist. The caller must have the [`lock`].
-    pub fn for_new_review(storage: &Storage, held: u64) -> Result<Option<Self>> {
-        let disk = rustix::fs::statvfs(&storage.dir).doing("measure", &storage.dir)?;
+    /// `used` is the size of the existing reviews. The caller must hold the [`lock`].
+    pub fn for_new_review(storage: &Storage, used: u64) -> Result<Option<Self>> {
+        let disk = rustix::fs::statvfs(&storage.dir).io_context("measure", &storage.dir)?;
         if (1..=storage.max_size).contains(&(disk.f_blocks * disk.f_frsize)) {
             return Ok(None);
         }
         let image = Self(storage.dir.join(format!("{PREFIX}{}", storage.max_size)));
         if !image.file().exists() {
-            let size = storage.max_size.saturating_sub(held).min(disk.f_bavail * disk.f_frsize);
+            let size = storage.max_size.saturating_sub(used).min(disk.f_bavail * disk.f_frsize);
             if size < MIN_SIZE {
                 return Err(Error::Refused(format!(
-                    "cannot hold changes in {}: less than 1 MiB is left of its disk or of `max-size`; make room, or commit or discard some",
-                    show(&storage.dir)
+                    "cannot hold changes in {}: less than 1 MiB is left of its disk or of `max-size`; free some disk space, or commit or discard some reviews",
+                    display_path(&storage.dir)
                 )));
             }
             image.format(size)?;
@@ -102,20 +105,20 @@ impl Image {
         let staged = self.0.with_extension("new");
         let file =
             File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged);
-        file.and_then(|file| file.set_len(size)).doing("hold changes in", &staged)?;
-        // The file reads as zeros, so no table needs to be written out.
+        file.and_then(|file| file.set_len(size)).io_context("hold changes in", &staged)?;
+        // A new sparse file reads as zeros, so the inode tables and the journal need no
+        // initialization.
         let options = "-q -F -m 0 -b 4096 -i 4096 -I 256 -E lazy_itable_init=1,lazy_journal_init=1";
         self.run("mkfs.ext4", options, &[staged.as_ref()])?;
-        fs::rename(&staged, self.file()).doing("rename", &staged)
+        fs::rename(&staged, self.file()).io_context("rename", &staged)
     }
 
     pub fn is_mounted(&self) -> bool {
-        let status =
-            rustix::fs::statx(CWD, &self.0, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-        status.is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+        let stat = rustix::fs::statx(CWD, &self.0, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+        stat.is_ok_and(|stat| stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
     }
 
-    /// Whether ext4 has stopped writing, as it does when the disk beneath the image is full.
+    /// Whether ext4 has stopped accepting writes, as it does when the disk under the image is full.
     fn has_aborted(&self) -> bool {
         let touched = File::open(&self.0).and_then(|root| root.set_modified(SystemTime::now()));
         touched.is_err_and(|error| {
@@ -125,23 +128,29 @@ impl Image {
 
     fn mount(&self) -> Result<()> {
         if self.is_mounted() {
-            // A new mount replays the journal. While a task still uses this one, it can be read.
+            // Mounting again replays the journal. If a task still uses the old mount, it stays, and
+            // can at least be read.
             let is_unmounted = self.has_aborted()
                 && rustix::mount::unmount(&self.0, UnmountFlags::empty()).is_ok();
             if !is_unmounted {
                 return Ok(());
             }
         }
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).doing("make", &self.0)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)
+            .io_context("create", &self.0)?;
         let file = self.file();
         let mut options =
             String::from("-t ext4 -o loop,nodev,nosuid,discard,noinit_itable,errors=remount-ro");
-        if file.metadata().doing("measure", &file)?.len() >= MIN_JOURNALLED_SIZE {
-            // Otherwise a block that the disk had no room for would later read as zeros.
+        if file.metadata().io_context("measure", &file)?.len() >= MIN_JOURNALLED_SIZE {
+            // Without this option, a block for which the disk had no space would later read as
+            // zeros.
             options += ",data_err=abort";
         }
-        // `mount` reuses the image's loop device if another mount namespace has one, which keeps
-        // the kernel from mounting it twice.
+        // If another mount namespace already has a loop device for the image, `mount` reuses it.
+        // That keeps the kernel from mounting the same file as two separate file systems.
         self.run("mount", &options, &[file.as_ref(), self.0.as_ref()])
     }
 
@@ -156,31 +165,33 @@ impl Image {
             Err(error) => error.to_string(),
         };
         Err(Error::Refused(format!(
-            "cannot hold changes in {}, since {program} failed ({cause}); it needs root, e2fsprogs, loop devices and room on that disk, unless `dir` under `[reviews]` is a file system of its own that is no larger than `max-size`",
-            show(&self.file())
+            "cannot hold changes in {}, since {program} failed ({cause}); it needs root, e2fsprogs, loop devices and free space on that disk, unless `dir` under `[reviews]` is a file system of its own that is no larger than `max-size`",
+            display_path(&self.file())
         )))
     }
 
-    /// Whether so little is left that a write may have been refused.
+    /// Whether so little space or so few inodes are left that a write may have failed.
     pub fn is_full(&self) -> io::Result<bool> {
-        let status = rustix::fs::statvfs(&self.0)?;
-        let margin = (status.f_blocks / 16).min(1024);
-        Ok(status.f_bavail <= margin || status.f_favail <= 1)
+        let stat = rustix::fs::statvfs(&self.0)?;
+        let margin = (stat.f_blocks / 16).min(1024);
+        Ok(stat.f_bavail <= margin || stat.f_favail <= 1)
     }
 
-    /// Waits until all that has been written is in the image file.
+    /// Waits until all writes have reached the image file.
     pub fn sync(&self) -> io::Result<()> {
         Ok(rustix::fs::syncfs(File::open(&self.0)?)?)
     }
 
-    /// Unmounts and deletes it if `reviews`, a directory in it, is empty.
+    /// Unmounts and deletes the image if `reviews`, a directory in it, is empty.
     pub fn remove_if_empty(&self, reviews: &Path) -> Result<()> {
         let _lock = lock(self.0.parent().unwrap_or(&self.0))?;
-        if !self.is_mounted() || reviews.read_dir().doing("list", reviews)?.next().is_some() {
+        if !self.is_mounted() || reviews.read_dir().io_context("list", reviews)?.next().is_some() {
             return Ok(());
         }
-        rustix::mount::unmount(&self.0, UnmountFlags::DETACH).doing("unmount", &self.0)?;
-        // Removing the mount point also unmounts it from every other mount namespace.
-        fs::remove_dir(&self.0).and_then(|()| fs::remove_file(self.file())).doing("remove", &self.0)
+        rustix::mount::unmount(&self.0, UnmountFlags::DETACH).io_context("unmount", &self.0)?;
+        // Removing the mount point also unmounts the image in every other mount namespace.
+        fs::remove_dir(&self.0)
+            .and_then(|()| fs::remove_file(self.file()))
+            .io_context("remove", &self.0)
     }
 }
