@@ -24,6 +24,7 @@ mod deprecated;
 mod diagnostic;
 pub mod document;
 pub mod edit;
+pub mod evaluator;
 mod files;
 mod library;
 pub mod limits;
