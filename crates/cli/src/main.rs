@@ -1,147 +1,128 @@
-//! `wasmlsm`: the shim's companion command.
+//! `wasmlsm`, the command-line tool that accompanies the containerd shim.
+//!
+//! This file defines the subcommands and dispatches to them. The rest of the crate has three parts:
+//!
+//! - [`commands`] has a module for each subcommand, or for each group of related subcommands.
+//! - [`run`] is `wasmlsm run`, the only subcommand that starts and confines a guest.
+//! - [`support`] has the code that several subcommands share. It imports neither of the others.
 
 #[macro_use]
-mod out;
+mod support;
 
-mod audit;
-mod bpf;
-mod cache;
-mod code;
-mod convert;
-mod doctor;
-mod edit;
-mod explain;
-mod input;
-mod install;
-mod learn;
-mod manifest;
-mod manual;
-mod pack;
-mod pick;
-mod places;
-mod review;
+mod commands;
 mod run;
-mod table;
 
+use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use commands::{
+    audit, bpf, cache, check, convert, doctor, explain, install, learn, manual, pack, policy,
+    review,
+};
+use support::{compilation, errors};
 use wasmlsm_guest::compiler;
-use wasmlsm_policy::{Diagnostic, Diagnostics};
 
 /// Runs WebAssembly under containerd with kernel-enforced least privilege.
 #[derive(Parser)]
 #[command(name = "wasmlsm", version)]
 enum Command {
-    /// Says whether this node can run tasks, and what to do if not
+    /// Checks whether this node can run tasks, and gives a remedy for each problem
     Doctor(doctor::Args),
-    /// Puts the programs in place, and adds the runtime to a configuration
+    /// Installs the binaries, and adds the runtime to containerd, Docker or Kubernetes
     Install(install::Args),
     /// Undoes `install`
     Uninstall(install::Args),
     /// Packs a module or a component as an OCI image archive
     Pack(pack::Args),
-    /// Runs a module or a component here, with no containerd and no root
+    /// Runs a module or a component in a sandbox, without containerd or root
     Run(Box<run::Args>),
     /// Checks a policy document, a Kubernetes manifest or annotations, and underlines each error
-    Check(input::Check),
-    /// Shows what each rule comes to, and which layers enforce it on this node
+    Check(check::Args),
+    /// Shows the rights that each rule grants, and which layers enforce it on this node
     Explain(explain::Args),
-    /// Writes the least policy under which recorded runs would have had no denial
+    /// Writes the narrowest policy that allows everything that the recorded runs did
     Learn(learn::Args),
     /// Edits and compares policy documents
     #[command(subcommand)]
-    Policy(edit::Command),
-    /// Turns another tool's policy into a document
+    Policy(policy::Command),
+    /// Converts another tool's policy to a wasmlsm policy document
     Convert(convert::Args),
-    /// Shows the audit records of a task, or of all
-    Audit(audit::Args),
-    /// Records all that a running task does for a while, without loosening it
-    Trace(audit::Trace),
-    /// Writes denial counts in Prometheus's text format
-    Metrics(audit::Metrics),
-    /// Lists the changes that are held for review, by task
-    Reviews(review::List),
-    /// Shows what a task has changed, which is held for review
-    Diff(review::Diff),
-    /// Applies all or some of those changes to the original
-    Commit(review::Commit),
-    /// Drops those changes
-    Discard(review::Discard),
-    /// Shows and manages the compiled code
+    /// Shows the audit records of one task or of all tasks
+    Audit(audit::records::Args),
+    /// Records the operations of a running task for a while, with its policy still enforced
+    Trace(audit::trace::Args),
+    /// Prints denial counts in Prometheus's text format
+    Metrics(audit::metrics::Args),
+    /// Lists the tasks whose file changes are held for review
+    Reviews(review::list::Args),
+    /// Shows the file changes of a task that are held for review
+    Diff(review::diff::Args),
+    /// Applies all or some of a task's held changes to the original directories
+    Commit(review::commit::Args),
+    /// Deletes a task's held changes without applying them
+    Discard(review::discard::Args),
+    /// Shows and manages the cache of compiled code
     Cache(cache::Args),
     /// Shows and manages the BPF LSM programs of this node
     #[command(subcommand)]
     Bpf(bpf::Command),
-    /// Writes the completion script for a shell
-    Completions(manual::Completions),
+    /// Prints the completion script for a shell
+    Completions(manual::CompletionsArgs),
     /// Writes the man pages
-    Man(manual::Man),
+    Man(manual::ManArgs),
 }
 
-/// `Ok(false)` is a failure that has been reported.
-fn run(command: Command) -> Result<bool> {
+/// Runs a subcommand. `Ok(false)` means that it failed and has already printed the reason.
+fn dispatch(command: Command) -> Result<bool> {
     match command {
         Command::Doctor(args) => return doctor::run(&args),
-        Command::Check(check) => return check.run(),
+        Command::Check(args) => return args.run(),
         Command::Explain(args) => return explain::run(&args),
-        Command::Policy(command) => return edit::run(&command),
+        Command::Policy(command) => return policy::run(&command),
         Command::Convert(args) => return convert::run(&args),
-        Command::Commit(commit) => return commit.run(),
+        Command::Commit(args) => return args.run(),
         Command::Run(args) => std::process::exit(run::run(&args)?),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),
         Command::Pack(args) => pack::run(&args),
         Command::Learn(args) => learn::run(&args),
-        Command::Audit(args) => audit::run(&args),
-        Command::Trace(trace) => trace.run(),
-        Command::Metrics(metrics) => metrics.run(),
-        Command::Reviews(list) => list.run(),
-        Command::Diff(diff) => diff.run(),
-        Command::Discard(discard) => discard.run(),
+        Command::Audit(args) => audit::records::run(&args),
+        Command::Trace(args) => args.run(),
+        Command::Metrics(args) => args.run(),
+        Command::Reviews(args) => args.run(),
+        Command::Diff(args) => args.run(),
+        Command::Discard(args) => args.run(),
         Command::Cache(args) => cache::run(&args),
         Command::Bpf(command) => bpf::run(&command),
-        Command::Completions(completions) => completions.run(),
-        Command::Man(man) => man.run(),
+        Command::Completions(args) => args.run(Command::command()),
+        Command::Man(args) => args.run(Command::command()),
     }
     .map(|()| true)
 }
 
-fn underline(errors: &[Diagnostic]) {
-    for error in errors.iter().take(Diagnostics::MOST) {
-        anstream::eprintln!("{}\n", error.underlined());
-    }
-    if errors.len() >= Diagnostics::MOST {
-        anstream::eprintln!("Only the first {} errors are shown.", Diagnostics::MOST);
-    }
-}
-
-fn report(error: &anyhow::Error) {
-    match error.downcast_ref::<Diagnostics>() {
-        Some(Diagnostics(errors)) => underline(errors),
-        None => anstream::eprintln!("error: {error:#}"),
-    }
+/// Returns whether `error` only means that a reader such as `head` has stopped reading our output.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 fn main() -> ExitCode {
-    let mut words = std::env::args_os();
-    let outcome = match (words.next(), words.next()) {
-        (Some(name), Some(action)) if name == code::COMPILER && action == compiler::ACTION => {
+    let mut arguments = std::env::args_os();
+    let outcome = match (arguments.next(), arguments.next()) {
+        // `compilation::compile` starts this executable again as the confined compiler process.
+        (Some(name), Some(action))
+            if name == compilation::COMPILER_ARG0 && action == compiler::ACTION =>
+        {
             Ok(compiler::main().inspect_err(|error| eprintln!("{error:#}")).is_ok())
         }
-        _ => run(Command::parse()),
-    };
-    let is_unheard = |error: &anyhow::Error| {
-        error
-            .downcast_ref::<std::io::Error>()
-            .is_some_and(|own| own.kind() == std::io::ErrorKind::BrokenPipe)
+        _ => dispatch(Command::parse()),
     };
     match outcome {
         Ok(true) => return ExitCode::SUCCESS,
         Ok(false) => {}
-        Err(error) if is_unheard(&error) => return ExitCode::SUCCESS,
-        Err(error) => report(&error),
+        Err(error) if is_broken_pipe(&error) => return ExitCode::SUCCESS,
+        Err(error) => errors::report(&error),
     }
     ExitCode::FAILURE
 }

@@ -1,4 +1,4 @@
-//! The flags of `wasmlsm run`, and the plan that they come to.
+//! The flags of `wasmlsm run`, and their conversion to a plan, preopens and an invocation.
 
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -13,51 +13,55 @@ use wasmlsm_policy::{
     Mode, PREFIX, Plan, Policy, Preopen, Rights, Support, Workload, limits, printable,
 };
 
-use crate::input;
+use crate::support::policy_input;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A `.wasm` or `.wat` file, or `FILE#FUNCTION`
     module: String,
-    /// Hand the guest this folder, under this name. What it may do there is for the rules to say
+    /// Preopen this directory for the guest under the same path. The rules decide what the guest
+    /// may do in it
     #[arg(long, short, value_name = "DIR")]
     dir: Vec<PathBuf>,
-    /// Hand the guest a folder under another name
+    /// Preopen a host directory for the guest under another path
     #[arg(long, short, value_name = "HOST:GUEST")]
     mapdir: Vec<String>,
-    /// File rules, by this machine's paths, such as `./data:ro`
+    /// Allow file access, by host path, such as `./data:ro`
     #[arg(long, value_name = "RULE")]
     fs_allow: Vec<String>,
     #[arg(long, value_name = "RULE", hide = true)]
     fs_deny: Vec<String>,
-    /// Network rules, such as `connect tcp example.com:443`
+    /// Allow network access, such as `connect tcp example.com:443`
     #[arg(long, value_name = "RULE")]
     net_allow: Vec<String>,
-    /// Exceptions to those
+    /// Deny network access that another rule allows
     #[arg(long, value_name = "RULE")]
     net_deny: Vec<String>,
-    /// A policy document, whose rules add to these
+    /// A policy document, whose rules are added to those of the flags
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Allow the network and all in those folders, and record it for `wasmlsm learn`
+    /// Allow all access to the network and the preopened directories, and record it for `wasmlsm
+    /// learn`
     #[arg(long)]
     audit: bool,
-    /// Hold the changes to those folders until `wasmlsm commit`
+    /// Hold changes to the preopened directories for review, until `wasmlsm commit` applies them
     #[arg(long)]
     pub review: bool,
-    /// Leave the file rules to the gate alone. With no file rule, allow all in those folders
+    /// Enforce file rules only in the gate (the policy check before each WASI call). With no file
+    /// rule, allow all access to the preopened directories
     #[arg(long)]
     no_landlock: bool,
-    /// Set a variable, or with no `=` pass ours on. The guest has no other
+    /// Set an environment variable, or pass on its current value if there is no `=`. The guest
+    /// inherits no other variables
     #[arg(long, short, value_name = "NAME=VALUE")]
     env: Vec<String>,
-    /// The id of this run in the log and among the reviews
-    #[arg(long, value_name = "ID", value_parser = id)]
+    /// The id of this run in the audit log and in `wasmlsm reviews`
+    #[arg(long, value_name = "ID", value_parser = parse_id)]
     name: Option<String>,
-    /// How many HTTP requests an instance serves
+    /// How many HTTP requests one instance of the guest serves
     #[arg(long, value_name = "N")]
     http_reuse: Option<NonZeroU32>,
-    /// More TLS roots than this machine's
+    /// Trust the TLS root certificates in this file in addition to the system's
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
     /// The guest's arguments
@@ -65,14 +69,15 @@ pub struct Args {
     arguments: Vec<String>,
 }
 
-fn is_plain(letter: char) -> bool {
-    letter.is_ascii_alphanumeric() || "._-".contains(letter)
+fn is_id_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "._-".contains(character)
 }
 
-fn id(text: &str) -> Result<String, &'static str> {
-    let is_good =
-        (1..=76).contains(&text.len()) && text.chars().all(is_plain) && !text.starts_with('-');
-    if is_good { Ok(text.into()) } else { Err("use up to 76 letters, digits, `.`, `_` and `-`") }
+fn parse_id(text: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=76).contains(&text.len())
+        && text.chars().all(is_id_character)
+        && !text.starts_with('-');
+    if is_valid { Ok(text.into()) } else { Err("use up to 76 letters, digits, `.`, `_` and `-`") }
 }
 
 impl Args {
@@ -91,10 +96,10 @@ impl Args {
         let open = |(host, guest): (&Path, &Path)| {
             let path = host
                 .canonicalize()
-                .with_context(|| format!("cannot open the folder {}", host.display()))?;
+                .with_context(|| format!("cannot open the directory {}", host.display()))?;
             ensure!(
                 path.is_dir(),
-                "{} is not a folder; name the one that it is in",
+                "{} is not a directory; give the directory that contains it",
                 host.display()
             );
             Ok(Preopen::new(guest, &path))
@@ -102,9 +107,15 @@ impl Args {
         pairs.into_iter().map(open).collect()
     }
 
+    /// Combines the policy document with the rule flags, and plans the result for this kernel.
     pub(super) fn plan(&self, preopens: &[Preopen]) -> Result<Plan> {
-        let mut policy =
-            self.policy.as_deref().map(input::read_document).transpose()?.unwrap_or_default().0;
+        let mut policy = self
+            .policy
+            .as_deref()
+            .map(policy_input::read_document)
+            .transpose()?
+            .unwrap_or_default()
+            .0;
         let lists = [
             ("fs-allow", &self.fs_allow),
             ("fs-deny", &self.fs_deny),
@@ -120,7 +131,7 @@ impl Args {
         (policy.annotated, policy.http_reuse) = (true, self.http_reuse);
         let everything = preopens
             .iter()
-            .map(|own| FileRule::new(RulePath::of(own.path()), Rights::all(), false));
+            .map(|preopen| FileRule::new(RulePath::of(preopen.path()), Rights::all(), false));
         if self.audit {
             policy = Policy { mode: Mode::Audit, ..policy }.put_on_trial();
             policy.allow.fs = policy
@@ -136,24 +147,31 @@ impl Args {
             if self.no_landlock { Ok(Support::WITHOUT_LANDLOCK) } else { landlock::abi() };
         let support = Support {
             landlock,
-            bpf: Err("`wasmlsm run` does not use that; run it as a container".into()),
+            bpf: Err("`wasmlsm run` does not use the BPF LSM; run it as a container".into()),
         };
         support
             .usable_landlock()
-            .map_err(|why| anyhow!("{why}, or run it with `--no-landlock`"))?;
+            .map_err(|reason| anyhow!("{reason}, or run it with `--no-landlock`"))?;
         Ok(Plan::new(policy, Workload::Wasm, &support)?)
     }
 
-    /// The guest starts where this process is, if it has that folder under an absolute name.
+    /// Builds the guest's arguments, environment and working directory. The guest starts in the
+    /// current directory if a preopen contains it and all preopens have absolute names, and in `/`
+    /// otherwise.
     pub(super) fn invocation(&self, preopens: &[Preopen]) -> Result<Invocation> {
-        let here = std::env::current_dir().context("cannot find the working directory")?;
-        let absolute = preopens.iter().filter(|own| own.name().starts_with('/'));
-        let mut places = absolute.filter_map(|own| {
-            Some(Path::new(own.name()).iter().chain(here.strip_prefix(own.path()).ok()?).collect())
+        let host_cwd = std::env::current_dir().context("cannot find the working directory")?;
+        let absolute = preopens.iter().filter(|preopen| preopen.name().starts_with('/'));
+        let mut guest_cwds = absolute.filter_map(|preopen| {
+            Some(
+                Path::new(preopen.name())
+                    .iter()
+                    .chain(host_cwd.strip_prefix(preopen.path()).ok()?)
+                    .collect(),
+            )
         });
-        let has_relative = preopens.iter().any(|own| !own.name().starts_with('/'));
-        let cwd: PathBuf = places.next().filter(|_| !has_relative).unwrap_or("/".into());
-        let pair = |text: &String| {
+        let has_relative = preopens.iter().any(|preopen| !preopen.name().starts_with('/'));
+        let cwd: PathBuf = guest_cwds.next().filter(|_| !has_relative).unwrap_or("/".into());
+        let resolve_variable = |text: &String| {
             if text.contains('=') {
                 Some(text.clone())
             } else {
@@ -161,15 +179,21 @@ impl Args {
             }
         };
         let arguments = [&self.module].into_iter().chain(&self.arguments).cloned().collect();
-        Invocation::new(arguments, &Vec::from_iter(self.env.iter().filter_map(pair)), &cwd)
+        Invocation::new(
+            arguments,
+            &Vec::from_iter(self.env.iter().filter_map(resolve_variable)),
+            &cwd,
+        )
     }
 
+    /// Returns the identity under which the run is logged: `--name`, or the module's name and the
+    /// pid.
     pub(super) fn identity(&self) -> Identity {
         let stem = Path::new(&self.module).file_stem().unwrap_or_default().to_string_lossy();
         let stem: String = stem
             .chars()
-            .filter(|own| is_plain(*own))
-            .skip_while(|own| *own == '-')
+            .filter(|character| is_id_character(*character))
+            .skip_while(|character| *character == '-')
             .take(40)
             .collect();
         let container =
@@ -179,9 +203,10 @@ impl Args {
         Identity { namespace: "run".into(), pod: None, container: task.clone(), task }
     }
 
-    pub(super) fn own_roots(&self) -> Result<String> {
+    /// Returns the certificates in `--ca-file`, or an empty string without that flag.
+    pub(super) fn extra_tls_roots(&self) -> Result<String> {
         let read = |file: &PathBuf| {
-            Roots::certificates_in(input::read(file)?.as_bytes())
+            Roots::certificates_in(policy_input::read(file)?.as_bytes())
                 .with_context(|| format!("`--ca-file {}`", file.display()))
         };
         Ok(self.ca_file.as_ref().map(read).transpose()?.unwrap_or_default())

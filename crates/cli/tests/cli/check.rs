@@ -1,11 +1,15 @@
+//! `wasmlsm check` and `wasmlsm explain`, for policy documents and annotations.
+
 use std::process::Command;
 
-use crate::{folder, run, wasmlsm};
+use crate::{run, temp_dir_with, wasmlsm};
 
 #[test]
-fn a_good_document_or_annotation_is_counted() {
-    let files =
-        folder(&[("p.toml", "[allow]\nfs = ['/a:ro', '/b:rw']\n[deny]\nnet = ['bind any *:*']")]);
+fn check_prints_the_rule_counts_of_a_valid_document_or_annotations() {
+    let files = temp_dir_with(&[(
+        "p.toml",
+        "[allow]\nfs = ['/a:ro', '/b:rw']\n[deny]\nnet = ['bind any *:*']",
+    )]);
     assert_eq!(wasmlsm(files.path(), &["check", "p.toml"]).ok(), "ok: 2 allow and 1 deny rules\n");
     let given =
         ["check", "--annotation", "wasmlsm.io/fs-allow=/a:R;/b:R", "net-allow=bind tcp *:80"];
@@ -13,8 +17,8 @@ fn a_good_document_or_annotation_is_counted() {
 }
 
 #[test]
-fn every_error_is_underlined_at_its_place() {
-    let files = folder(&[("p.yaml", "allow:\n  fs: [\"/a:ro\", \"/b:Wrte\"]\ndney: {}\n")]);
+fn check_underlines_every_error_in_its_source_line() {
+    let files = temp_dir_with(&[("p.yaml", "allow:\n  fs: [\"/a:ro\", \"/b:Wrte\"]\ndney: {}\n")]);
     wasmlsm(files.path(), &["check", "p.yaml"])
         .fails("p.yaml:2:21")
         .fails("2 |   fs: [\"/a:ro\", \"/b:Wrte\"]\n  |                     ^^^^\n")
@@ -24,8 +28,8 @@ fn every_error_is_underlined_at_its_place() {
 }
 
 #[test]
-fn what_is_not_a_policy_is_an_error() {
-    let files = folder(&[("empty.yaml", ""), ("empty.toml", "")]);
+fn check_rejects_input_that_is_not_a_policy() {
+    let files = temp_dir_with(&[("empty.yaml", ""), ("empty.toml", "")]);
     for (arguments, message) in [
         (&["absent.yaml"][..], "cannot read absent.yaml: No such file"),
         (&["."], "Is a directory"),
@@ -42,11 +46,11 @@ fn what_is_not_a_policy_is_an_error() {
 
 #[test]
 fn explain_shows_the_rights_and_layers_of_each_rule_and_fails_for_one_with_no_layer() {
-    let files = folder(&[]);
-    let explain = |more: &[&str]| {
+    let files = temp_dir_with(&[]);
+    let explain = |extra_args: &[&str]| {
         wasmlsm(
             files.path(),
-            &[&["explain", "-a", "fs-allow=/a:ro", "-a", "bpf=off"], more].concat(),
+            &[&["explain", "-a", "fs-allow=/a:ro", "-a", "bpf=off"], extra_args].concat(),
         )
     };
     let table =
@@ -64,13 +68,14 @@ fn explain_shows_the_rights_and_layers_of_each_rule_and_fails_for_one_with_no_la
 
 #[test]
 fn explain_says_what_enforces_a_deny_on_files_that_appear_later() {
-    let files = folder(&[]);
-    let explain = |more: &[&str]| {
-        let said = wasmlsm(
+    let files = temp_dir_with(&[]);
+    let explain = |extra_args: &[&str]| {
+        let result = wasmlsm(
             files.path(),
-            &[&["explain", "-a", "fs-deny=?/a:*; /b:*; /*.key:*"], more].concat(),
+            &[&["explain", "-a", "fs-deny=?/a:*; /b:*; /*.key:*"], extra_args].concat(),
         );
-        said.ok()
+        result
+            .ok()
             .lines()
             .filter(|line| line.starts_with("note"))
             .map(String::from)
@@ -88,8 +93,8 @@ fn explain_says_what_enforces_a_deny_on_files_that_appear_later() {
 }
 
 #[test]
-fn without_landlock_explain_refuses_or_leaves_it_out_as_the_node_would() {
-    let files = folder(&[
+fn explain_without_landlock_fails_unless_the_node_makes_landlock_optional() {
+    let files = temp_dir_with(&[
         ("optional.toml", "landlock = 'optional'"),
         ("required.toml", "landlock = 'required'"),
     ]);
@@ -100,9 +105,9 @@ fn without_landlock_explain_refuses_or_leaves_it_out_as_the_node_would() {
         run(strace.args(["--config", config]).current_dir(files.path()))
     };
     explain("required.toml").fails("Landlock");
-    let said = explain("optional.toml");
+    let result = explain("optional.toml");
     assert!(
-        said.ok().contains("  gate, mounts\nnote: this node runs tasks without Landlock"),
-        "{said:?}"
+        result.ok().contains("  gate, mounts\nnote: this node runs tasks without Landlock"),
+        "{result:?}"
     );
 }

@@ -1,31 +1,39 @@
+//! `wasmlsm convert`, for Dmng, BPFContain and landlockconfig policies.
+
 use serde_json::{Value, json};
 
-use crate::{Said, folder, wasmlsm};
+use crate::{CommandOutput, temp_dir_with, wasmlsm};
 
-fn convert(tool: &str, name: &str, text: &str, flags: &[&str]) -> Said {
-    wasmlsm(folder(&[(name, text)]).path(), &[&["convert", "--from", tool, name], flags].concat())
+fn convert(tool: &str, name: &str, text: &str, flags: &[&str]) -> CommandOutput {
+    wasmlsm(
+        temp_dir_with(&[(name, text)]).path(),
+        &[&["convert", "--from", tool, name], flags].concat(),
+    )
 }
 
 fn policy(tool: &str, name: &str, text: &str) -> Value {
     let document = convert(tool, name, text, &[]);
-    wasmlsm(folder(&[("p.yaml", document.ok())]).path(), &["check", "p.yaml"]).ok();
+    wasmlsm(temp_dir_with(&[("p.yaml", document.ok())]).path(), &["check", "p.yaml"]).ok();
     serde_json::from_str::<Value>(convert(tool, name, text, &["--json"]).ok()).unwrap()["policy"]
         .take()
 }
 
 #[test]
-fn dmngs_three_lists_become_rules_and_one_of_several_policies_is_picked() {
-    let one =
+fn dmng_lists_become_rules_and_the_name_flag_selects_a_policy() {
+    let first_policy =
         r#"{"policy_name": "a", "read": ["/in", "lib"], "write": ["/out"], "exec": ["/bin/x"]}"#;
-    let converted = policy("dmng", "p.json", &format!(r#"{{"policies": [{one}]}}"#));
+    let converted = policy("dmng", "p.json", &format!(r#"{{"policies": [{first_policy}]}}"#));
     assert_eq!(converted["allow"]["fs"], json!(["/in:ro", "lib:ro", "/out:write", "/bin/x:X"]));
-    let two = format!(r#"{{"policies": [{one}, {{"policy_name": "b"}}]}}"#);
-    convert("dmng", "p.json", &two, &[]).fails("pick one with `--name`: a, b");
-    assert_eq!(convert("dmng", "p.json", &two, &["--name", "b"]).ok(), "version: 1\nname: \"b\"\n");
+    let two_policies = format!(r#"{{"policies": [{first_policy}, {{"policy_name": "b"}}]}}"#);
+    convert("dmng", "p.json", &two_policies, &[]).fails("pick one with `--name`: a, b");
+    assert_eq!(
+        convert("dmng", "p.json", &two_policies, &["--name", "b"]).ok(),
+        "version: 1\nname: \"b\"\n"
+    );
 }
 
 #[test]
-fn bpfcontains_rules_become_ours() {
+fn bpfcontain_rules_are_converted() {
     let text = "
 name: web
 allow:
@@ -43,7 +51,7 @@ restrictions:
 }
 
 #[test]
-fn bpfcontains_taint_ends_a_start_in_which_all_is_allowed() {
+fn bpfcontain_taint_rules_end_a_startup_phase_that_allows_everything() {
     let text = "name = 'a'\ndefaultTaint = false\n[[taint]]\nnet = 'server'\n[[allow]]\nfile = {path = '/a', access = 'r'}";
     let converted = policy("bpfcontain", "p.toml", text);
     assert_eq!(converted["taint"], json!({ "net": ["bind any *:*"] }));
@@ -58,7 +66,7 @@ fn bpfcontains_taint_ends_a_start_in_which_all_is_allowed() {
 }
 
 #[test]
-fn what_has_no_equal_is_listed_with_its_line_and_fails_unless_it_is_left_out() {
+fn unconvertible_rules_are_listed_by_line_and_fail_without_leave_out() {
     let text = "name: a\ndefaultTaint: false\ntaint:\n  - dev: tty\nallow:\n  - net: client\n  - file: {path: /a, access: r}";
     let refused = convert("bpfcontain", "p.yaml", text, &[]);
     assert_eq!(refused.fails("p.yaml:4:5").fails("p.yaml:6:10").fails("--leave-out").stdout, "");
@@ -71,7 +79,7 @@ fn what_has_no_equal_is_listed_with_its_line_and_fails_unless_it_is_left_out() {
 }
 
 #[test]
-fn landlockconfig_says_the_same_in_json_and_in_toml() {
+fn landlockconfig_json_and_toml_give_the_same_policy() {
     let json = r#"{"abi": 5, "variable": [{"name": "v", "literal": ["a", "b"]}],
         "pathBeneath": [{"allowedAccess": ["read_file", "read_dir"], "parent": ["/srv/${v}"]}],
         "netPort": [{"allowedAccess": ["connect_tcp"], "port": [443]}]}"#;

@@ -1,9 +1,11 @@
+//! `wasmlsm doctor`, run with a PATH on which containerd and the shim are missing or broken.
+
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{folder, run};
+use crate::{run, temp_dir_with};
 
 fn check_named<'a>(report: &'a Value, name: &str) -> &'a Value {
     report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap()
@@ -11,16 +13,16 @@ fn check_named<'a>(report: &'a Value, name: &str) -> &'a Value {
 
 #[test]
 fn each_problem_comes_with_its_remedy() {
-    let path = folder(&[]);
+    let path = temp_dir_with(&[]);
     let doctor = |flags: &[&str]| {
         run(Command::new(env!("CARGO_BIN_EXE_wasmlsm"))
             .arg("doctor")
             .args(flags)
             .env("PATH", path.path()))
     };
-    let said = doctor(&["--json"]);
-    let report: Value = serde_json::from_str(&said.stdout).unwrap();
-    assert_eq!((said.status, &report["ok"]), (1, &false.into()));
+    let result = doctor(&["--json"]);
+    let report: Value = serde_json::from_str(&result.stdout).unwrap();
+    assert_eq!((result.status, &report["ok"]), (1, &false.into()));
     assert_eq!(check_named(&report, "shim")["status"], "error");
     for check in report["checks"].as_array().unwrap() {
         assert_eq!(check["status"] == "ok", check["remedy"].is_null(), "{check}");

@@ -1,19 +1,21 @@
+//! `wasmlsm install` and `uninstall`, run against a temporary directory as the node's root.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use crate::{Said, folder, wasmlsm};
+use crate::{CommandOutput, temp_dir_with, wasmlsm};
 
-const MAIN: &str = "etc/containerd/config.toml";
+const MAIN_CONFIG: &str = "etc/containerd/config.toml";
 const SHIM: &str = "usr/local/bin/containerd-shim-wasmlsm-v1";
-const OURS: &str = "runtimes.wasmlsm]";
+const RUNTIME_HEADING: &str = "runtimes.wasmlsm]";
 
 fn k3s(name: &str) -> String {
     format!("var/lib/rancher/k3s/agent/etc/containerd/{name}")
 }
 
-fn call(root: &Path, line: &str) -> Said {
+fn wasmlsm_in_root(root: &Path, line: &str) -> CommandOutput {
     wasmlsm(root, &[&line.split(' ').collect::<Vec<_>>()[..], &["--root", "."]].concat())
 }
 
@@ -21,12 +23,12 @@ fn read(root: &Path, name: &str) -> String {
     fs::read_to_string(root.join(name)).expect(name)
 }
 
-/// Each file, with its inode.
-fn files(folder: &Path) -> BTreeMap<String, u64> {
+/// Returns the path and inode number of each file beneath `directory`, to detect replaced files.
+fn file_inodes(directory: &Path) -> BTreeMap<String, u64> {
     let mut found = BTreeMap::new();
-    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for path in directory.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
-            found.extend(files(&path));
+            found.extend(file_inodes(&path));
         } else {
             found.insert(path.display().to_string(), path.metadata().unwrap().ino());
         }
@@ -35,75 +37,90 @@ fn files(folder: &Path) -> BTreeMap<String, u64> {
 }
 
 #[test]
-fn the_users_file_is_kept_to_the_byte_backed_up_and_restored() {
-    for mine in
+fn the_users_config_is_preserved_byte_for_byte_backed_up_and_restored() {
+    for user_config in
         ["# Mine.\r\nversion = 2 # old\r\n[debug]\r\n  level='warn'", "version = 3\n\n# The end.\n"]
     {
-        let root = folder(&[(MAIN, mine)]);
+        let root = temp_dir_with(&[(MAIN_CONFIG, user_config)]);
         let root = root.path();
-        fs::set_permissions(root.join(MAIN), fs::Permissions::from_mode(0o600)).unwrap();
-        let before = files(root);
+        fs::set_permissions(root.join(MAIN_CONFIG), fs::Permissions::from_mode(0o600)).unwrap();
+        let before = file_inodes(root);
         assert!(
-            call(root, "install --target containerd --dry-run")
+            wasmlsm_in_root(root, "install --target containerd --dry-run")
                 .ok()
                 .contains("Would write ./etc/containerd/config.toml (backup: ")
         );
-        assert_eq!(files(root), before);
+        assert_eq!(file_inodes(root), before);
 
         assert!(
-            call(root, "install --target containerd").ok().contains("systemctl restart containerd")
+            wasmlsm_in_root(root, "install --target containerd")
+                .ok()
+                .contains("systemctl restart containerd")
         );
-        assert!(read(root, MAIN).starts_with(mine) && read(root, MAIN).contains(OURS));
-        assert_eq!(read(root, &format!("{MAIN}.backup-1")), mine);
+        assert!(
+            read(root, MAIN_CONFIG).starts_with(user_config)
+                && read(root, MAIN_CONFIG).contains(RUNTIME_HEADING)
+        );
+        assert_eq!(read(root, &format!("{MAIN_CONFIG}.backup-1")), user_config);
         assert_eq!(
-            [MAIN, SHIM].map(|name| root.join(name).metadata().unwrap().mode() & 0o777),
+            [MAIN_CONFIG, SHIM].map(|name| root.join(name).metadata().unwrap().mode() & 0o777),
             [0o600, 0o755]
         );
-        let installed = files(root);
-        assert_eq!(call(root, "install --target containerd").ok(), "Nothing to change.\n");
-        assert_eq!(files(root), installed);
+        let installed = file_inodes(root);
+        assert_eq!(
+            wasmlsm_in_root(root, "install --target containerd").ok(),
+            "Nothing to change.\n"
+        );
+        assert_eq!(file_inodes(root), installed);
 
-        call(root, "uninstall --target containerd").ok();
-        assert_eq!(read(root, MAIN), mine);
+        wasmlsm_in_root(root, "uninstall --target containerd").ok();
+        assert_eq!(read(root, MAIN_CONFIG), user_config);
         assert!(!root.join(SHIM).exists());
-        assert_eq!(call(root, "uninstall --target containerd").ok(), "Nothing to change.\n");
+        assert_eq!(
+            wasmlsm_in_root(root, "uninstall --target containerd").ok(),
+            "Nothing to change.\n"
+        );
     }
 }
 
 #[test]
-fn a_program_is_replaced_by_rename_so_that_a_running_one_keeps_its_file() {
-    let root = folder(&[(SHIM, "old")]);
+fn a_binary_is_replaced_by_rename_so_that_a_running_shim_keeps_its_file() {
+    let root = temp_dir_with(&[(SHIM, "old")]);
     let running = fs::File::open(root.path().join(SHIM)).unwrap();
-    call(root.path(), "install --target docker").ok();
+    wasmlsm_in_root(root.path(), "install --target docker").ok();
     assert_eq!(std::io::read_to_string(running).unwrap(), "old");
     assert!(fs::read(root.path().join(SHIM)).unwrap().starts_with(b"\x7fELF"));
 }
 
 #[test]
-fn a_drop_in_is_used_where_one_is_imported_and_safe() {
-    for (version, is_dropped_in) in [(3, true), (2, false)] {
-        let mine = format!("version = {version}\nimports = ['/etc/containerd/conf.d/*.toml']\n");
-        let root = folder(&[(MAIN, &mine)]);
+fn a_drop_in_is_used_only_if_imported_by_a_version_3_config() {
+    for (version, uses_drop_in) in [(3, true), (2, false)] {
+        let user_config =
+            format!("version = {version}\nimports = ['/etc/containerd/conf.d/*.toml']\n");
+        let root = temp_dir_with(&[(MAIN_CONFIG, &user_config)]);
         let drop_in = root.path().join("etc/containerd/conf.d/wasmlsm.toml");
-        call(root.path(), "install --target containerd").ok();
+        wasmlsm_in_root(root.path(), "install --target containerd").ok();
         assert_eq!(
-            (drop_in.exists(), read(root.path(), MAIN) == mine),
-            (is_dropped_in, is_dropped_in)
+            (drop_in.exists(), read(root.path(), MAIN_CONFIG) == user_config),
+            (uses_drop_in, uses_drop_in)
         );
-        assert_eq!(call(root.path(), "install --target containerd").ok(), "Nothing to change.\n");
-        call(root.path(), "uninstall --target containerd").ok();
-        assert!(!drop_in.exists() && read(root.path(), MAIN) == mine);
+        assert_eq!(
+            wasmlsm_in_root(root.path(), "install --target containerd").ok(),
+            "Nothing to change.\n"
+        );
+        wasmlsm_in_root(root.path(), "uninstall --target containerd").ok();
+        assert!(!drop_in.exists() && read(root.path(), MAIN_CONFIG) == user_config);
     }
 }
 
 #[test]
-fn k3s_gets_the_file_that_it_really_reads() {
+fn k3s_is_configured_through_the_drop_in_or_template_that_it_reads() {
     let imports = "version = 3\nimports = ['/var/lib/rancher/k3s/agent/etc/containerd/config-v3.toml.d/*.toml']";
     for (generated, templates, changed, plugin) in [
         (imports, &[][..], "config-v3.toml.d/wasmlsm.toml", "cri.v1.runtime"),
         ("version = 3", &[], "config-v3.toml.tmpl", "cri.v1.runtime"),
         ("version = 2", &[], "config.toml.tmpl", "grpc.v1.cri"),
-        // A new k3s reads an old template, unless there is a new one.
+        // A recent k3s reads the old template unless a v3 template exists.
         ("version = 2", &["config.toml.tmpl"], "config.toml.tmpl", "grpc.v1.cri"),
         ("version = 3", &["config.toml.tmpl"], "config.toml.tmpl", "grpc.v1.cri"),
         (
@@ -113,119 +130,131 @@ fn k3s_gets_the_file_that_it_really_reads() {
             "cri.v1.runtime",
         ),
     ] {
-        let root = folder(&[(&k3s("config.toml"), generated)]);
-        let (root, mine) = (root.path(), "{{ template \"base\" . }}\n# Mine.\n");
-        templates.iter().for_each(|name| fs::write(root.join(k3s(name)), mine).unwrap());
-        let said = call(root, "install --target k3s");
+        let root = temp_dir_with(&[(&k3s("config.toml"), generated)]);
+        let (root, user_config) = (root.path(), "{{ template \"base\" . }}\n# Mine.\n");
+        templates.iter().for_each(|name| fs::write(root.join(k3s(name)), user_config).unwrap());
+        let result = wasmlsm_in_root(root, "install --target k3s");
         assert_eq!(
-            said.ok().matches("/rancher/").count(),
+            result.ok().matches("/rancher/").count(),
             1 + usize::from(!templates.is_empty()),
-            "{said:?}"
+            "{result:?}"
         );
         assert!(
-            read(root, &k3s(changed)).contains(&format!("{plugin}\".containerd.{OURS}")),
+            read(root, &k3s(changed)).contains(&format!("{plugin}\".containerd.{RUNTIME_HEADING}")),
             "{generated} {templates:?}"
         );
-        assert_eq!(call(root, "install --target k3s").ok(), "Nothing to change.\n");
+        assert_eq!(wasmlsm_in_root(root, "install --target k3s").ok(), "Nothing to change.\n");
 
-        call(root, "uninstall --target k3s").ok();
+        wasmlsm_in_root(root, "uninstall --target k3s").ok();
         assert_eq!(
             fs::read_to_string(root.join(k3s(changed))).ok().as_deref(),
-            (!templates.is_empty()).then_some(mine)
+            (!templates.is_empty()).then_some(user_config)
         );
     }
 }
 
 #[test]
-fn docker_keeps_its_settings_and_the_programs_stay_while_another_target_has_them() {
-    let mine = serde_json::json!({ "debug": true, "runtimes": { "other": { "path": "/x" } } });
-    let root = folder(&[("etc/docker/daemon.json", &mine.to_string())]);
+fn uninstall_keeps_docker_settings_and_the_binaries_that_another_target_uses() {
+    let user_config =
+        serde_json::json!({ "debug": true, "runtimes": { "other": { "path": "/x" } } });
+    let root = temp_dir_with(&[("etc/docker/daemon.json", &user_config.to_string())]);
     let settings = || {
         serde_json::from_str::<serde_json::Value>(&read(root.path(), "etc/docker/daemon.json"))
             .unwrap()
     };
-    call(root.path(), "install --target docker").ok();
-    call(root.path(), "install --target containerd").ok();
+    wasmlsm_in_root(root.path(), "install --target docker").ok();
+    wasmlsm_in_root(root.path(), "install --target containerd").ok();
     assert_eq!(settings()["runtimes"]["wasmlsm"]["runtimeType"], "io.containerd.wasmlsm.v1");
-    call(root.path(), "uninstall --target docker").ok();
-    assert_eq!((settings(), root.path().join(SHIM).exists()), (mine, true));
+    wasmlsm_in_root(root.path(), "uninstall --target docker").ok();
+    assert_eq!((settings(), root.path().join(SHIM).exists()), (user_config, true));
 }
 
 #[test]
-fn a_file_that_cannot_be_changed_safely_stops_everything() {
+fn nothing_is_installed_if_a_config_cannot_be_changed_safely() {
     let cri = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd";
     for (target, name, text, message) in [
-        ("containerd", MAIN, "version = ".into(), "is not valid TOML"),
-        ("containerd", MAIN, "version = '3'".into(), "write it without quotes"),
-        ("containerd", MAIN, "root = '/x'".into(), "is of version 1"),
-        ("containerd", MAIN, format!("{cri}]\nruntimes = {{ runc = {{}} }}"), "inline table"),
+        ("containerd", MAIN_CONFIG, "version = ".into(), "is not valid TOML"),
+        ("containerd", MAIN_CONFIG, "version = '3'".into(), "write it without quotes"),
+        ("containerd", MAIN_CONFIG, "root = '/x'".into(), "is of version 1"),
         (
             "containerd",
-            MAIN,
+            MAIN_CONFIG,
+            format!("{cri}]\nruntimes = {{ runc = {{}} }}"),
+            "inline table",
+        ),
+        (
+            "containerd",
+            MAIN_CONFIG,
             format!("{cri}.runtimes.wasmlsm]\nruntime_type = 'io.containerd.wasmlsm.v1'"),
             "`pod_annotations",
         ),
         ("docker", "etc/docker/daemon.json", "{,}".into(), "is not a JSON object"),
-        ("k3s", MAIN, String::new(), "start k3s once first"),
+        ("k3s", MAIN_CONFIG, String::new(), "start k3s once first"),
     ] {
-        let root = folder(&[(name, &text)]);
-        call(root.path(), &format!("install --target {target}")).fails(message);
-        assert_eq!((files(root.path()).len(), read(root.path(), name)), (1, text));
+        let root = temp_dir_with(&[(name, &text)]);
+        wasmlsm_in_root(root.path(), &format!("install --target {target}")).fails(message);
+        assert_eq!((file_inodes(root.path()).len(), read(root.path(), name)), (1, text));
     }
 }
 
 #[test]
-fn a_link_is_followed_within_the_root_and_stays_a_link() {
-    let root = folder(&[("elsewhere/real.toml", "version = 3\n"), ("etc/containerd/other", "")]);
-    std::os::unix::fs::symlink("/elsewhere/real.toml", root.path().join(MAIN)).unwrap();
-    call(root.path(), "install --target containerd").ok();
+fn a_symlinked_config_is_followed_within_the_root_and_stays_a_symlink() {
+    let root =
+        temp_dir_with(&[("elsewhere/real.toml", "version = 3\n"), ("etc/containerd/other", "")]);
+    std::os::unix::fs::symlink("/elsewhere/real.toml", root.path().join(MAIN_CONFIG)).unwrap();
+    wasmlsm_in_root(root.path(), "install --target containerd").ok();
     assert!(
-        root.path().join(MAIN).is_symlink()
-            && read(root.path(), "elsewhere/real.toml").contains(OURS)
+        root.path().join(MAIN_CONFIG).is_symlink()
+            && read(root.path(), "elsewhere/real.toml").contains(RUNTIME_HEADING)
     );
 }
 
 #[test]
-fn what_the_user_has_built_on_our_part_is_not_broken() {
-    let root = folder(&[(MAIN, "version = 2\n")]);
+fn uninstall_does_not_break_user_settings_that_depend_on_the_wasmlsm_block() {
+    let root = temp_dir_with(&[(MAIN_CONFIG, "version = 2\n")]);
     let (root, table) = (root.path(), "[plugins.'io.containerd.grpc.v1.cri'.containerd");
-    call(root, "install --target containerd").ok();
-    let extended =
-        format!("{}{table}.runtimes.runc.options]\nSystemdCgroup = true\n", read(root, MAIN));
-    fs::write(root.join(MAIN), format!("{extended}{table}]\ndefault_runtime_name = 'wasmlsm'"))
-        .unwrap();
-    assert_eq!(call(root, "install --target containerd").ok(), "Nothing to change.\n");
-    call(root, "uninstall --target containerd").fails("is the `default_runtime_name`");
+    wasmlsm_in_root(root, "install --target containerd").ok();
+    let extended = format!(
+        "{}{table}.runtimes.runc.options]\nSystemdCgroup = true\n",
+        read(root, MAIN_CONFIG)
+    );
+    fs::write(
+        root.join(MAIN_CONFIG),
+        format!("{extended}{table}]\ndefault_runtime_name = 'wasmlsm'"),
+    )
+    .unwrap();
+    assert_eq!(wasmlsm_in_root(root, "install --target containerd").ok(), "Nothing to change.\n");
+    wasmlsm_in_root(root, "uninstall --target containerd").fails("is the `default_runtime_name`");
 
-    fs::write(root.join(MAIN), extended).unwrap();
-    call(root, "uninstall --target containerd").ok();
-    let left = read(root, MAIN);
+    fs::write(root.join(MAIN_CONFIG), extended).unwrap();
+    wasmlsm_in_root(root, "uninstall --target containerd").ok();
+    let remaining = read(root, MAIN_CONFIG);
     assert!(
-        left.contains("io.containerd.runc.v2")
-            && !left.contains(OURS)
-            && left.parse::<toml::Table>().is_ok()
+        remaining.contains("io.containerd.runc.v2")
+            && !remaining.contains(RUNTIME_HEADING)
+            && remaining.parse::<toml::Table>().is_ok()
     );
 }
 
 #[test]
-fn uninstall_keeps_the_programs_if_they_are_another_targets_default_runtime() {
+fn uninstall_keeps_the_binaries_if_wasmlsm_is_another_targets_default_runtime() {
     let docker = r#"{"default-runtime": "wasmlsm", "runtimes": {"wasmlsm": {"runtimeType": "io.containerd.wasmlsm.v1"}}}"#;
-    let root = folder(&[(SHIM, ""), ("etc/docker/daemon.json", docker)]);
-    let said = call(root.path(), "uninstall --target containerd");
-    assert!(said.status == 0 && said.stderr.contains("the programs are kept"), "{said:?}");
+    let root = temp_dir_with(&[(SHIM, ""), ("etc/docker/daemon.json", docker)]);
+    let result = wasmlsm_in_root(root.path(), "uninstall --target containerd");
+    assert!(result.status == 0 && result.stderr.contains("the programs are kept"), "{result:?}");
     assert!(root.path().join(SHIM).exists());
 }
 
 #[test]
 fn imports_that_cannot_be_listed_are_an_error_and_missing_ones_are_not() {
-    let root = folder(&[(MAIN, "version = 3\nimports = ['conf.d/*.toml']")]);
-    call(root.path(), "uninstall --target containerd").ok();
+    let root = temp_dir_with(&[(MAIN_CONFIG, "version = 3\nimports = ['conf.d/*.toml']")]);
+    wasmlsm_in_root(root.path(), "uninstall --target containerd").ok();
     std::os::unix::fs::symlink("conf.d", root.path().join("etc/containerd/conf.d")).unwrap();
-    call(root.path(), "uninstall --target containerd").fails("cannot list");
+    wasmlsm_in_root(root.path(), "uninstall --target containerd").fails("cannot list");
 }
 
 #[test]
-fn the_data_dir_of_k3s_and_rke2_is_found_where_they_look_for_it() {
+fn the_data_dir_of_k3s_and_rke2_is_read_from_flags_config_files_and_environment() {
     let (yaml, unit) = ("etc/rancher/k3s/config.yaml", "etc/systemd/system/k3s-edge.service");
     let start = |flags| {
         format!(
@@ -280,19 +309,23 @@ fn the_data_dir_of_k3s_and_rke2_is_found_where_they_look_for_it() {
             ],
         ),
     ] {
-        let root =
-            folder(&[files, &[("d 1/agent/etc/containerd/config.toml", "version = 3")]].concat());
-        let mut words = Vec::from_iter(
+        let root = temp_dir_with(
+            &[files, &[("d 1/agent/etc/containerd/config.toml", "version = 3")]].concat(),
+        );
+        let mut arguments = Vec::from_iter(
             "install --dry-run --root . --target".split(' ').chain(target.split(' ')),
         );
-        words.extend(target.ends_with("-dir").then_some("/d 1"));
-        let said = wasmlsm(root.path(), &words);
-        assert!(said.ok().contains("./d 1/agent/etc/containerd/config-v3.toml.tmpl"), "{files:?}");
+        arguments.extend(target.ends_with("-dir").then_some("/d 1"));
+        let result = wasmlsm(root.path(), &arguments);
+        assert!(
+            result.ok().contains("./d 1/agent/etc/containerd/config-v3.toml.tmpl"),
+            "{files:?}"
+        );
     }
 }
 
 #[test]
-fn a_target_that_is_unclear_or_wrong_is_refused_with_the_remedy() {
+fn an_ambiguous_or_wrong_target_is_refused_with_a_remedy() {
     let rke2 = ("var/lib/rancher/rke2/agent/etc/containerd/config.toml", "version = 3");
     let yaml = "etc/rancher/k3s/config.yaml";
     let snap = [
@@ -309,31 +342,31 @@ fn a_target_that_is_unclear_or_wrong_is_refused_with_the_remedy() {
         ("microk8s", &[], "install MicroK8s first"),
         ("microk8s", &snap, "strictly confined"),
     ] {
-        let root = folder(files);
-        call(root.path(), &format!("install --target {target}")).fails(message);
+        let root = temp_dir_with(files);
+        wasmlsm_in_root(root.path(), &format!("install --target {target}")).fails(message);
         assert!(!root.path().join(SHIM).exists());
     }
 }
 
 #[test]
-fn a_file_that_the_operator_has_chosen_or_taken_over_is_the_one_that_is_changed() {
+fn a_custom_config_path_or_an_unmanaged_k0s_config_is_edited_directly() {
     let unit = (
         "lib/systemd/system/containerd.service",
         "ExecStart=/bin/containerd --config /etc/k0s/containerd.toml",
     );
     for target in ["containerd", "k0s"] {
-        let root = folder(&[unit, ("etc/k0s/containerd.toml", "version = 3")]);
-        let said = call(root.path(), &format!("install --target {target} --dry-run"));
-        assert!(said.ok().contains("Would write ./etc/k0s/containerd.toml "), "{said:?}");
+        let root = temp_dir_with(&[unit, ("etc/k0s/containerd.toml", "version = 3")]);
+        let result = wasmlsm_in_root(root.path(), &format!("install --target {target} --dry-run"));
+        assert!(result.ok().contains("Would write ./etc/k0s/containerd.toml "), "{result:?}");
     }
 }
 
 #[test]
-fn our_part_is_still_ours_after_an_editor_has_changed_the_line_ends() {
-    let root = folder(&[(MAIN, "version = 3\n")]);
+fn the_wasmlsm_block_is_removed_after_an_editor_converts_it_to_crlf() {
+    let root = temp_dir_with(&[(MAIN_CONFIG, "version = 3\n")]);
     let root = root.path();
-    call(root, "install --target containerd").ok();
-    fs::write(root.join(MAIN), read(root, MAIN).replace('\n', "\r\n")).unwrap();
-    call(root, "uninstall --target containerd").ok();
-    assert_eq!(read(root, MAIN), "version = 3\r\n");
+    wasmlsm_in_root(root, "install --target containerd").ok();
+    fs::write(root.join(MAIN_CONFIG), read(root, MAIN_CONFIG).replace('\n', "\r\n")).unwrap();
+    wasmlsm_in_root(root, "uninstall --target containerd").ok();
+    assert_eq!(read(root, MAIN_CONFIG), "version = 3\r\n");
 }

@@ -1,20 +1,22 @@
-use crate::{folder, wasmlsm};
+//! `wasmlsm learn`, with text logs and the node's audit logs as input.
 
-const FIRST: &str =
+use crate::{temp_dir_with, wasmlsm};
+
+const FIRST_LOG: &str =
     "wasmlsm: audit mode: what the file and network rules would deny is allowed, and recorded
 hello
 wasmlsm: would deny reading /srv/a; allow with fs-allow=/srv/a:R
 wasmlsm: would deny reading /srv/b; allow with fs-allow=/srv/b:R
 ";
-const SECOND: &str = "wasmlsm: would deny connecting to tcp 10.0.0.1:80; allow with net-allow=connect tcp 10.0.0.1:80
+const SECOND_LOG: &str = "wasmlsm: would deny connecting to tcp 10.0.0.1:80; allow with net-allow=connect tcp 10.0.0.1:80
 wasmlsm: 12 more denials came too fast to be shown
 ";
 
 #[test]
-fn runs_are_merged_and_each_format_has_their_rules() {
-    let files = folder(&[
-        ("first.log", FIRST),
-        ("second.log", SECOND),
+fn rules_from_several_logs_are_merged_and_printed_in_each_format() {
+    let files = temp_dir_with(&[
+        ("first.log", FIRST_LOG),
+        ("second.log", SECOND_LOG),
         ("base.yaml", "# Ours.\nallow: {fs: '/etc:ro'}"),
     ]);
     let learn = |arguments: &str| {
@@ -35,17 +37,17 @@ fn runs_are_merged_and_each_format_has_their_rules() {
     let dmng: serde_json::Value =
         serde_json::from_str(learn("first.log --format dmng").ok()).unwrap();
     assert_eq!(dmng["policies"][0]["read"], serde_json::json!(["/srv/a", "/srv/b"]));
-    learn("second.log --format dmng").fails("cannot hold");
-    learn("base.yaml").fails("has no line of wasmlsm's");
+    learn("second.log --format dmng").fails("cannot express");
+    learn("base.yaml").fails("has no readable wasmlsm line");
     learn("absent").fails("there is no record of `absent`");
 }
 
 #[test]
-fn a_line_that_is_cut_short_or_run_into_another_is_told_of() {
-    let whole = "wasmlsm: would deny reading /srv/c; allow with fs-allow=/srv/c:R";
-    let (joined, copied) = (format!("{whole}hello"), whole.replace(' ', "\u{a0}"));
-    for damaged in [&whole[..30], &whole[..52], &whole[..60], &joined, &copied] {
-        let files = folder(&[("a.log", &format!("{FIRST}{damaged}\n"))]);
+fn a_truncated_or_garbled_log_line_causes_a_warning() {
+    let intact = "wasmlsm: would deny reading /srv/c; allow with fs-allow=/srv/c:R";
+    let (joined, copied) = (format!("{intact}hello"), intact.replace(' ', "\u{a0}"));
+    for damaged in [&intact[..30], &intact[..52], &intact[..60], &joined, &copied] {
+        let files = temp_dir_with(&[("a.log", &format!("{FIRST_LOG}{damaged}\n"))]);
         let learned = wasmlsm(files.path(), &["learn", "a.log"]);
         assert!(
             learned.ok().contains("/srv/b:R") && learned.stderr.contains("damaged"),
@@ -55,12 +57,12 @@ fn a_line_that_is_cut_short_or_run_into_another_is_told_of() {
 }
 
 #[test]
-fn a_merge_adds_what_was_needed_after_its_startup_rule_had_ended() {
+fn merge_adds_an_allow_rule_for_an_access_made_after_its_startup_rule_ended() {
     let log = "wasmlsm: would deny reading /early; allow with fs-allow=/early:R
 wasmlsm: would deny reading /key; `startup.fs=/key:R` has ended, allow with fs-allow=/key:R
 wasmlsm: would deny connecting to tcp 10.0.0.1:1; `startup.net=connect tcp *:1` has ended, allow with net-allow=connect tcp 10.0.0.1:1";
     let base = "startup: {fs: ['/early:R', '/key:R'], net: 'connect tcp *:1'}";
-    let files = folder(&[("a.log", log), ("base.yaml", base)]);
+    let files = temp_dir_with(&[("a.log", log), ("base.yaml", base)]);
     let learned = wasmlsm(files.path(), &["learn", "a.log", "--merge", "base.yaml", "--json"]);
     let learned: serde_json::Value = serde_json::from_str(learned.ok()).unwrap();
     let added = serde_json::json!({ "fs": ["/key:R"], "net": ["connect tcp 10.0.0.1:1"] });
@@ -68,21 +70,22 @@ wasmlsm: would deny connecting to tcp 10.0.0.1:1; `startup.net=connect tcp *:1` 
 }
 
 #[test]
-fn a_full_disk_is_an_error_like_any_other() {
-    let files = folder(&[("a.log", FIRST)]);
+fn a_full_disk_on_stdout_is_reported_as_an_error() {
+    let files = temp_dir_with(&[("a.log", FIRST_LOG)]);
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_wasmlsm"));
     command.args(["learn", "a.log"]).current_dir(&files);
     crate::run(command.stdout(std::fs::File::create("/dev/full").unwrap())).fails("No space left");
 }
 
 #[test]
-fn a_damaged_log_is_named_and_is_not_taken_for_none() {
+fn a_damaged_audit_log_is_named_in_a_warning() {
     let run = "logs/v1/00000000000000000001-task";
-    let files = folder(&[(&format!("{run}/0.jsonl"), "{\n"), (&format!("{run}/totals.json"), "{")]);
+    let files =
+        temp_dir_with(&[(&format!("{run}/0.jsonl"), "{\n"), (&format!("{run}/totals.json"), "{")]);
     let config = format!("[logs]\ndir = '{}/logs'", files.path().display());
     std::fs::write(files.path().join("config.toml"), config).unwrap();
     for command in [&["learn", "task"][..], &["metrics"]] {
-        let said = wasmlsm(files.path(), &[command, &["--config", "config.toml"]].concat());
-        assert!(said.stderr.contains(&format!("{run} is left out")), "{said:?}");
+        let result = wasmlsm(files.path(), &[command, &["--config", "config.toml"]].concat());
+        assert!(result.stderr.contains(&format!("{run} is left out")), "{result:?}");
     }
 }

@@ -1,8 +1,10 @@
-use crate::{folder, wasmlsm};
+//! The completions and man pages, and the agreement of the pages in `docs/` with the code.
+
+use crate::{temp_dir_with, wasmlsm};
 
 #[test]
 fn each_command_has_completions_and_a_man_page() {
-    let files = folder(&[]);
+    let files = temp_dir_with(&[]);
     for shell in ["bash", "zsh", "fish"] {
         assert!(wasmlsm(files.path(), &["completions", shell]).ok().contains("max-rules"));
     }
@@ -20,7 +22,7 @@ fn each_test_that_the_security_page_names_exists() {
     let found = std::process::Command::new("grep").args(["-rh", "fn ", tests]).output().unwrap();
     let functions = String::from_utf8(found.stdout).unwrap();
     let quoted = include_str!("../../../../docs/security.md").split('`').skip(1).step_by(2);
-    let names: Vec<_> = quoted.filter(|own| own.matches('_').count() > 2).collect();
+    let names: Vec<_> = quoted.filter(|text| text.matches('_').count() > 2).collect();
     assert!(names.len() > 30);
     for name in names {
         assert!(functions.contains(&format!("fn {name}(")), "{name}");
@@ -29,14 +31,14 @@ fn each_test_that_the_security_page_names_exists() {
 
 #[test]
 fn the_manual_names_every_command() {
-    let help = wasmlsm(folder(&[]).path(), &["--help"]).stdout;
+    let help = wasmlsm(temp_dir_with(&[]).path(), &["--help"]).stdout;
     let commands = help
         .split("Commands:\n")
         .nth(1)
         .unwrap()
         .lines()
         .map_while(|line| line.split_whitespace().next());
-    for command in commands.filter(|own| *own != "help") {
+    for command in commands.filter(|command| *command != "help") {
         assert!(
             include_str!("../../../../docs/commands.md").contains(&format!("`wasmlsm {command}")),
             "{command}"

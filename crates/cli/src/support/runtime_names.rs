@@ -1,0 +1,8 @@
+//! The names by which containerd and its clients know the runtime.
+
+/// The file name of the shim binary.
+pub const SHIM: &str = "containerd-shim-wasmlsm-v1";
+/// The runtime type, from which containerd derives the name of the shim binary.
+pub const RUNTIME: &str = "io.containerd.wasmlsm.v1";
+/// The short name that `wasmlsm install` configures: the CRI's runtime handler and Docker's runtime.
+pub const HANDLER: &str = "wasmlsm";
