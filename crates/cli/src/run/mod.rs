@@ -4,7 +4,7 @@
 //! copy of it, made while it has one thread.
 
 mod flags;
-mod held;
+mod review;
 mod supervisor;
 
 use std::convert::Infallible;
@@ -27,11 +27,11 @@ use wasmlsm_guest::{Guest, Invocation, Lines, Provisions, names, signals};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{Mode, NetAccess, Plan, Preopen, printable};
 
-use crate::{code, places};
+use crate::support::{compilation, directories, errors};
 
 /// Returns the guest's exit status.
 pub fn run(args: &Args) -> Result<i32> {
-    let (config, preopens) = (places::user()?, args.preopens()?);
+    let (config, preopens) = (directories::user_config()?, args.preopens()?);
     let (plan, invocation) = (args.plan(&preopens)?, args.invocation(&preopens)?);
     let (policy, identity) = (plan.policy(), args.identity());
     let mut confined = confine(&plan, &preopens, &config)?;
@@ -57,17 +57,20 @@ pub fn run(args: &Args) -> Result<i32> {
     let network = NetAccess::of(policy);
     let (questions, resolver) = network.has_lookups().then(names::line).transpose()?.unzip();
     let review =
-        args.review.then(|| held::create(&config.reviews, &identity, &confined.0)).transpose()?;
+        args.review.then(|| review::create(&config.reviews, &identity, &confined.0)).transpose()?;
     let (requests, requester) = args.review.then(UnixStream::pair).transpose()?.unzip();
 
     let Some(supervisor) = Supervisor::fork()? else {
         let mut become_guest = || {
             if let Some(review) = &review {
-                held::enter(review)?;
+                review::mount_layers(review)?;
                 // Landlock knows a folder by its inode, and the overlay's is another.
                 confined = confine(&plan, &preopens, &config)?;
             }
-            Ok((Provisions::new(&network, &args.own_roots()?, true), File::open(&entry)?.into()))
+            Ok((
+                Provisions::new(&network, &args.extra_tls_roots()?, true),
+                File::open(&entry)?.into(),
+            ))
         };
         let outcome = become_guest().and_then(|(provisions, entry)| {
             guest(
@@ -80,7 +83,7 @@ pub fn run(args: &Args) -> Result<i32> {
             )
         });
         let Err(error) = outcome;
-        crate::report(&error);
+        errors::report(&error);
         wasmlsm_guest::exit(1)
     };
     drop((resolver, requester));
@@ -90,7 +93,7 @@ pub fn run(args: &Args) -> Result<i32> {
     let watch = review
         .as_ref()
         .zip(requests)
-        .map(|(review, requests)| held::watch(review, &config.reviews, &supervisor, requests))
+        .map(|(review, requests)| review::monitor(review, &config.reviews, &supervisor, requests))
         .transpose()?;
     let (status, summary) = supervisor.wait(inbox, Recorder::new(log, policy.mode), args.review)?;
     if let Some(watch) = watch {
@@ -99,7 +102,7 @@ pub fn run(args: &Args) -> Result<i32> {
 
     if let Some(review) = &review {
         anstream::eprint!("{summary}");
-        held::conclude(review, &config.reviews)?;
+        review::close_and_report(review, &config.reviews)?;
     }
     if policy.mode == Mode::Audit {
         let id = printable(&identity.task);
@@ -142,7 +145,7 @@ type CodeGuards = (Option<HeldEntry>, Option<TempDir>);
 
 /// The cache entry for `module`. Where the cache cannot take it, it is in a temporary folder.
 fn entry(module: &Path, config: &Config) -> Result<(PathBuf, CodeGuards)> {
-    let mut file = code::open(module)?;
+    let mut file = compilation::open_module(module)?;
     let elsewhere = |code: &[u8], why: &anyhow::Error| {
         anstream::eprintln!("wasmlsm: the code is kept for this run alone: {why:#}");
         let folder = TempDir::with_prefix("wasmlsm-")?;
@@ -152,7 +155,9 @@ fn entry(module: &Path, config: &Config) -> Result<(PathBuf, CodeGuards)> {
     let held = |entry: HeldEntry| Ok((entry.path(), (Some(entry), None)));
     let cache = match Cache::prepare(&config.cache).and_then(|()| Cache::open(&config.cache)) {
         Ok(cache) => cache.within(config.cache_size),
-        Err(why) => return elsewhere(&code::compile(&code::read(file)?)?, &why),
+        Err(why) => {
+            return elsewhere(&compilation::compile(&compilation::read_module(file)?)?, &why);
+        }
     };
     // A pipe can be read only once.
     if file.metadata()?.is_file() {
@@ -161,8 +166,8 @@ fn entry(module: &Path, config: &Config) -> Result<(PathBuf, CodeGuards)> {
         }
         file.rewind()?;
     }
-    let bytes = code::read(file)?;
-    cache.hold_or(&Digest::of(&*bytes)?, || code::compile(&bytes), held, elsewhere)
+    let bytes = compilation::read_module(file)?;
+    cache.hold_or(&Digest::of(&*bytes)?, || compilation::compile(&bytes), held, elsewhere)
 }
 
 /// In the new process.

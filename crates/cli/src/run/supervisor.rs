@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use wasmlsm_audit::{Event, Inbox, Recorder};
 
-use crate::audit::Summary;
+use crate::support::access_summary::Summary;
 
 const PASSED_ON: [libc::c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
@@ -98,6 +98,6 @@ impl Supervisor {
         GUEST.store(0, Ordering::SeqCst);
         let (_, status) = rustix::process::waitpid(Some(self.guest), WaitOptions::empty())?
             .context("the guest is lost")?;
-        Ok((crate::code::status(ExitStatus::from_raw(status.as_raw())), summary))
+        Ok((crate::support::compilation::exit_code(ExitStatus::from_raw(status.as_raw())), summary))
     }
 }
