@@ -1,54 +1,56 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Devices by number, and exceptions to file rules.
+// Enforces device rules by device number, and the exceptions to file rules.
 //
-// An exception is known by its mount. The shim binds each excepted path over itself, so the
-// exception follows a renamed parent, and the kernel refuses to link or move a file out of it.
+// An exception is identified by its mount id. The shim bind-mounts each excepted path over itself,
+// so the exception follows a renamed parent, and the kernel refuses to hard-link or rename a file
+// out of it.
 #include "files.h"
 
 #define F_SETFL 4
-// No fcntl() command has this number. With it, a task taints itself.
+// No real fcntl() command has this number. A task uses it to taint itself.
 #define TAINT_COMMAND 0x7761736d
 #define MAP_SHARED 0x1
 #define RENAME_EXCHANGE 0x2
 #define RENAME_WHITEOUT 0x4
 #define MAX_MOUNTS 65536
 
+// The denied devices of each task. A task's mount limits apply only if it has an entry here.
 HASH_MAP(file_policies, __u64, struct file_policy, MAX_TASKS);
 HASH_MAP(mount_limits, struct mount_key, struct mount_limits, MAX_MOUNTS);
-TAINTS;
+DECLARE_TAINTS_MAP;
 
-static __always_inline struct mount_limits *limits_at(struct vfsmount *visible) {
-    struct mount *mount = mount_of(visible);
+static __always_inline struct mount_limits *limits_of_mount(struct vfsmount *vfsmount) {
+    struct mount *mount = mount_of(vfsmount);
     struct mount_key key = {bpf_get_current_cgroup_id(), BPF_CORE_READ(mount, mnt_id)};
     return bpf_map_lookup_elem(&mount_limits, &key);
 }
 
-static __always_inline int judge_at(struct vfsmount *mount, __u32 wanted) {
-    struct mount_limits *limits = limits_at(mount);
+static __always_inline int check_mount(struct vfsmount *mount, __u32 rights) {
+    struct mount_limits *limits = limits_of_mount(mount);
     if (!limits)
         return 0;
-    __u32 *tainted = own_entry(&taints);
-    if ((wanted & limits->refused) ||
-        (tainted && *tainted && (wanted & limits->refused_once_tainted)))
+    __u32 *tainted = lookup_current(&taints);
+    if ((rights & limits->denied) ||
+        (tainted && *tainted && (rights & limits->denied_once_tainted)))
         return -EACCES;
-    if (tainted && (wanted & limits->tainting))
+    if (tainted && (rights & limits->tainting))
         *tainted = 1;
     return 0;
 }
 
-static __always_inline int judge(const struct path *path, __u32 wanted) {
-    return own_entry(&file_policies) ? judge_at(BPF_CORE_READ(path, mnt), wanted) : 0;
+static __always_inline int check_path(const struct path *path, __u32 rights) {
+    return lookup_current(&file_policies) ? check_mount(BPF_CORE_READ(path, mnt), rights) : 0;
 }
 
-// For a file that is open already, of which a taint takes nothing.
-static __always_inline int judge_open_file(struct file *file, __u32 wanted) {
-    if (!own_entry(&file_policies))
+// Checks an operation on a file that is already open. A taint takes no rights from such a file.
+static __always_inline int check_open_file(struct file *file, __u32 rights) {
+    if (!lookup_current(&file_policies))
         return 0;
-    struct mount_limits *limits = limits_at(BPF_CORE_READ(file, f_path.mnt));
-    return limits && (wanted & limits->refused) ? -EACCES : 0;
+    struct mount_limits *limits = limits_of_mount(BPF_CORE_READ(file, f_path.mnt));
+    return limits && (rights & limits->denied) ? -EACCES : 0;
 }
 
-static __always_inline __u32 to_make(__u32 mode) {
+static __always_inline __u32 rights_to_create(__u32 mode) {
     switch (mode & S_IFMT) {
     case S_IFDIR:
         return RIGHT_MAKE_DIR;
@@ -67,7 +69,7 @@ static __always_inline __u32 to_make(__u32 mode) {
     }
 }
 
-static __always_inline __u32 to_remove(__u32 mode) {
+static __always_inline __u32 rights_to_remove(__u32 mode) {
     return (mode & S_IFMT) == S_IFDIR ? RIGHT_REMOVE_DIR : RIGHT_REMOVE_FILE;
 }
 
@@ -76,109 +78,110 @@ static __always_inline bool is_device(__u32 type) {
 }
 
 LSM_PROG(file_open, on_open, struct file *file) {
-    struct file_policy *policy = own_entry(&file_policies);
+    struct file_policy *policy = lookup_current(&file_policies);
     if (!policy)
         return 0;
     __u32 type = file->f_inode->i_mode & S_IFMT;
-    __u32 wanted = to_open(file);
-    if (judge_at(BPF_CORE_READ(file, f_path.mnt), wanted))
+    __u32 rights = rights_to_open(file);
+    if (check_mount(BPF_CORE_READ(file, f_path.mnt), rights))
         return -EACCES;
     if (!is_device(type))
         return 0;
 
-    // Access mode 3 opens a device for its ioctls alone, which can do both.
-    if (!wanted)
-        wanted = RIGHT_READ | RIGHT_WRITE;
+    // Access mode 3 opens a device only for ioctls, which can both read and write.
+    if (!rights)
+        rights = RIGHT_READ | RIGHT_WRITE;
     __u32 number = file->f_inode->i_rdev;
     for (__u32 index = 0; index < MAX_DEV_RULES && index < policy->count; index++) {
         struct dev_rule *rule = &policy->rules[index];
-        if (rule->type == type && (number & rule->mask) == rule->number && (rule->rights & wanted))
+        if (rule->type == type && (number & rule->mask) == rule->number && (rule->rights & rights))
             return -EACCES;
     }
     return 0;
 }
 
-// A file that is open for writing where RIGHT_WRITE is refused was opened to append. These three
-// hooks and seccomp keep it that way.
+// Where RIGHT_WRITE is denied, a file that is open for writing must have been opened to append. The
+// next three hooks, together with seccomp, keep it append-only.
 
 LSM_PROG(file_fcntl, on_fcntl, struct file *file, unsigned int command, unsigned long flags) {
-    __u32 *tainted = command == TAINT_COMMAND ? own_entry(&taints) : NULL;
+    __u32 *tainted = command == TAINT_COMMAND ? lookup_current(&taints) : NULL;
     if (tainted) {
         *tainted = 1;
         return -EXDEV;
     }
     if (command != F_SETFL || (flags & O_APPEND) || !(file->f_mode & FMODE_WRITE))
         return 0;
-    return judge_open_file(file, RIGHT_WRITE);
+    return check_open_file(file, RIGHT_WRITE);
 }
 
-LSM_PROG(mmap_file, on_mmap, struct file *file, unsigned long asked, unsigned long protection,
-         unsigned long flags) {
-    // The protection is no guide, since mprotect() can change it. There may be no file, of which
-    // only a probing read is safe, and gives 0.
+LSM_PROG(mmap_file, on_mmap, struct file *file, unsigned long requested_protection,
+         unsigned long protection, unsigned long flags) {
+    // The protection is ignored, because mprotect() can change it later. `file` is null for an
+    // anonymous mapping, so it is read with a probe, which then returns 0.
     if (!(flags & MAP_SHARED) || !(BPF_CORE_READ(file, f_mode) & FMODE_WRITE))
         return 0;
-    return judge_open_file(file, RIGHT_WRITE);
+    return check_open_file(file, RIGHT_WRITE);
 }
 
 LSM_PROG(file_ioctl, on_ioctl, struct file *file) {
     if (is_device(file->f_inode->i_mode & S_IFMT))
-        return judge_open_file(file, RIGHT_IOCTL);
-    // File systems have ioctls that swap or free a file's blocks.
-    return file->f_mode & FMODE_WRITE ? judge_open_file(file, RIGHT_WRITE) : 0;
+        return check_open_file(file, RIGHT_IOCTL);
+    // Some file systems have ioctls that swap or free a file's blocks.
+    return file->f_mode & FMODE_WRITE ? check_open_file(file, RIGHT_WRITE) : 0;
 }
 
 LSM_PROG(path_truncate, on_truncate, const struct path *path) {
-    return judge(path, RIGHT_TRUNCATE);
+    return check_path(path, RIGHT_TRUNCATE);
 }
 
-// From Linux 6.2. Before, ftruncate() and O_TRUNC come to the hook above.
+// This hook exists from Linux 6.2. On older kernels, ftruncate() and O_TRUNC call the hook above.
 LSM_PROG(file_truncate, on_ftruncate, struct file *file) {
-    return judge_open_file(file, RIGHT_TRUNCATE);
+    return check_open_file(file, RIGHT_TRUNCATE);
 }
 
-LSM_PROG(path_mknod, on_mknod, const struct path *folder, struct dentry *name,
+LSM_PROG(path_mknod, on_mknod, const struct path *directory, struct dentry *name,
          unsigned short mode) {
-    return judge(folder, to_make(mode));
+    return check_path(directory, rights_to_create(mode));
 }
 
-LSM_PROG(path_mkdir, on_mkdir, const struct path *folder) {
-    return judge(folder, RIGHT_MAKE_DIR);
+LSM_PROG(path_mkdir, on_mkdir, const struct path *directory) {
+    return check_path(directory, RIGHT_MAKE_DIR);
 }
 
-LSM_PROG(path_symlink, on_symlink, const struct path *folder) {
-    return judge(folder, RIGHT_MAKE_SYMLINK);
+LSM_PROG(path_symlink, on_symlink, const struct path *directory) {
+    return check_path(directory, RIGHT_MAKE_SYMLINK);
 }
 
-LSM_PROG(path_unlink, on_unlink, const struct path *folder) {
-    return judge(folder, RIGHT_REMOVE_FILE);
+LSM_PROG(path_unlink, on_unlink, const struct path *directory) {
+    return check_path(directory, RIGHT_REMOVE_FILE);
 }
 
-LSM_PROG(path_rmdir, on_rmdir, const struct path *folder) {
-    return judge(folder, RIGHT_REMOVE_DIR);
+LSM_PROG(path_rmdir, on_rmdir, const struct path *directory) {
+    return check_path(directory, RIGHT_REMOVE_DIR);
 }
 
-// Links and renames stay within one mount, so one set of limits is both ends'.
+// A hard link or a rename cannot cross mounts, so the same limits apply to both of its paths.
 
-LSM_PROG(path_link, on_link, struct dentry *old, const struct path *folder) {
-    __u32 wanted = to_make(BPF_CORE_READ(old, d_inode, i_mode));
-    if (BPF_CORE_READ(old, d_parent) != BPF_CORE_READ(folder, dentry))
-        wanted |= RIGHT_REFER;
-    return judge(folder, wanted);
+LSM_PROG(path_link, on_link, struct dentry *old, const struct path *directory) {
+    __u32 rights = rights_to_create(BPF_CORE_READ(old, d_inode, i_mode));
+    if (BPF_CORE_READ(old, d_parent) != BPF_CORE_READ(directory, dentry))
+        rights |= RIGHT_REFER;
+    return check_path(directory, rights);
 }
 
 LSM_PROG(path_rename, on_rename, const struct path *from, struct dentry *old, const struct path *to,
          struct dentry *new, unsigned int flags) {
-    if (!own_entry(&file_policies))
+    if (!lookup_current(&file_policies))
         return 0;
     __u32 moved = BPF_CORE_READ(old, d_inode, i_mode);
     __u32 replaced = BPF_CORE_READ(new, d_inode, i_mode);
-    __u32 wanted = to_remove(moved) | to_make(moved);
+    __u32 rights = rights_to_remove(moved) | rights_to_create(moved);
     if (replaced)
-        wanted |= to_remove(replaced) | (flags & RENAME_EXCHANGE ? to_make(replaced) : 0);
+        rights |=
+            rights_to_remove(replaced) | (flags & RENAME_EXCHANGE ? rights_to_create(replaced) : 0);
     if (flags & RENAME_WHITEOUT)
-        wanted |= RIGHT_MAKE_CHAR;
+        rights |= RIGHT_MAKE_CHAR;
     if (BPF_CORE_READ(from, dentry) != BPF_CORE_READ(to, dentry))
-        wanted |= RIGHT_REFER;
-    return judge(from, wanted);
+        rights |= RIGHT_REFER;
+    return check_path(from, rights);
 }

@@ -1,32 +1,36 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// What no registered task may do, whatever its capabilities: each of these could undo the rest.
+// Denies every registered task the operations with which it could undo its confinement, whatever
+// capabilities it has: bpf(), loading kernel code, and changing mounts.
 #include "maps.h"
 
-// No bpf() command has this number. The kernel answers EINVAL, unless these programs are live.
+// No real bpf() command has this number, so the kernel returns EINVAL for it. User space knows that
+// these programs are active when it gets EXDEV instead.
 #define CANARY_COMMAND 0x7761736d
 
+// The cgroup ids of all registered tasks.
 HASH_MAP(tasks, __u64, __u8, MAX_TASKS);
 
-static __always_inline int refuse(void) {
-    return own_entry(&tasks) ? -EPERM : 0;
+static __always_inline int deny_if_registered(void) {
+    return lookup_current(&tasks) ? -EPERM : 0;
 }
 
 LSM_PROG(bpf, on_bpf, int command) {
-    return command == CANARY_COMMAND ? -EXDEV : refuse();
+    return command == CANARY_COMMAND ? -EXDEV : deny_if_registered();
 }
 
-#define REFUSE(hook)                                                                               \
+#define DENY_HOOK(hook)                                                                            \
     LSM_PROG(hook, on_##hook) {                                                                    \
-        return refuse();                                                                           \
+        return deny_if_registered();                                                               \
     }
 
-// Modules and kexec images, from a file, from memory and on demand.
-REFUSE(kernel_read_file)
-REFUSE(kernel_load_data)
-REFUSE(kernel_module_request)
+// These hooks cover kernel modules and kexec images that are loaded from a file, from memory or on
+// demand.
+DENY_HOOK(kernel_read_file)
+DENY_HOOK(kernel_load_data)
+DENY_HOOK(kernel_module_request)
 
-REFUSE(sb_mount)
-REFUSE(sb_remount)
-REFUSE(sb_umount)
-REFUSE(sb_pivotroot)
-REFUSE(move_mount)
+DENY_HOOK(sb_mount)
+DENY_HOOK(sb_remount)
+DENY_HOOK(sb_umount)
+DENY_HOOK(sb_pivotroot)
+DENY_HOOK(move_mount)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// The few kernel types and constants that the programs use. Field offsets come from the running
-// kernel's BTF, so only names and types matter here.
+// The few kernel types and constants that the programs use. CO-RE takes the field offsets from the
+// running kernel's BTF, so only the names and types of the fields matter here.
 #pragma once
 
 typedef unsigned char __u8;

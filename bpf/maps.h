@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// What user space writes for each task. crates/confine/src/bpf/layout.rs is its twin, and a test
-// compares the two.
+// The map entries that user space writes for each task, and helpers that all programs share.
+// crates/confine/src/bpf/layout.rs declares the same structs, and checks their layout when it is
+// compiled.
 //
-// Every key starts with a cgroup id, in every version, so that any shim can collect any other's
-// dead entries.
+// In every version, the key of a task's entry starts with its cgroup id, so that any shim can
+// remove the stale entries of any other.
 #pragma once
 
 #include "kernel.h"
@@ -15,7 +16,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define MAX_DEV_RULES 64
 #define MAX_IPC_RULES 64
 
-// Entries take memory only while they exist.
+// Declares a hash map without preallocation, so that entries use memory only while they exist.
 #define HASH_MAP(name, key_type, value_type, entries)                                              \
     struct {                                                                                       \
         __uint(type, BPF_MAP_TYPE_HASH);                                                           \
@@ -25,15 +26,15 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
         __type(value, value_type);                                                                 \
     } name SEC(".maps")
 
-// The current task's entry in a map that is keyed by cgroup id.
-static __always_inline void *own_entry(void *map) {
+// Looks up the current task in a map that is keyed by cgroup id.
+static __always_inline void *lookup_current(void *map) {
     __u64 cgroup = bpf_get_current_cgroup_id();
     return bpf_map_lookup_elem(map, &cgroup);
 }
 
-// The verifier believes that no argument of a hook is null, and removes a test for that. This gives
-// the address as a number that it knows nothing about.
-static __always_inline __u64 address_of(const void *argument) {
+// Returns a pointer as a number that the verifier knows nothing about. The verifier assumes that no
+// argument of a hook is null, and would remove a direct test for that.
+static __always_inline __u64 opaque_address(const void *argument) {
     __u64 address = 0;
     bpf_probe_read_kernel(&address, sizeof(address), &argument);
     return address;
@@ -62,8 +63,9 @@ static __always_inline int as_lsm_result(int result) {
     }                                                                                              \
     static __always_inline int BPF_PROG(name##_body, ##__VA_ARGS__)
 
-// Whether each task that has `startup` rules is tainted. Nothing sets it back.
-#define TAINTS HASH_MAP(taints, __u64, __u32, MAX_TASKS)
+// Declares the map that says, for each task with `startup` rules, whether it is tainted. A taint is
+// never cleared.
+#define DECLARE_TAINTS_MAP HASH_MAP(taints, __u64, __u32, MAX_TASKS)
 
 enum net_flag {
     NET_DENY = 1 << 0,
@@ -77,23 +79,23 @@ enum net_flag {
     NET_TAINT = 1 << 8,
 };
 
-// Addresses are in network order, an IPv4 one in the first four bytes.
+// Addresses are in network byte order. An IPv4 address is in the first four bytes.
 struct net_rule {
     __u64 address[2];
     __u64 mask[2];
-    __u16 low;
-    __u16 high;
+    __u16 first_port;
+    __u16 last_port;
     __u32 flags;
 };
 
 struct net_policy {
     __u32 count;
-    // NET_TCP and NET_UDP, if some rule allows connecting over them.
-    __u32 connects;
+    // Has NET_TCP or NET_UDP set if some rule allows connecting with that protocol.
+    __u32 connect_protocols;
     struct net_rule rules[MAX_NET_RULES];
 };
 
-// The bits of `Rights` in crates/policy.
+// The same bits as `Rights` in crates/policy.
 enum right {
     RIGHT_READ = 1 << 0,
     RIGHT_WRITE = 1 << 1,
@@ -114,7 +116,8 @@ enum right {
     RIGHT_REFER = 1 << 16,
 };
 
-// Denies `rights` on the devices of `type` whose kernel number, under `mask`, is `number`.
+// Denies `rights` on each device of `type` whose kernel device number, masked with `mask`, equals
+// `number`.
 struct dev_rule {
     __u32 type;
     __u32 number;
@@ -132,10 +135,10 @@ struct mount_key {
     __u64 mount;
 };
 
-// Rights on the files of one mount.
+// The restrictions on the files of one mount. Each field is a set of `enum right` bits.
 struct mount_limits {
-    __u32 refused;
-    __u32 refused_once_tainted;
+    __u32 denied;
+    __u32 denied_once_tainted;
     __u32 tainting;
 };
 
@@ -149,54 +152,56 @@ enum ipc_flag {
 };
 
 struct ipc_rule {
-    // A hash of the peer's name and scope; 0 for anyone.
+    // A hash of the peer's policy name and scope, or 0 for any peer.
     __u64 peer;
-    // Bit N - 1 for signal N.
+    // Bit N - 1 is set for signal N.
     __u64 signals;
     __u64 flags;
 };
 
 struct ipc_policy {
     __u32 count;
-    // The mount namespace of the shim, by which the node's own processes are known.
-    __u32 node;
-    // Whether what no rule allows is denied.
-    __u64 closed;
+    // The inode number of the shim's mount namespace, which identifies the node's own processes.
+    __u32 host_mount_ns;
+    // Whether an operation that no rule allows is denied.
+    __u64 default_deny;
     struct ipc_rule rules[MAX_IPC_RULES];
 };
 
+// The reporting state of one task.
 struct watch {
-    // Whether what is allowed is reported too.
-    __u64 everything;
+    // Whether allowed operations are reported too.
+    __u64 report_allowed;
+    // The number of events that were lost.
     __u64 dropped;
 };
 
 struct repeat_key {
     __u64 cgroup;
-    __u64 sight;
+    __u64 event;
 };
 
-// What `detail` and `more` hold, and what follows the sight.
-enum sight_kind {
-    SIGHT_USE,          // rights, open flags; a path
-    SIGHT_CREATE,       // the mode; a path
-    SIGHT_REMOVE,       // the mode; a path
-    SIGHT_RENAME,       // the modes of what is at both; two paths
-    SIGHT_LINK,         // the same
-    SIGHT_OPEN_BY_NAME, // nothing, open flags; a folder's path and a name
-    SIGHT_LANDLOCK,     // Landlock's own bits for what was lacking; a path
-    SIGHT_CONNECT,      // the protocol; a sockaddr
-    SIGHT_BIND,
-    SIGHT_LISTEN,
-    SIGHT_IPC, // an ipc_flag
+// Each comment says what `detail` and `extra` contain, and then what data follows the event.
+enum event_kind {
+    EVENT_USE,          // the rights and the open flags; a path
+    EVENT_CREATE,       // the file type; a path
+    EVENT_REMOVE,       // the file type; a path
+    EVENT_RENAME,       // the modes of the source and the destination; two paths
+    EVENT_LINK,         // as for a rename
+    EVENT_OPEN_BY_NAME, // nothing and the open flags; a directory's path and a name
+    EVENT_LANDLOCK,     // the Landlock access bits that were denied; a path
+    EVENT_CONNECT,      // the protocol; a sockaddr
+    EVENT_BIND,
+    EVENT_LISTEN,
+    EVENT_IPC, // an ipc_flag
 };
 
-struct sight {
-    // A hash of all the rest.
+struct event {
+    // A hash of the other fields and of the data that follows, by which repeats are counted.
     __u64 key;
     __u32 kind;
-    // 0 if the kernel allowed it.
+    // The errno, or 0 if the kernel allowed the operation.
     __u32 error;
     __u32 detail;
-    __u32 more;
+    __u32 extra;
 };

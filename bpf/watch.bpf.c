@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Reports what the kernel has allowed or refused a task. These programs decide nothing.
+// Reports the operations that the kernel has allowed or denied a task. These programs enforce
+// nothing.
 //
-// An LSM hook never sees what an earlier module denied, so they sit on the return of the security_*
-// functions. Where the kernel refuses that, Landlock's tracepoints still tell of its own denials.
-// The start of a program's name says which family it is loaded with.
+// An LSM hook never sees an operation that an earlier module has denied, so the programs attach to
+// the return of the security_* functions. On a kernel that does not allow that, Landlock's
+// tracepoints still report Landlock's own denials.
+//
+// The prefix of a program's name (file, net, ipc or landlock) is the family that it is loaded with.
 #include "files.h"
 
 #define AT_FDCWD -100
@@ -15,19 +18,21 @@
 #define LANDLOCK_BIND_UDP 0x4
 #define NAME_SIZE 256
 #define PATH_SIZE 4096
-// Linux 7 allocates no task storage of over 8 KiB. Paths that do not fit are counted as dropped.
+// Linux 7 limits task storage to 8 KiB. An event whose paths do not fit is counted as dropped.
 #define NAMES_SIZE 7680
 
-// The names of a path come innermost first, each with its NUL. An empty one ends the path.
+// An event that is being assembled. `names` holds the components of each path, innermost first and
+// NUL-terminated. An empty component ends a path.
 struct draft {
-    struct sight sight;
+    struct event event;
     char names[NAMES_SIZE + NAME_SIZE];
     __u32 length;
 };
 
+// The tasks whose operations are reported.
 HASH_MAP(watches, __u64, struct watch, MAX_TASKS);
 
-// A ring for each task, so that a flood costs no other task an event.
+// Each task has its own ring buffer, so that a flood from one task loses no events of another.
 struct {
     __uint(type, BPF_MAP_TYPE_HASH_OF_MAPS);
     __uint(max_entries, MAX_TASKS);
@@ -39,7 +44,8 @@ struct {
         });
 } rings SEC(".maps");
 
-// How often what is in a ring has happened again. The shim takes each count out after a while.
+// How often each event has been repeated since it was sent. The shim removes a count when it reads
+// it, and the next occurrence is then sent again.
 struct {
     __uint(type, BPF_MAP_TYPE_LRU_HASH);
     __uint(max_entries, 1 << 15);
@@ -47,7 +53,8 @@ struct {
     __type(value, __u64);
 } repeats SEC(".maps");
 
-// A program can be preempted, so a buffer for each processor would not do.
+// The buffer in which each thread assembles its event. A per-CPU buffer would not be safe, because
+// a program can be preempted.
 struct {
     __uint(type, BPF_MAP_TYPE_TASK_STORAGE);
     __uint(map_flags, BPF_F_NO_PREALLOC);
@@ -56,20 +63,20 @@ struct {
 } drafts SEC(".maps");
 
 static __always_inline void count_dropped(void) {
-    struct watch *watch = own_entry(&watches);
+    struct watch *watch = lookup_current(&watches);
     if (watch)
         __sync_fetch_and_add(&watch->dropped, 1);
 }
 
-static __always_inline void mix(struct draft *draft, __u64 value) {
-    __u64 key = (draft->sight.key ^ value) * 0x9e3779b97f4a7c15ULL;
-    draft->sight.key = key ^ (key >> 29);
+static __always_inline void hash_value(struct draft *draft, __u64 value) {
+    __u64 key = (draft->event.key ^ value) * 0x9e3779b97f4a7c15ULL;
+    draft->event.key = key ^ (key >> 29);
 }
 
-// An empty draft, unless the current task is not to be reported on.
-static __always_inline struct draft *begin(enum sight_kind kind, int result) {
-    struct watch *watch = own_entry(&watches);
-    if (!watch || (!result && !watch->everything))
+// Returns an empty draft, or NULL if this operation of the current task is not to be reported.
+static __always_inline struct draft *begin_event(enum event_kind kind, int result) {
+    struct watch *watch = lookup_current(&watches);
+    if (!watch || (!result && !watch->report_allowed))
         return NULL;
     struct draft *draft = bpf_task_storage_get(&drafts, bpf_get_current_task_btf(), NULL,
                                                BPF_LOCAL_STORAGE_GET_F_CREATE);
@@ -77,102 +84,106 @@ static __always_inline struct draft *begin(enum sight_kind kind, int result) {
         count_dropped();
         return NULL;
     }
-    draft->sight = (struct sight){.kind = kind, .error = -result};
+    draft->event = (struct event){.kind = kind, .error = -result};
     draft->length = 0;
     return draft;
 }
 
-static __always_inline int send(struct draft *draft) {
-    struct sight *sight = &draft->sight;
-    mix(draft, (__u64)sight->kind << 32 | sight->error);
-    mix(draft, (__u64)sight->detail << 32 | sight->more);
-    struct repeat_key key = {bpf_get_current_cgroup_id(), sight->key};
-    __u64 none = 0, *count = bpf_map_lookup_elem(&repeats, &key);
+// Sends the event, or only counts it if an identical one was sent recently.
+static __always_inline int send_event(struct draft *draft) {
+    struct event *event = &draft->event;
+    hash_value(draft, (__u64)event->kind << 32 | event->error);
+    hash_value(draft, (__u64)event->detail << 32 | event->extra);
+    struct repeat_key key = {bpf_get_current_cgroup_id(), event->key};
+    __u64 zero = 0, *count = bpf_map_lookup_elem(&repeats, &key);
     if (count) {
         __sync_fetch_and_add(count, 1);
         return 0;
     }
-    void *ring = own_entry(&rings);
+    void *ring = lookup_current(&rings);
     __u64 length = draft->length;
     if (!ring || length > sizeof(draft->names) ||
-        bpf_ringbuf_output(ring, draft, sizeof(*sight) + length, 0))
+        bpf_ringbuf_output(ring, draft, sizeof(*event) + length, 0))
         count_dropped();
     else
-        bpf_map_update_elem(&repeats, &key, &none, 0);
+        bpf_map_update_elem(&repeats, &key, &zero, 0);
     return 0;
 }
 
-struct climb {
+struct path_walk {
     struct draft *draft;
     struct mount *mount;
     struct dentry *dentry;
 };
 
-static long climb_one(__u64 index, struct climb *climb) {
-    struct mount *mount = climb->mount;
-    struct dentry *dentry = climb->dentry;
+// The bpf_loop() callback that moves one step towards the root: to the parent directory, or across
+// a mount point.
+static long walk_up(__u64 index, struct path_walk *walk) {
+    struct mount *mount = walk->mount;
+    struct dentry *dentry = walk->dentry;
     if (dentry == BPF_CORE_READ(mount, mnt.mnt_root)) {
-        climb->mount = BPF_CORE_READ(mount, mnt_parent);
-        climb->dentry = BPF_CORE_READ(mount, mnt_mountpoint);
-        return climb->mount == mount;
+        walk->mount = BPF_CORE_READ(mount, mnt_parent);
+        walk->dentry = BPF_CORE_READ(mount, mnt_mountpoint);
+        return walk->mount == mount;
     }
-    climb->dentry = BPF_CORE_READ(dentry, d_parent);
-    struct draft *draft = climb->draft;
-    __u64 at = draft->length;
-    if (climb->dentry == dentry || at >= NAMES_SIZE)
+    walk->dentry = BPF_CORE_READ(dentry, d_parent);
+    struct draft *draft = walk->draft;
+    __u64 offset = draft->length;
+    if (walk->dentry == dentry || offset >= NAMES_SIZE)
         return 1;
-    long size =
-        bpf_probe_read_kernel_str(&draft->names[at], NAME_SIZE, BPF_CORE_READ(dentry, d_name.name));
+    long size = bpf_probe_read_kernel_str(&draft->names[offset], NAME_SIZE,
+                                          BPF_CORE_READ(dentry, d_name.name));
     draft->length += size > 0 ? size : 0;
-    // The kernel has hashed the name along with its folder.
-    mix(draft, BPF_CORE_READ(dentry, d_name.hash_len));
+    // The kernel's hash of a name also covers its parent directory.
+    hash_value(draft, BPF_CORE_READ(dentry, d_name.hash_len));
     return 0;
 }
 
-// Adds the path of `dentry`, or of `path` itself. It fails for what the task has no path to: pipes,
-// and the layers beneath an overlay.
+// Appends the path of `dentry`, or of `path` itself if `dentry` is null. Fails for files that have
+// no path in the task's mount namespace, such as pipes and the layers beneath an overlay.
 static __noinline bool add_path(struct draft *draft, const struct path *path,
                                 struct dentry *dentry) {
     struct mount *mount = mount_of(BPF_CORE_READ(path, mnt));
     struct task_struct *self = (void *)bpf_get_current_task();
     if (BPF_CORE_READ(mount, mnt_ns) != BPF_CORE_READ(self, nsproxy, mnt_ns))
         return false;
-    struct climb climb = {draft, mount, (void *)address_of(dentry) ?: BPF_CORE_READ(path, dentry)};
-    mix(draft, (__u64)mount);
-    bpf_loop(PATH_SIZE, climb_one, &climb, 0);
-    __u64 at = draft->length;
-    if (at >= NAMES_SIZE) {
+    struct path_walk walk = {draft, mount,
+                             (void *)opaque_address(dentry) ?: BPF_CORE_READ(path, dentry)};
+    hash_value(draft, (__u64)mount);
+    bpf_loop(PATH_SIZE, walk_up, &walk, 0);
+    __u64 offset = draft->length;
+    if (offset >= NAMES_SIZE) {
         count_dropped();
         return false;
     }
-    draft->names[at] = 0;
+    draft->names[offset] = 0;
     draft->length++;
     return true;
 }
 
-static __always_inline int see_file(enum sight_kind kind, int result, const struct path *path,
-                                    struct dentry *dentry, __u32 detail, __u32 more) {
-    struct draft *draft = begin(kind, result);
+static __always_inline int report_file(enum event_kind kind, int result, const struct path *path,
+                                       struct dentry *dentry, __u32 detail, __u32 extra) {
+    struct draft *draft = begin_event(kind, result);
     if (!draft || !add_path(draft, path, dentry))
         return 0;
-    draft->sight.detail = detail;
-    draft->sight.more = more;
-    return send(draft);
+    draft->event.detail = detail;
+    draft->event.extra = extra;
+    return send_event(draft);
 }
 
-static __always_inline long returned(void *ctx) {
+static __always_inline long return_value(void *ctx) {
     __u64 result = 0;
     bpf_get_func_ret(ctx, &result);
     return result;
 }
 
-// These come first in every program, so that other tasks pay for one lookup and no more.
-#define UNLESS_WATCHED_RETURN                                                                      \
-    if (!own_entry(&watches))                                                                      \
+// The file programs start with this, so that an unwatched task pays for only one map lookup.
+#define RETURN_UNLESS_WATCHED                                                                      \
+    if (!lookup_current(&watches))                                                                 \
     return 0
 
 static __always_inline const struct path *path_of(struct file *file) {
-    return (void *)address_of(file) + bpf_core_field_offset(struct file, f_path);
+    return (void *)opaque_address(file) + bpf_core_field_offset(struct file, f_path);
 }
 
 static __always_inline __u32 mode_of(struct dentry *dentry) {
@@ -181,121 +192,127 @@ static __always_inline __u32 mode_of(struct dentry *dentry) {
 
 SEC("fexit/security_file_open")
 int BPF_PROG(file_open, struct file *file) {
-    UNLESS_WATCHED_RETURN;
-    return see_file(SIGHT_USE, returned(ctx), path_of(file), NULL, to_open(file), file->f_flags);
+    RETURN_UNLESS_WATCHED;
+    return report_file(EVENT_USE, return_value(ctx), path_of(file), NULL, rights_to_open(file),
+                       file->f_flags);
 }
 
 SEC("fexit/security_path_truncate")
 int BPF_PROG(file_truncate, const struct path *path) {
-    UNLESS_WATCHED_RETURN;
-    return see_file(SIGHT_USE, returned(ctx), (void *)address_of(path), NULL, RIGHT_TRUNCATE, 0);
+    RETURN_UNLESS_WATCHED;
+    return report_file(EVENT_USE, return_value(ctx), (void *)opaque_address(path), NULL,
+                       RIGHT_TRUNCATE, 0);
 }
 
 SEC("fexit/security_file_truncate")
 int BPF_PROG(file_ftruncate, struct file *file) {
-    UNLESS_WATCHED_RETURN;
-    return see_file(SIGHT_USE, returned(ctx), path_of(file), NULL, RIGHT_TRUNCATE, 0);
+    RETURN_UNLESS_WATCHED;
+    return report_file(EVENT_USE, return_value(ctx), path_of(file), NULL, RIGHT_TRUNCATE, 0);
 }
 
-#define SEE_NAME(hook, kind, type)                                                                 \
+#define REPORT_PATH_HOOK(hook, kind, type)                                                         \
     SEC("fexit/security_path_" #hook)                                                              \
-    int BPF_PROG(file_##hook, const struct path *folder, struct dentry *name) {                    \
-        UNLESS_WATCHED_RETURN;                                                                     \
-        return see_file(kind, returned(ctx), (void *)address_of(folder), (void *)address_of(name), \
-                        type, 0);                                                                  \
+    int BPF_PROG(file_##hook, const struct path *directory, struct dentry *name) {                 \
+        RETURN_UNLESS_WATCHED;                                                                     \
+        return report_file(kind, return_value(ctx), (void *)opaque_address(directory),             \
+                           (void *)opaque_address(name), type, 0);                                 \
     }
 
-SEE_NAME(mknod, SIGHT_CREATE, ctx[2] & S_IFMT)
-SEE_NAME(mkdir, SIGHT_CREATE, S_IFDIR)
-SEE_NAME(symlink, SIGHT_CREATE, S_IFLNK)
-SEE_NAME(unlink, SIGHT_REMOVE, 0)
-SEE_NAME(rmdir, SIGHT_REMOVE, S_IFDIR)
+REPORT_PATH_HOOK(mknod, EVENT_CREATE, ctx[2] & S_IFMT)
+REPORT_PATH_HOOK(mkdir, EVENT_CREATE, S_IFDIR)
+REPORT_PATH_HOOK(symlink, EVENT_CREATE, S_IFLNK)
+REPORT_PATH_HOOK(unlink, EVENT_REMOVE, 0)
+REPORT_PATH_HOOK(rmdir, EVENT_REMOVE, S_IFDIR)
 
-// Links and renames stay within one mount.
-static __always_inline int see_move(enum sight_kind kind, int result, const struct path *folder,
-                                    struct dentry *old, struct dentry *new) {
-    struct draft *draft = begin(kind, result);
-    folder = (void *)address_of(folder);
-    if (!draft || !add_path(draft, folder, (void *)address_of(old)) ||
-        !add_path(draft, folder, (void *)address_of(new)))
+// A hard link or a rename cannot cross mounts, so both paths are on the mount of `directory`.
+static __always_inline int report_move(enum event_kind kind, int result,
+                                       const struct path *directory, struct dentry *old,
+                                       struct dentry *new) {
+    struct draft *draft = begin_event(kind, result);
+    directory = (void *)opaque_address(directory);
+    if (!draft || !add_path(draft, directory, (void *)opaque_address(old)) ||
+        !add_path(draft, directory, (void *)opaque_address(new)))
         return 0;
-    draft->sight.detail = mode_of(old);
-    draft->sight.more = mode_of(new);
-    return send(draft);
+    draft->event.detail = mode_of(old);
+    draft->event.extra = mode_of(new);
+    return send_event(draft);
 }
 
 SEC("fexit/security_path_link")
 int BPF_PROG(file_link, struct dentry *old, const struct path *to, struct dentry *new) {
-    return see_move(SIGHT_LINK, returned(ctx), to, old, new);
+    return report_move(EVENT_LINK, return_value(ctx), to, old, new);
 }
 
 SEC("fexit/security_path_rename")
 int BPF_PROG(file_rename, const struct path *from, struct dentry *old, const struct path *to,
              struct dentry *new) {
-    return see_move(SIGHT_RENAME, returned(ctx), to, old, new);
+    return report_move(EVENT_RENAME, return_value(ctx), to, old, new);
 }
 
-// A read-only mount refuses before any hook, so of such an open only the name as given is known.
-static __always_inline int see_read_only(__u64 *ctx) {
-    struct draft *draft = returned(ctx) == -EROFS ? begin(SIGHT_OPEN_BY_NAME, -EROFS) : NULL;
+// A read-only mount denies an open before any LSM hook runs, so only the unresolved name that the
+// task passed is available.
+static __always_inline int report_read_only_open(__u64 *ctx) {
+    struct draft *draft =
+        return_value(ctx) == -EROFS ? begin_event(EVENT_OPEN_BY_NAME, -EROFS) : NULL;
     if (!draft)
         return 0;
     struct task_struct *self = (void *)bpf_get_current_task();
     const struct path *start =
         (void *)BPF_CORE_READ(self, fs) + bpf_core_field_offset(struct fs_struct, pwd);
-    int folder = ctx[0];
-    if (folder != AT_FDCWD) {
+    int dirfd = ctx[0];
+    if (dirfd != AT_FDCWD) {
         struct file *file = NULL;
-        bpf_probe_read_kernel(&file, sizeof(file), BPF_CORE_READ(self, files, fdt, fd) + folder);
+        bpf_probe_read_kernel(&file, sizeof(file), BPF_CORE_READ(self, files, fdt, fd) + dirfd);
         start = path_of(file);
     }
-    // Both the name and the flags are the first member of their struct.
+    // The name and the flags are each the first member of their struct.
     const char *name = NULL;
     bpf_probe_read_kernel(&name, sizeof(name), (void *)ctx[1]);
-    bpf_probe_read_kernel(&draft->sight.more, sizeof(__u32), (void *)ctx[2]);
+    bpf_probe_read_kernel(&draft->event.extra, sizeof(__u32), (void *)ctx[2]);
     if (!add_path(draft, start, NULL))
         return 0;
-    __u64 at = draft->length;
-    if (at > sizeof(draft->names) - PATH_SIZE) {
+    __u64 offset = draft->length;
+    if (offset > sizeof(draft->names) - PATH_SIZE) {
         count_dropped();
         return 0;
     }
-    long size = bpf_probe_read_kernel_str(&draft->names[at], PATH_SIZE, name);
+    long size = bpf_probe_read_kernel_str(&draft->names[offset], PATH_SIZE, name);
     draft->length += size > 0 ? size : 0;
-    // The name has no hash, so each of these is sent, and the shim counts them.
-    mix(draft, bpf_ktime_get_ns());
-    return send(draft);
+    // This name has no hash, so the time makes every such event unique, and the shim counts the
+    // repeats.
+    hash_value(draft, bpf_ktime_get_ns());
+    return send_event(draft);
 }
 
 SEC("fexit/do_filp_open")
 int file_filp_open(__u64 *ctx) {
-    return see_read_only(ctx);
+    return report_read_only_open(ctx);
 }
 
-// Its name from Linux 7.0 on.
+// Linux 7.0 renamed do_filp_open to do_file_open.
 SEC("fexit/do_file_open")
 int file_file_open(__u64 *ctx) {
-    return see_read_only(ctx);
+    return report_read_only_open(ctx);
 }
 
 static __always_inline int send_address(struct draft *draft, struct sock *sock) {
     __u16 family = BPF_CORE_READ(sock, __sk_common.skc_family);
     if (family != AF_INET && family != AF_INET6)
         return 0;
-    draft->sight.detail = BPF_CORE_READ(sock, sk_protocol);
+    draft->event.detail = BPF_CORE_READ(sock, sk_protocol);
     __u64 *words = (void *)draft->names;
-    // What follows an IPv4 address is left over from something else.
+    // The bytes after an IPv4 address are left over from other data, and must not affect the hash.
     if ((words[0] & 0xffff) != AF_INET6)
         words[1] = words[2] = 0;
     for (int index = 0; index < 3; index++)
-        mix(draft, words[index]);
+        hash_value(draft, words[index]);
     draft->length = 3 * sizeof(__u64);
-    return send(draft);
+    return send_event(draft);
 }
 
-static __always_inline int see_address(enum sight_kind kind, int result, struct sock *sock,
-                                       const void *name) {
-    struct draft *draft = begin(kind, result);
+static __always_inline int report_address(enum event_kind kind, int result, struct sock *sock,
+                                          const void *name) {
+    struct draft *draft = begin_event(kind, result);
     if (!draft || bpf_probe_read_kernel(draft->names, 3 * sizeof(__u64), name))
         return 0;
     return send_address(draft, sock);
@@ -303,12 +320,12 @@ static __always_inline int see_address(enum sight_kind kind, int result, struct 
 
 SEC("fexit/security_socket_connect")
 int BPF_PROG(net_connect, struct socket *socket, void *name) {
-    return see_address(SIGHT_CONNECT, returned(ctx), socket->sk, name);
+    return report_address(EVENT_CONNECT, return_value(ctx), socket->sk, name);
 }
 
 SEC("fexit/security_socket_bind")
 int BPF_PROG(net_bind, struct socket *socket, void *name) {
-    return see_address(SIGHT_BIND, returned(ctx), socket->sk, name);
+    return report_address(EVENT_BIND, return_value(ctx), socket->sk, name);
 }
 
 SEC("fexit/security_socket_sendmsg")
@@ -316,12 +333,12 @@ int BPF_PROG(net_send, struct socket *socket, struct msghdr *message) {
     void *name = message->msg_name;
     if (!name || (socket->sk->sk_protocol == IPPROTO_TCP && !(message->msg_flags & MSG_FASTOPEN)))
         return 0;
-    return see_address(SIGHT_CONNECT, returned(ctx), socket->sk, name);
+    return report_address(EVENT_CONNECT, return_value(ctx), socket->sk, name);
 }
 
 SEC("fexit/security_socket_listen")
 int BPF_PROG(net_listen, struct socket *socket) {
-    struct draft *draft = begin(SIGHT_LISTEN, returned(ctx));
+    struct draft *draft = begin_event(EVENT_LISTEN, return_value(ctx));
     if (!draft)
         return 0;
     struct sock *sock = socket->sk;
@@ -335,35 +352,36 @@ int BPF_PROG(net_listen, struct socket *socket) {
     return send_address(draft, sock);
 }
 
-#define SEE_IPC(hook, flag)                                                                        \
+#define REPORT_IPC_HOOK(hook, flag)                                                                \
     SEC("fexit/security_" #hook)                                                                   \
     int ipc_##hook(__u64 *ctx) {                                                                   \
-        int result = returned(ctx);                                                                \
-        struct draft *draft = result ? begin(SIGHT_IPC, result) : NULL;                            \
+        int result = return_value(ctx);                                                            \
+        struct draft *draft = result ? begin_event(EVENT_IPC, result) : NULL;                      \
         if (!draft)                                                                                \
             return 0;                                                                              \
-        draft->sight.detail = flag;                                                                \
-        return send(draft);                                                                        \
+        draft->event.detail = flag;                                                                \
+        return send_event(draft);                                                                  \
     }
 
-SEE_IPC(task_kill, IPC_SIGNAL)
-SEE_IPC(unix_stream_connect, IPC_UNIX)
-SEE_IPC(unix_may_send, IPC_UNIX)
-SEE_IPC(ipc_permission, IPC_SYSV)
-SEE_IPC(ptrace_access_check, IPC_PTRACE)
+REPORT_IPC_HOOK(task_kill, IPC_SIGNAL)
+REPORT_IPC_HOOK(unix_stream_connect, IPC_UNIX)
+REPORT_IPC_HOOK(unix_may_send, IPC_UNIX)
+REPORT_IPC_HOOK(ipc_permission, IPC_SYSV)
+REPORT_IPC_HOOK(ptrace_access_check, IPC_PTRACE)
 
-// The arguments of both: the domain, two flags, what was lacking, and then the object.
+// Both tracepoints have these arguments: the domain, two flags, the denied access, and the object.
 
 SEC("tp_btf/landlock_deny_access_fs")
 int landlock_file(__u64 *ctx) {
-    struct landlock_blockers *lacking = (void *)ctx[3];
-    return see_file(SIGHT_LANDLOCK, -EACCES, (void *)address_of((void *)ctx[4]), NULL,
-                    BPF_CORE_READ(lacking, access), 0);
+    struct landlock_blockers *blockers = (void *)ctx[3];
+    return report_file(EVENT_LANDLOCK, -EACCES, (void *)opaque_address((void *)ctx[4]), NULL,
+                       BPF_CORE_READ(blockers, access), 0);
 }
 
 SEC("tp_btf/landlock_deny_access_net")
 int landlock_net(__u64 *ctx) {
-    struct landlock_blockers *lacking = (void *)ctx[3];
-    bool binds = BPF_CORE_READ(lacking, access) & (LANDLOCK_BIND_TCP | LANDLOCK_BIND_UDP);
-    return see_address(binds ? SIGHT_BIND : SIGHT_CONNECT, -EACCES, (void *)ctx[4], (void *)ctx[6]);
+    struct landlock_blockers *blockers = (void *)ctx[3];
+    bool binds = BPF_CORE_READ(blockers, access) & (LANDLOCK_BIND_TCP | LANDLOCK_BIND_UDP);
+    return report_address(binds ? EVENT_BIND : EVENT_CONNECT, -EACCES, (void *)ctx[4],
+                          (void *)ctx[6]);
 }

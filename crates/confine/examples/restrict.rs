@@ -1,12 +1,13 @@
-//! `restrict RULES`: prints the milliseconds that Landlock and seccomp take for those file rules.
+//! `restrict RULES` prints how many milliseconds it takes to apply Landlock and seccomp for the
+//! given file rules.
 //!
-//! That is from finding the rules' files to the last filter. `hack/bench` runs it.
+//! The time runs from resolving the rules to installing the last filter. `hack/bench` runs this.
 
 use std::error::Error;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use wasmlsm_confine::files::{self, Layout, Tree};
+use wasmlsm_confine::files::{self, FileTree, Layout};
 use wasmlsm_confine::{landlock, seccomp};
 use wasmlsm_policy::{Plan, Policy, Support, Workload};
 
@@ -16,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let support = Support { landlock: landlock::abi(), bpf: Err("it is not measured".into()) };
     let plan = Plan::new(policy, Workload::Wasm, &support)?;
     let layout = Layout { cwd: std::env::current_dir()?, ..Layout::default() };
-    let tree = Tree::of_own_namespace(std::fs::File::open("/proc")?.into(), layout)?;
+    let tree = FileTree::in_current_namespace(std::fs::File::open("/proc")?.into(), layout)?;
 
     let start = Instant::now();
     let (confinement, rulesets) = files::confine_in_place(&tree, &plan, Vec::new())?;

@@ -1,63 +1,68 @@
-//! The capabilities that a task gives up on top of what its spec says.
+//! Drops the capabilities that the OCI spec gives a task but that its policy does not allow.
 
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
 use wasmlsm_policy::{Plan, Workload};
 
 use crate::Result;
-use crate::error::Doing;
+use crate::error::Context;
 
-/// Those that make a difference to some WASI call.
-const FOR_WASI: CapabilitySet = CapabilitySet::DAC_OVERRIDE
+/// The capabilities that affect the result of some WASI call.
+const WASI_CAPABILITIES: CapabilitySet = CapabilitySet::DAC_OVERRIDE
     .union(CapabilitySet::DAC_READ_SEARCH)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
     .union(CapabilitySet::NET_BIND_SERVICE);
 
-/// Drops what the plan does not keep. With `no_new_privs` set, no `execve` brings it back.
+/// Drops every capability that the plan does not keep, and sets `no_new_privs` so that `execve`
+/// cannot restore any.
 pub fn limit(plan: &Plan) -> Result<()> {
     let listed = plan.policy().capabilities.map_or(u64::MAX, |listed| listed.0);
     let mut kept = CapabilitySet::from_bits_retain(listed);
     if !plan.every_socket() {
-        // With it, a source route sends a packet elsewhere than the address that was judged.
+        // With CAP_NET_RAW, a source route could send a packet to a different address than the one
+        // that was checked.
         kept -= CapabilitySet::NET_RAW;
     }
     if plan.workload() == Workload::Wasm {
-        kept &= FOR_WASI;
+        kept &= WASI_CAPABILITIES;
     }
     let bounding = kept;
-    // `execve` would leave a user other than root only the ambient ones, and a Wasm task makes none.
+    // `execve` leaves a non-root user only its ambient capabilities. A Wasm task never calls
+    // `execve`, so the same reduction is made here.
     if !rustix::process::geteuid().is_root() {
         let mut ambient = CapabilitySet::empty();
         for (_, capability) in kept.iter_names() {
             match rustix::thread::capability_is_in_ambient_set(capability) {
-                // One that this kernel does not know.
+                // This kernel does not know the capability.
                 Err(rustix::io::Errno::INVAL) => {}
-                result => ambient.set(capability, result.doing("read the ambient capabilities")?),
+                result => ambient.set(capability, result.context("read the ambient capabilities")?),
             }
         }
         kept = ambient;
     }
-    // So that this holds without Landlock too.
-    rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
-    let mut sets = rustix::thread::capabilities(None).doing("read the capabilities")?;
+    // Entering Landlock sets this flag too, but a task may run without Landlock.
+    rustix::thread::set_no_new_privs(true).context("set no_new_privs")?;
+    let mut sets = rustix::thread::capabilities(None).context("read the capabilities")?;
     if sets.effective.contains(CapabilitySet::SETPCAP) {
-        for capability in CapabilitySet::all().difference(bounding).iter_names().map(|(_, own)| own)
+        for capability in
+            CapabilitySet::all().difference(bounding).iter_names().map(|(_, flag)| flag)
         {
             match rustix::thread::remove_capability_from_bounding_set(capability) {
-                // One that this kernel does not know.
+                // This kernel does not know the capability.
                 Err(rustix::io::Errno::INVAL) => {}
-                result => result.doing("drop a capability from the bounding set")?,
+                result => result.context("drop a capability from the bounding set")?,
             }
         }
     }
     sets.effective &= kept;
     sets.permitted &= kept;
     sets.inheritable &= kept;
-    rustix::thread::set_capabilities(None, sets).doing("drop capabilities")
+    rustix::thread::set_capabilities(None, sets).context("drop capabilities")
 }
 
-/// Makes this process, which must have one thread, one with no privilege that no other can debug.
+/// Switches from root to the user `nobody`, sets `no_new_privs`, and prevents other processes from
+/// debugging this one. The process must be single-threaded.
 pub fn become_nobody() -> Result<()> {
     const NOBODY: u32 = 65534;
     if rustix::process::geteuid().is_root() {
@@ -65,8 +70,9 @@ pub fn become_nobody() -> Result<()> {
         rustix::thread::set_thread_groups(&[])
             .and_then(|()| rustix::thread::set_thread_res_gid(gid, gid, gid))
             .and_then(|()| rustix::thread::set_thread_res_uid(uid, uid, uid))
-            .doing("give up root")?;
+            .context("give up root")?;
     }
-    rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).doing("forbid debugging")
+    rustix::thread::set_no_new_privs(true).context("set no_new_privs")?;
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
+        .context("forbid debugging")
 }

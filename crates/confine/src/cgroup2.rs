@@ -1,4 +1,5 @@
-//! The cgroup v2 group by which the BPF LSM knows a task.
+//! Finds and prepares a task's cgroup v2 group. The BPF programs identify a task by that cgroup's
+//! id.
 
 use std::fs;
 use std::io;
@@ -9,28 +10,28 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FsWord;
 use rustix::io::Errno;
 
-use crate::error::{Doing, checked};
+use crate::error::{Context, syscall_result};
 use crate::{Error, Result};
 
-const UNIFIED: &str = "/sys/fs/cgroup";
-const HYBRID: &str = "/sys/fs/cgroup/unified";
+const UNIFIED_ROOT: &str = "/sys/fs/cgroup";
+const HYBRID_ROOT: &str = "/sys/fs/cgroup/unified";
 
 /// The node's cgroup v2 hierarchy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Hierarchy {
-    /// It is the only one.
+    /// cgroup v2 is the only hierarchy.
     Unified,
-    /// It is beside those of v1, which hold the controllers.
+    /// cgroup v2 is mounted next to the v1 hierarchies, which have the controllers.
     Hybrid,
 }
 
 impl Hierarchy {
-    /// Like [`Self::try_find`], but a failure reads as a node with only cgroup v1.
+    /// Like [`Self::try_find`], but treats an error as a node that has only cgroup v1.
     pub fn find() -> Option<Self> {
         Self::try_find().ok().flatten()
     }
 
-    /// The hierarchy, unless the node has only cgroup v1.
+    /// Detects the hierarchy. Returns `None` if the node has only cgroup v1.
     pub fn try_find() -> Result<Option<Self>> {
         for hierarchy in [Self::Unified, Self::Hybrid] {
             if filesystem_type(hierarchy.root())? == Some(libc::CGROUP2_SUPER_MAGIC) {
@@ -40,103 +41,114 @@ impl Hierarchy {
         Ok(None)
     }
 
-    /// Where it is mounted.
+    /// The mount point of the hierarchy.
     pub fn root(self) -> &'static Path {
-        Path::new(if self == Self::Unified { UNIFIED } else { HYBRID })
+        Path::new(if self == Self::Unified { UNIFIED_ROOT } else { HYBRID_ROOT })
     }
 
-    /// The group that `pid` is in.
-    pub fn group_of(self, pid: i32) -> Result<PathBuf> {
-        let list = PathBuf::from(format!("/proc/{pid}/cgroup"));
-        let groups = fs::read_to_string(&list).doing_to("read", &list)?;
-        let path = groups.lines().find_map(|line| line.strip_prefix("0::/"));
-        Ok(self
-            .root()
-            .join(path.ok_or(io::ErrorKind::NotFound).doing_to("find cgroup v2 in", &list)?))
+    /// The directory of the cgroup that `pid` belongs to.
+    pub fn cgroup_of(self, pid: i32) -> Result<PathBuf> {
+        let proc_file = PathBuf::from(format!("/proc/{pid}/cgroup"));
+        let memberships = fs::read_to_string(&proc_file).path_context("read", &proc_file)?;
+        let path = memberships.lines().find_map(|line| line.strip_prefix("0::/"));
+        Ok(self.root().join(
+            path.ok_or(io::ErrorKind::NotFound).path_context("find cgroup v2 in", &proc_file)?,
+        ))
     }
 
-    /// Gives `pid` a group that it shares with nobody and that can have no children, and returns
-    /// its id. On a hybrid node, `name` is made if the container runtime has not made it.
+    /// Like [`Self::ensure_dedicated`], and also forbids child cgroups, in which a process would
+    /// have a different cgroup id.
     pub fn isolate(self, pid: i32, name: &Path) -> Result<u64> {
-        let id = self.identify(pid, name)?;
-        let group = self.group_of(pid)?;
-        fs::write(group.join("cgroup.max.descendants"), "0").doing_to("limit", &group)?;
+        let id = self.ensure_dedicated(pid, name)?;
+        let cgroup = self.cgroup_of(pid)?;
+        fs::write(cgroup.join("cgroup.max.descendants"), "0")
+            .path_context("forbid child cgroups in", &cgroup)?;
         Ok(id)
     }
 
-    /// The same, but the group may have children.
-    pub fn identify(self, pid: i32, name: &Path) -> Result<u64> {
-        let group = self.group(name);
-        if self == Self::Hybrid && self.group_of(pid)? != group {
-            fs::create_dir_all(&group).doing_to("make the cgroup", &group)?;
-            fs::write(group.join("cgroup.procs"), pid.to_string()).doing_to("join", &group)?;
+    /// Checks that `pid` shares its cgroup with no other process, and returns the cgroup's id.
+    ///
+    /// On a hybrid node, this first creates the cgroup `name` and moves `pid` into it, unless the
+    /// container runtime has done so.
+    pub fn ensure_dedicated(self, pid: i32, name: &Path) -> Result<u64> {
+        let cgroup = self.directory_of(name);
+        if self == Self::Hybrid && self.cgroup_of(pid)? != cgroup {
+            fs::create_dir_all(&cgroup).path_context("create the cgroup", &cgroup)?;
+            fs::write(cgroup.join("cgroup.procs"), pid.to_string())
+                .path_context("move the task into the cgroup", &cgroup)?;
         }
-        let group = self.group_of(pid)?;
+        let cgroup = self.cgroup_of(pid)?;
         if self == Self::Hybrid {
-            self.move_parent_out(pid, &group)?;
+            self.move_parent_out(pid, &cgroup)?;
         }
-        let members = fs::read_to_string(group.join("cgroup.procs")).doing_to("list", &group)?;
-        let mut is_shared = group == self.root();
+        let members =
+            fs::read_to_string(cgroup.join("cgroup.procs")).path_context("list", &cgroup)?;
+        let mut is_shared = cgroup == self.root();
         for member in members.lines().filter(|member| *member != pid.to_string()) {
-            // libcontainer's intermediate process may still be on its way out.
+            // libcontainer's intermediate process may not have exited yet.
             is_shared |= process_name(member)?.is_some_and(|name| !name.starts_with(b"youki:"));
         }
         if is_shared {
-            let item = format!("the cgroup {}", group.display());
+            let item = format!("the cgroup {}", cgroup.display());
             return Err(Error::refused(item, "other processes are in it", "give the task its own"));
         }
-        Ok(group.metadata().doing_to("identify", &group)?.ino())
+        Ok(cgroup.metadata().path_context("identify", &cgroup)?.ino())
     }
 
-    /// The parent of `pid` may have joined `group` for its child to inherit, and be waiting there.
-    fn move_parent_out(self, pid: i32, group: &Path) -> Result<()> {
+    /// Moves the parent of `pid` out of `cgroup`. The parent may have joined the cgroup so that its
+    /// child would inherit it, and may still be waiting there.
+    fn move_parent_out(self, pid: i32, cgroup: &Path) -> Result<()> {
         let path = PathBuf::from(format!("/proc/{pid}/status"));
-        let status = fs::read(&path).doing_to("read", &path)?;
+        let status = fs::read(&path).path_context("read", &path)?;
         let status = String::from_utf8_lossy(&status);
         let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")).map(str::trim);
-        let members = fs::read_to_string(group.join("cgroup.procs")).doing_to("list", group)?;
+        let members =
+            fs::read_to_string(cgroup.join("cgroup.procs")).path_context("list", cgroup)?;
         let Some(parent) = members.lines().find(|member| Some(*member) == parent) else {
             return Ok(());
         };
-        let outside = self.group_of(rustix::process::getpid().as_raw_pid())?;
+        let outside = self.cgroup_of(rustix::process::getpid().as_raw_pid())?;
         match fs::write(outside.join("cgroup.procs"), parent) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
-            result => result.doing_to("move a process to", &outside),
+            result => result.path_context("move a process to", &outside),
         }
     }
 
-    /// Removes what [`Self::isolate`] made for `name`, once its processes are gone.
+    /// Removes the cgroup that [`Self::isolate`] created for `name`. Its processes must have
+    /// exited.
     pub fn release(self, name: &Path) -> Result<()> {
-        let group = self.group(name);
-        if self == Self::Unified || group == self.root() {
+        let cgroup = self.directory_of(name);
+        if self == Self::Unified || cgroup == self.root() {
             return Ok(());
         }
-        match fs::remove_dir(&group) {
+        match fs::remove_dir(&cgroup) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result.doing_to("remove the cgroup", &group),
+            result => result.path_context("remove the cgroup", &cgroup),
         }
     }
 
-    fn group(self, name: &Path) -> PathBuf {
+    fn directory_of(self, name: &Path) -> PathBuf {
         let name = wasmlsm_policy::path::absolute(Path::new("/"), name);
         self.root().iter().chain(name.iter().skip(1)).collect()
     }
 
-    /// A test of whether the group with some id has been removed. In doubt, it has not.
-    pub(crate) fn obituary(self) -> Result<impl Fn(u64) -> bool> {
+    /// Returns a function that tells whether the cgroup with a given id has been removed.
+    ///
+    /// The function returns `false` when it cannot tell, so that a live task never loses its rules.
+    pub(crate) fn removal_checker(self) -> Result<impl Fn(u64) -> bool> {
         const FILEID_KERNFS: i32 = 0xfe;
         #[repr(C)]
-        struct Handle {
+        struct FileHandle {
             bytes: u32,
             kind: i32,
             id: u64,
         }
-        let root = fs::File::open(self.root()).doing_to("open", self.root())?;
+        let root = fs::File::open(self.root()).path_context("open", self.root())?;
         Ok(move |id| {
-            let handle = Handle { bytes: 8, kind: FILEID_KERNFS, id };
+            let handle = FileHandle { bytes: 8, kind: FILEID_KERNFS, id };
             let flags = libc::O_PATH | libc::O_CLOEXEC;
-            // SAFETY: `handle` is a `struct file_handle` with the 8 bytes that it announces, and
-            // outlives the call, which only reads it.
+            // SAFETY: `handle` has the layout of `struct file_handle`, including the 8 bytes of
+            // data that it declares. It outlives the call, which only reads it.
             let opened = unsafe {
                 libc::syscall(
                     libc::SYS_open_by_handle_at,
@@ -145,9 +157,10 @@ impl Hierarchy {
                     flags,
                 )
             };
-            match checked(opened).map(i32::try_from) {
+            match syscall_result(opened).map(i32::try_from) {
                 Ok(Ok(fd)) => {
-                    // SAFETY: the kernel has just given us this descriptor, and nothing else has it.
+                    // SAFETY: the kernel has just returned this descriptor, so nothing else owns
+                    // it.
                     drop(unsafe { OwnedFd::from_raw_fd(fd) });
                     false
                 }
@@ -158,19 +171,19 @@ impl Hierarchy {
     }
 }
 
-/// The magic number of the file system at `path`, unless there is no such path.
+/// The magic number of the file system at `path`, or `None` if the path does not exist.
 pub(crate) fn filesystem_type(path: &Path) -> Result<Option<FsWord>> {
     match rustix::fs::statfs(path) {
         Err(Errno::NOENT) => Ok(None),
-        result => Ok(Some(result.doing_to("identify the file system at", path)?.f_type)),
+        result => Ok(Some(result.path_context("identify the file system at", path)?.f_type)),
     }
 }
 
-/// The name of a process, which need not be UTF-8, unless the process is gone.
+/// The name of a process, which need not be UTF-8, or `None` if the process has exited.
 fn process_name(pid: &str) -> Result<Option<Vec<u8>>> {
     let path = PathBuf::from(format!("/proc/{pid}/comm"));
     match fs::read(&path) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(None),
-        result => result.map(Some).doing_to("read", &path),
+        result => result.map(Some).path_context("read", &path),
     }
 }

@@ -1,31 +1,32 @@
-//! The confinement of the process that compiles a module: it needs memory, threads and its stdio.
+//! Sandboxes the process that compiles a module, which needs only memory, threads and its stdio.
 
 use std::os::fd::AsFd;
 
 use wasmlsm_policy::{NetAccess, Plan, Policy, Support, Workload};
 
-use crate::error::Doing;
+use crate::error::Context;
 use crate::{Result, capabilities, landlock, seccomp};
 
-/// Leaves this process, which must have one thread, no privilege, file, network or other process.
+/// Takes away this process's privileges and its access to files, the network and other processes.
+/// The process must be single-threaded.
 pub fn restrict() -> Result<()> {
-    // This comes first so that asking for Landlock's features takes no second thread.
-    rustix::thread::set_no_new_privs(true).doing("give up gaining privileges")?;
-    // Without Landlock no task gets this far, unless the operator has said that it may.
+    // With `no_new_privs` already set, probing Landlock's features needs no second thread.
+    rustix::thread::set_no_new_privs(true).context("set no_new_privs")?;
+    // On a kernel without Landlock, a task gets this far only if the operator has allowed that.
     let support = Support { landlock: landlock::abi(), bpf: Err(String::new()) };
-    let nothing = support
+    let empty_plan = support
         .usable_landlock()
         .is_ok()
         .then(|| Plan::new(Policy::default(), Workload::Wasm, &support));
-    let nothing = nothing
+    let empty_plan = empty_plan
         .transpose()
         .map_err(|error| std::io::Error::other(error.to_string()))
-        .doing("plan the compiler's sandbox")?;
+        .context("plan the compiler's sandbox")?;
     let ruleset =
-        nothing.map(|plan| landlock::ruleset(&plan, &NetAccess::default(), std::iter::empty()));
+        empty_plan.map(|plan| landlock::ruleset(&plan, &NetAccess::default(), std::iter::empty()));
     capabilities::become_nobody()?;
     if let Some(ruleset) = ruleset {
         landlock::restrict(ruleset?.as_fd())?;
     }
-    seccomp::allow_only_computing()
+    seccomp::allow_only_compiler()
 }

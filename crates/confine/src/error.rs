@@ -1,34 +1,34 @@
-//! Why a task cannot be confined.
+//! The errors that prevent a task from being confined.
 
 use std::io;
 use std::path::Path;
 
 use wasmlsm_policy::printable;
 
-/// An error of this crate.
+/// The reason why an operation of this crate failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The request cannot be met as it stands.
+    /// The policy or the container is set up in a way that cannot be enforced.
     #[error("{item}: {cause}; {remedy}")]
     Refused {
-        /// The rule, volume or file.
+        /// The rule, volume or file that the error is about.
         item: String,
-        /// What is wrong with it.
+        /// What is wrong with the item.
         cause: String,
-        /// What to do about it.
+        /// What the user can do about it.
         remedy: String,
     },
-    /// The kernel failed a call.
+    /// A system call failed.
     #[error("cannot {action}: {error}")]
     Os {
-        /// What was tried, and on what.
+        /// The operation that failed, worded to follow "cannot".
         action: String,
-        /// The answer.
+        /// The error that the operating system returned.
         error: io::Error,
     },
 }
 
-/// A result of this crate.
+/// A result whose error is this crate's [`Error`].
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
@@ -41,28 +41,28 @@ impl Error {
     }
 }
 
-/// Says what a failed call was for.
-pub(crate) trait Doing<T>: Sized {
-    fn doing(self, action: &str) -> Result<T>;
-    fn doing_to(self, action: &str, path: &Path) -> Result<T>;
+/// Turns an I/O error into an [`Error::Os`] that names the failed operation.
+pub(crate) trait Context<T>: Sized {
+    fn context(self, action: &str) -> Result<T>;
+    fn path_context(self, action: &str, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, action: &str) -> Result<T> {
+impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
+    fn context(self, action: &str) -> Result<T> {
         self.map_err(|error| Error::Os { action: action.into(), error: error.into() })
     }
 
-    fn doing_to(self, action: &str, path: &Path) -> Result<T> {
-        self.or_else(|error| Err(error).doing(&format!("{action} {}", show(path))))
+    fn path_context(self, action: &str, path: &Path) -> Result<T> {
+        self.or_else(|error| Err(error).context(&format!("{action} {}", display_path(path))))
     }
 }
 
-/// A path that an image may have chosen, fit for a message.
-pub(crate) fn show(path: &Path) -> String {
+/// Formats a path for a message. An image can choose the path, so control characters are escaped.
+pub(crate) fn display_path(path: &Path) -> String {
     printable(&path.to_string_lossy())
 }
 
-/// The result of a raw system call.
-pub(crate) fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+/// Converts the return value of a raw system call, reading `errno` if the call failed.
+pub(crate) fn syscall_result(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

@@ -1,9 +1,19 @@
-//! From a [`Plan`](wasmlsm_policy::Plan) to the kernel: mounts, Landlock, seccomp and the BPF LSM.
+//! Enforces a [`Plan`](wasmlsm_policy::Plan) with the kernel's mechanisms.
+//!
+//! - [`files`] resolves the file rules in a container, changes its mounts and builds its Landlock
+//!   rulesets. It runs in a privileged helper.
+//! - [`capabilities`], [`landlock`] and [`seccomp`] are called by the task's process to restrict
+//!   itself, and [`compiler`] by the process that compiles a module.
+//! - [`bpf`] registers a task's cgroup ([`cgroup2`]) with the BPF LSM and reads the kernel's
+//!   events. It needs root.
+//! - [`node`] reads the operator's configuration, and the `mount*` modules wrap the kernel's mount
+//!   interfaces.
 
 pub mod bpf;
 pub mod capabilities;
 pub mod cgroup2;
 pub mod compiler;
+mod deprecated;
 mod error;
 pub mod files;
 pub mod landlock;
@@ -12,5 +22,7 @@ pub mod mount_api;
 pub mod mount_table;
 pub mod node;
 pub mod seccomp;
+#[cfg(test)]
+mod test_support;
 
 pub use error::{Error, Result};

@@ -1,13 +1,13 @@
-//! The kernel's mount calls that take descriptors, and so follow no symlink.
+//! Wrappers for the kernel's descriptor-based mount API, which follows no symlinks.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 
-use crate::error::checked;
+use crate::error::syscall_result;
 
-/// A detached bind mount of `source`, with the mounts beneath it if `recursive`.
+/// Creates a detached bind mount of `source`. If `recursive` is set, it includes the submounts.
 pub fn clone(source: BorrowedFd<'_>, recursive: bool) -> io::Result<OwnedFd> {
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
@@ -16,13 +16,13 @@ pub fn clone(source: BorrowedFd<'_>, recursive: bool) -> io::Result<OwnedFd> {
     Ok(rustix::mount::open_tree(source, "", flags)?)
 }
 
-/// Puts the detached `mount` over `place`.
-pub fn attach(mount: BorrowedFd<'_>, place: BorrowedFd<'_>) -> io::Result<()> {
+/// Attaches the detached `mount` on top of `target`.
+pub fn attach(mount: BorrowedFd<'_>, target: BorrowedFd<'_>) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(rustix::mount::move_mount(mount, "", place, "", flags)?)
+    Ok(rustix::mount::move_mount(mount, "", target, "", flags)?)
 }
 
-/// The argument of `mount_setattr(2)`.
+/// The changes that `mount_setattr(2)` makes to a mount.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Attributes<'a> {
     pub(crate) set: u64,
@@ -38,22 +38,22 @@ impl<'a> Attributes<'a> {
     /// Stops a mount from sending and receiving mount events.
     pub const PRIVATE: Self = Self { propagation: libc::MS_PRIVATE, ..Self::NONE };
 
-    /// Makes a detached mount show the owners of its files as `user_namespace` maps them.
+    /// Makes a detached mount an idmapped mount with the id mappings of `user_namespace`.
     pub fn idmap(user_namespace: BorrowedFd<'a>) -> Self {
         Self { set: libc::MOUNT_ATTR_IDMAP, user_namespace: Some(user_namespace), ..Self::NONE }
     }
 
-    /// Changes `mount` alone.
-    pub fn set_on(self, mount: BorrowedFd<'_>) -> io::Result<()> {
-        self.apply(mount, libc::AT_EMPTY_PATH)
+    /// Applies the changes to `mount` but not to its submounts.
+    pub fn apply_to(self, mount: BorrowedFd<'_>) -> io::Result<()> {
+        self.mount_setattr(mount, libc::AT_EMPTY_PATH)
     }
 
-    /// Changes `mount` and every mount beneath it.
-    pub fn set_beneath(self, mount: BorrowedFd<'_>) -> io::Result<()> {
-        self.apply(mount, libc::AT_EMPTY_PATH | libc::AT_RECURSIVE)
+    /// Applies the changes to `mount` and all of its submounts.
+    pub fn apply_recursively(self, mount: BorrowedFd<'_>) -> io::Result<()> {
+        self.mount_setattr(mount, libc::AT_EMPTY_PATH | libc::AT_RECURSIVE)
     }
 
-    fn apply(self, mount: BorrowedFd<'_>, flags: libc::c_int) -> io::Result<()> {
+    fn mount_setattr(self, mount: BorrowedFd<'_>, flags: libc::c_int) -> io::Result<()> {
         let user_namespace = self.user_namespace.map_or(0, |fd| fd.as_raw_fd().cast_unsigned());
         let attributes: [u64; 4] = [self.set, self.clear, self.propagation, user_namespace.into()];
         // SAFETY: the path is a C string, and `attributes` has the layout and the stated size of
@@ -68,6 +68,6 @@ impl<'a> Attributes<'a> {
                 size_of_val(&attributes),
             )
         };
-        checked(result).map(drop)
+        syscall_result(result).map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! The mounts of a namespace, and the several paths at which one file can appear in them.
+//! Parses `mountinfo`, and finds all the paths at which bind mounts make one file visible.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Doing;
+use crate::error::Context;
 use crate::{Error, Result};
 
 /// One line of `mountinfo`.
@@ -24,56 +24,60 @@ pub(crate) struct Mount {
     pub fs_type: String,
 }
 
-/// A place in a file system, whatever it is mounted on.
+/// A file's device and its path from the root of its file system. These are the same through every
+/// mount of the file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Location {
     device: String,
     path: OsString,
 }
 
-/// The mounts that can be reached from this process's root.
+/// The mounts that are reachable from this process's root.
 #[derive(Debug)]
 pub(crate) struct MountTable(Vec<Mount>);
 
 impl Location {
-    /// Where `path` is, for a process that can see `/proc`.
+    /// Finds the location of `path`. This needs `/proc` to be mounted.
     pub fn of(path: &Path) -> Result<Self> {
         Self::of_each([path]).and_then(|[location]| location)
     }
 
-    /// Whether one of the two is at or beneath the other.
+    /// Whether either location is at or beneath the other.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let (own, others) = (Path::new(&self.path), Path::new(&other.path));
-        self.device == other.device && (own.starts_with(others) || others.starts_with(own))
+        let (path, other_path) = (Path::new(&self.path), Path::new(&other.path));
+        self.device == other.device
+            && (path.starts_with(other_path) || other_path.starts_with(path))
     }
 
-    /// The same as [`Self::of`] for several, with one reading of the mount table.
+    /// Like [`Self::of`] for several paths, but reads the mount table only once.
     pub fn of_each<const N: usize>(paths: [&Path; N]) -> Result<[Result<Self>; N]> {
-        let table = std::fs::read("/proc/self/mountinfo").doing("read the mount table")?;
+        let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
         let table = MountTable(parse(&table)?);
-        Ok(paths.map(|path| table.locate(&path.canonicalize().doing_to("resolve", path)?)))
+        Ok(paths.map(|path| table.locate(&path.canonicalize().path_context("resolve", path)?)))
     }
 }
 
-/// Some mount point beneath `folder`, which has no link in it.
-pub fn mount_beneath(folder: &Path) -> Result<Option<PathBuf>> {
-    let table = std::fs::read("/proc/self/mountinfo").doing("read the mount table")?;
+/// Returns a mount point strictly beneath `directory`, if there is any. `directory` must contain no
+/// symlink.
+pub fn mount_beneath(directory: &Path) -> Result<Option<PathBuf>> {
+    let table = std::fs::read("/proc/self/mountinfo").context("read the mount table")?;
     let mut points = parse(&table)?.into_iter().map(|mount| mount.point);
-    Ok(points.find(|point| point != folder && point.starts_with(folder)))
+    Ok(points.find(|point| point != directory && point.starts_with(directory)))
 }
 
 impl MountTable {
-    /// The mounts that no other covers. `proc` is a `/proc` in which this process appears.
+    /// Reads the mounts that are not hidden by another mount. `proc` is a procfs in which this
+    /// process has an entry.
     pub fn read(proc: BorrowedFd<'_>) -> Result<Self> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC;
         let file = rustix::fs::openat(proc, "self/mountinfo", flags, Mode::empty());
         let mut table = Vec::new();
-        let mut file = File::from(file.doing("open the mount table")?);
-        file.read_to_end(&mut table).doing("read the mount table")?;
+        let mut file = File::from(file.context("open the mount table")?);
+        file.read_to_end(&mut table).context("read the mount table")?;
         let mut mounts = parse(&table)?;
         mounts.retain(|mount| match mount_id(&mount.point) {
             Ok(id) => id == mount.id,
-            // A file system that does not answer is still there.
+            // A file system that fails to answer is still mounted.
             Err(error) => !matches!(error, Errno::NOENT | Errno::NOTDIR),
         });
         Ok(Self(mounts))
@@ -83,37 +87,40 @@ impl MountTable {
         self.0.iter()
     }
 
-    /// The mount that `path`, which has no link in it, is on.
-    pub fn holding(&self, path: &Path) -> Result<&Mount> {
-        let id = mount_id(path).doing_to("find the mount of", path)?;
+    /// The mount that `path` is on. `path` must contain no symlink.
+    pub fn mount_containing(&self, path: &Path) -> Result<&Mount> {
+        let id = mount_id(path).path_context("find the mount of", path)?;
         let unlisted = std::io::Error::other("it is not in the mount table");
-        self.iter().find(|mount| mount.id == id).ok_or(unlisted).doing_to("find the mount of", path)
+        self.iter()
+            .find(|mount| mount.id == id)
+            .ok_or(unlisted)
+            .path_context("find the mount of", path)
     }
 
     pub fn locate(&self, path: &Path) -> Result<Location> {
-        let Mount { root, point, .. } = self.holding(path)?;
+        let Mount { root, point, .. } = self.mount_containing(path)?;
         let inside = rebase(path, point, Path::new(&root.path));
-        let inside = inside.ok_or(Errno::STALE).doing_to("find the mount of", path)?;
+        let inside = inside.ok_or(Errno::STALE).path_context("find the mount of", path)?;
         Ok(Location { device: root.device.clone(), path: inside.into() })
     }
 
-    /// Every path at which `location` itself appears.
+    /// Every path at which `location` itself is visible.
     pub fn paths_of(&self, location: &Location) -> Vec<PathBuf> {
-        let appears = |mount: &Mount| {
+        let visible_path = |mount: &Mount| {
             let path =
                 rebase(Path::new(&location.path), Path::new(&mount.root.path), &mount.point)?;
-            let is_shown = match mount_id(&path) {
+            let is_visible = match mount_id(&path) {
                 Ok(id) => id == mount.id,
                 Err(Errno::NOENT | Errno::NOTDIR) => false,
-                // Leaving the path out would drop a deny there, so the table answers instead.
+                // Omitting the path would drop a deny rule there, so decide from the table alone.
                 Err(_) => !self.is_covered(&path, mount),
             };
-            is_shown.then_some(path)
+            is_visible.then_some(path)
         };
-        self.on_device(location).filter_map(appears).collect()
+        self.on_device(location).filter_map(visible_path).collect()
     }
 
-    /// Every path at which `location`, or a part of it, appears.
+    /// Every path at which `location`, or anything beneath it, is mounted or visible.
     pub fn paths_into(&self, location: &Location) -> Vec<PathBuf> {
         let is_part = |mount: &&Mount| {
             let root = Path::new(&mount.root.path);
@@ -123,7 +130,7 @@ impl MountTable {
         self.paths_of(location).into_iter().chain(parts).collect()
     }
 
-    /// Whether another mount lies between `mount` and `path`, which is beneath its mount point.
+    /// Whether another mount hides `path`, which is beneath the mount point of `mount`.
     fn is_covered(&self, path: &Path, mount: &Mount) -> bool {
         let mut inner = self
             .iter()
@@ -146,7 +153,7 @@ fn mount_id(path: &Path) -> rustix::io::Result<u64> {
     if has_id { Ok(status.stx_mnt_id) } else { Err(Errno::NOTSUP) }
 }
 
-/// `path` with its start `from` replaced by `to`.
+/// Replaces the prefix `from` of `path` with `to`.
 fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
     Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
 }
@@ -157,7 +164,7 @@ fn parse(table: &[u8]) -> Result<Vec<Mount>> {
         .map(|line| {
             parse_line(line).ok_or_else(|| Error::Os {
                 action: "read the mount table".into(),
-                error: std::io::Error::other(format!("odd line `{}`", line.escape_ascii())),
+                error: std::io::Error::other(format!("malformed line `{}`", line.escape_ascii())),
             })
         })
         .collect()
@@ -179,7 +186,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     })
 }
 
-/// The kernel writes white space and `\` as `\` and three octal digits.
+/// Undoes the kernel's escaping, which writes white space and `\` as `\` and three octal digits.
 fn unescape(field: &[u8]) -> Option<OsString> {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut bytes = parts.next()?.to_vec();
@@ -217,7 +224,35 @@ mod tests {
     }
 
     #[test]
-    fn a_line_that_cannot_be_read_is_not_passed_over() {
+    fn a_malformed_line_is_an_error() {
         assert!(parse(b"36 35 98:0 / /data rw\n").is_err());
+    }
+
+    #[test]
+    fn a_location_is_found_at_each_bind_mount_of_it_or_of_its_contents() {
+        // `statx` fails on a name of this length, so only the table decides.
+        let top = format!("/{}", "x".repeat(300));
+        let lines = format!(
+            "1 0 8:0 /data {top}/whole rw - ext4 x rw\n\
+             2 0 8:0 /data/keys/one {top}/part rw - ext4 x rw\n\
+             3 0 8:0 /data/keys2 {top}/sibling rw - ext4 x rw\n\
+             4 0 8:1 /data {top}/other-device rw - ext4 y rw"
+        );
+        let table = MountTable(parse(lines.as_bytes()).unwrap());
+        let keys = Location { device: "8:0".into(), path: "/data/keys".into() };
+        let [whole, part] = ["whole/keys", "part"].map(|path| Path::new(&top).join(path));
+        assert_eq!(table.paths_of(&keys), [&*whole]);
+        assert_eq!(table.paths_into(&keys), [whole, part]);
+    }
+
+    #[test]
+    fn locations_overlap_only_on_one_device_and_by_whole_components() {
+        let location =
+            |device: &str, path: &str| Location { device: device.into(), path: path.into() };
+        let cache = location("8:0", "/var/cache");
+        assert!(cache.overlaps(&location("8:0", "/var")));
+        assert!(cache.overlaps(&location("8:0", "/var/cache/entry")));
+        assert!(!cache.overlaps(&location("8:0", "/var/cache2")));
+        assert!(!cache.overlaps(&location("8:1", "/var/cache")));
     }
 }

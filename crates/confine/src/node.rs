@@ -1,4 +1,4 @@
-//! The operator's files: the node's configuration and its named policies.
+//! Reads the operator's files in `/etc/wasmlsm`: the node's configuration and its named policies.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -8,23 +8,27 @@ use wasmlsm_policy::document::{self, Format};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{Diagnostics, Library, Policy, limits};
 
-/// Where the node's configuration is.
+#[allow(deprecated)]
+pub use crate::deprecated::PolicyFolder;
+
+/// The default path of the node's configuration.
 pub const CONFIG: &str = "/etc/wasmlsm/config.toml";
-const POLICIES: &str = "/etc/wasmlsm/policies";
+const POLICY_DIRECTORY: &str = "/etc/wasmlsm/policies";
 const EXTENSIONS: [&str; 4] = ["yaml", "yml", "toml", "json"];
 
-/// A folder with a document for each policy, named for it.
+/// A directory of named policies, in which the policy `NAME` is a file such as `NAME.yaml`.
 #[derive(Debug, Clone)]
-pub struct PolicyFolder(pub PathBuf);
+pub struct PolicyDirectory(pub PathBuf);
 
-impl Default for PolicyFolder {
+impl Default for PolicyDirectory {
     fn default() -> Self {
-        Self(POLICIES.into())
+        Self(POLICY_DIRECTORY.into())
     }
 }
 
-/// The configuration in `path`, or else the node's, which need not exist.
-pub fn load(path: Option<&Path>, policies: &PolicyFolder) -> Result<Config, Diagnostics> {
+/// Loads the configuration from `path`, or from [`CONFIG`] if `path` is `None`. Only the latter may
+/// be missing, in which case the defaults apply.
+pub fn load(path: Option<&Path>, policies: &PolicyDirectory) -> Result<Config, Diagnostics> {
     let file = path.unwrap_or(Path::new(CONFIG));
     match read(file)? {
         Some(text) => Config::parse(&file.to_string_lossy(), &text, policies),
@@ -33,11 +37,12 @@ pub fn load(path: Option<&Path>, policies: &PolicyFolder) -> Result<Config, Diag
     }
 }
 
-/// `None` only if nothing has that name: a link to nowhere must not switch a ceiling off.
+/// Reads a file. Returns `None` only if the path does not exist, because a dangling symlink must
+/// not turn a ceiling off.
 fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
     let (name, mut bytes) = (path.to_string_lossy(), Vec::new());
-    let most = limits::SIZE as u64 + 1;
-    match File::open(path).and_then(|file| file.take(most).read_to_end(&mut bytes)) {
+    let read_limit = limits::SIZE as u64 + 1;
+    match File::open(path).and_then(|file| file.take(read_limit).read_to_end(&mut bytes)) {
         Ok(length) => {
             limits::check_size(&name, length)?;
             document::decode(&name, &bytes).map(Some)
@@ -67,7 +72,7 @@ fn unreadable(path: &Path, error: &io::Error) -> Diagnostics {
     )
 }
 
-impl Library for PolicyFolder {
+impl Library for PolicyDirectory {
     fn find(&self, name: &str) -> Result<Option<Policy>, Diagnostics> {
         let mut found = None;
         for path in EXTENSIONS.map(|extension| self.0.join(format!("{name}.{extension}"))) {
@@ -89,7 +94,8 @@ impl Library for PolicyFolder {
     fn names(&self) -> Vec<String> {
         let files = self.0.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         let documents = files.filter(|path| {
-            path.extension().is_some_and(|own| EXTENSIONS.iter().any(|known| own == *known))
+            path.extension()
+                .is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
         });
         let mut names: Vec<String> =
             documents.filter_map(|path| Some(path.file_stem()?.to_str()?.into())).collect();
@@ -104,12 +110,10 @@ mod tests {
 
     #[test]
     fn a_file_behind_a_dangling_symlink_is_an_error_and_a_missing_one_is_not() {
-        let directory = std::env::temp_dir().join(format!("wasmlsm-node-{}", std::process::id()));
-        std::fs::create_dir(&directory).unwrap();
-        std::os::unix::fs::symlink("unmounted", directory.join("link")).unwrap();
-        let outcomes = ["config.toml", "missing/config.toml", "link", "link/config.toml"]
-            .map(|name| read(&directory.join(name)).ok());
-        std::fs::remove_dir_all(directory).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink("unmounted", directory.path().join("symlink")).unwrap();
+        let outcomes = ["config.toml", "missing/config.toml", "symlink", "symlink/config.toml"]
+            .map(|name| read(&directory.path().join(name)).ok());
         assert_eq!(outcomes, [Some(None), Some(None), None, None]);
     }
 }

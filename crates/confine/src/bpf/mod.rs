@@ -1,51 +1,58 @@
-//! The BPF LSM: node-wide programs, loaded once and pinned, that know a task by its cgroup.
+//! The user-space side of the BPF LSM. Its programs are loaded once for the node and pinned, and
+//! they look a task's rules up by its cgroup id.
 //!
-//! No process holds them, so they outlive shims and containerd. A task's entries are removed only
-//! once its cgroup is gone.
+//! Because they are pinned, the programs outlive every shim and containerd. A task's map entries
+//! are removed only after its cgroup has been removed.
 
+mod event;
 mod layout;
 mod pins;
+mod probe;
 mod programs;
-mod sight;
-mod support;
+mod skeletons;
 pub mod verify;
 pub mod watch;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
-pub use pins::{Version, collect, status, unload};
+pub use pins::{PinnedVersion, remove_stale_entries, status, unload};
+pub use probe::{Availability, Keep, probe, try_probe};
 use programs::Family;
 pub use programs::version;
-pub use support::{Availability, Keep, probe, try_probe};
+use skeletons::map_names;
 use wasmlsm_policy::{NetAccess, Plan};
 use zerocopy::IntoBytes;
 
 use crate::Result;
-use crate::error::{Doing, checked};
+#[allow(deprecated)]
+pub use crate::deprecated::{Version, collect};
+use crate::error::{Context, syscall_result};
 use crate::files::MountLimits;
 
-/// The `fcntl` by which a task taints itself.
+/// The `fcntl` command with which a task taints itself. `bpf/file.bpf.c` has the same number.
 pub(crate) const TAINT_COMMAND: libc::c_int = 0x7761_736d;
-/// The mounts that one task may have limits on, so that none can use up the node's share.
+/// The maximum number of mounts with limits in one task, so that no task can fill the node's map.
 const MAX_MOUNTS_PER_TASK: usize = 1024;
 
-/// A task, as the programs are told about it.
+/// What [`register`] writes into the BPF maps for one task.
 #[derive(Debug, Clone, Copy)]
 pub struct Registration<'a> {
-    /// The id of its cgroup, which must hold nothing else.
+    /// The id of the task's cgroup, which must contain no other process.
     pub cgroup: u64,
-    /// Its rules.
+    /// The task's rules.
     pub plan: &'a Plan,
-    /// [`Confinement::mount_limits`](crate::files::Confinement).
+    /// The task's [`Confinement::mount_limits`](crate::files::Confinement).
     pub mount_limits: &'a [(u64, MountLimits)],
-    /// The pod or containerd namespace within which policy names mean something.
+    /// The pod or containerd namespace within which IPC rules refer to other policies by name.
     pub scope: &'a str,
 }
 
-/// Loads the programs that `task` needs, unless they are loaded, and puts it under them.
+/// Makes the BPF LSM enforce the rules of `task`. Loads the programs that it needs, unless they are
+/// already loaded.
 ///
-/// If this fails, some entries may have been made; [`collect`] removes them with the cgroup.
+/// A failure may leave some map entries behind. [`remove_stale_entries`] removes them once the
+/// cgroup is gone.
 pub fn register(task: Registration<'_>) -> Result<()> {
     let policy = task.plan.policy();
     let key = task.cgroup.as_bytes();
@@ -57,59 +64,62 @@ pub fn register(task: Registration<'_>) -> Result<()> {
     let pins = pins::lock()?;
     let insert = |family, map, key: &[u8], value: &[u8]| pins.insert(family, map, key, value);
 
-    // First, since `collect` starts from this map.
-    insert(Family::Guard, pins::TASKS, key, &[1])?;
+    // This entry comes first, because `remove_stale_entries` finds a task's other entries through
+    // it.
+    insert(Family::Guard, map_names::TASKS, key, &[1])?;
     if task.plan.bpf_taints() {
-        insert(Family::File, "taints", key, 0_u32.as_bytes())?;
+        insert(Family::File, map_names::TAINTS, key, 0_u32.as_bytes())?;
     }
     if !network.is_open() || task.plan.bpf_taints() {
-        insert(Family::Net, "net_policies", key, layout::net_policy(policy)?.as_bytes())?;
+        insert(Family::Net, map_names::NET_POLICIES, key, layout::net_policy(policy)?.as_bytes())?;
     }
     if !policy.deny.dev.is_empty() || !task.mount_limits.is_empty() {
         insert(
             Family::File,
-            "file_policies",
+            map_names::FILE_POLICIES,
             key,
             layout::file_policy(&policy.deny.dev)?.as_bytes(),
         )?;
         for (mount, limits) in task.mount_limits {
             let key = layout::MountKey { cgroup: task.cgroup, mount: *mount };
             let entry = layout::MountEntry {
-                refused: limits.refused.bits(),
-                refused_once_tainted: limits.refused_once_tainted.bits(),
+                denied: limits.refused.bits(),
+                denied_once_tainted: limits.refused_once_tainted.bits(),
                 tainting: limits.tainting.bits(),
             };
-            insert(Family::File, "mount_limits", key.as_bytes(), entry.as_bytes())?;
+            insert(Family::File, map_names::MOUNT_LIMITS, key.as_bytes(), entry.as_bytes())?;
         }
     }
     if policy.name.is_some() || policy.has_ipc_rules() {
-        let name = policy.name.as_ref().map_or(0, |name| layout::peer(task.scope, name));
-        insert(Family::Ipc, pins::PEERS, key, name.as_bytes())?;
+        let name = policy.name.as_ref().map_or(0, |name| layout::peer_id(task.scope, name));
+        insert(Family::Ipc, map_names::PEERS, key, name.as_bytes())?;
     }
     if policy.has_ipc_rules() {
-        let node = std::fs::metadata("/proc/self/ns/mnt").doing("identify the mount namespace")?;
-        let node = u32::try_from(node.ino()).map_err(std::io::Error::other);
-        let rules =
-            layout::ipc_policy(policy, task.scope, node.doing("identify the mount namespace")?)?;
-        insert(Family::Ipc, "ipc_policies", key, rules.as_bytes())?;
+        let action = "identify the mount namespace";
+        let namespace = std::fs::metadata("/proc/self/ns/mnt").context(action)?;
+        let namespace =
+            u32::try_from(namespace.ino()).map_err(std::io::Error::other).context(action)?;
+        let rules = layout::ipc_policy(policy, task.scope, namespace)?;
+        insert(Family::Ipc, map_names::IPC_POLICIES, key, rules.as_bytes())?;
     }
     Ok(())
 }
 
-/// Has the programs taint the calling task. `any` is some open descriptor of its.
-pub fn taint_self(any: BorrowedFd<'_>) -> Result<()> {
-    // SAFETY: no kernel knows this command, so it reads no argument and changes no descriptor.
-    let result = unsafe { libc::fcntl(any.as_raw_fd(), TAINT_COMMAND) };
-    match checked(result.into()) {
+/// Asks the BPF LSM to taint the calling task. `any_fd` may be any open descriptor.
+pub fn taint_self(any_fd: BorrowedFd<'_>) -> Result<()> {
+    // SAFETY: the kernel does not know this command, so it reads no argument and changes no
+    // descriptor.
+    let result = unsafe { libc::fcntl(any_fd.as_raw_fd(), TAINT_COMMAND) };
+    match syscall_result(result.into()) {
         Err(error) if error.raw_os_error() == Some(libc::EXDEV) => Ok(()),
         other => other
             .and(Err(std::io::ErrorKind::Unsupported.into()))
-            .doing("taint the task in the BPF LSM"),
+            .context("taint the task in the BPF LSM"),
     }
 }
 
-/// Loads and pins every program of the LSM, so that no task has to wait for that.
+/// Loads and pins all the LSM programs in advance, so that no task has to wait for them.
 pub fn load() -> Result<()> {
     let pins = pins::lock()?;
-    Family::LSM.into_iter().try_for_each(|family| pins.ensure(family))
+    Family::LSM.into_iter().try_for_each(|family| pins.ensure_attached(family))
 }

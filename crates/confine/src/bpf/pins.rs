@@ -1,12 +1,13 @@
-//! What is pinned on the node:
+//! Manages the programs and maps that are pinned in the BPF file system:
 //!
 //! ```text
-//! /sys/fs/bpf/wasmlsm/VERSION/FAMILY/PROGRAM   a link; the folder appears once all are attached
+//! /sys/fs/bpf/wasmlsm/VERSION/FAMILY/PROGRAM   a BPF link; FAMILY appears once all are attached
 //! /sys/fs/bpf/wasmlsm/VERSION/maps/MAP
-//! /sys/fs/bpf/wasmlsm/shared/MAP               the maps in which versions meet
+//! /sys/fs/bpf/wasmlsm/shared/MAP               the maps that all versions share
 //! ```
 //!
-//! Each build has its own `VERSION`, so a new shim never touches the programs of an old one's tasks.
+//! Each build has its own `VERSION`, so a new shim never changes the programs that confine the
+//! tasks of an older shim.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
@@ -17,70 +18,65 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use serde::Serialize;
 
 use super::programs::{Family, version, with_causes};
+use super::skeletons::map_names::{DRAFTS, OWNERS, PEERS, TASKS, WATCHES};
 use crate::cgroup2::Hierarchy;
-use crate::error::Doing;
+use crate::error::Context;
 use crate::{Error, Result};
 
 pub(super) const BPF_FS: &str = "/sys/fs/bpf";
 const ROOT: &str = "/sys/fs/bpf/wasmlsm";
 const SHARED: &str = "shared";
 const MAPS: &str = "maps";
+/// The directory in which a family's links are pinned before it is renamed to the family's name.
+const STAGING: &str = "loading";
 
-pub(super) const TASKS: &str = "tasks";
-/// With `tasks`, the maps that every task with any entry is in.
-pub(super) const WATCHES: &str = "watches";
-/// Its keys are not cgroups, and cannot be listed.
-const DRAFTS: &str = "drafts";
-pub(super) const PEERS: &str = "peers";
-/// The one map that has the cgroup id in its values, not its keys.
-const OWNERS: &str = "owners";
-
-/// The pins of one build.
+/// The pinned programs and maps of one build.
 #[derive(Debug, Clone, Serialize)]
-pub struct Version {
-    /// The name of its folder.
+pub struct PinnedVersion {
+    /// The name of the build's directory in the BPF file system.
     pub version: String,
-    /// Whether it is this build.
+    /// Whether this is the build that is running.
     pub current: bool,
     /// The hook families that are attached.
     pub families: Vec<String>,
-    /// How many tasks are registered.
+    /// The number of tasks whose rules the programs enforce.
     pub tasks: usize,
-    /// How many tasks are watched.
+    /// The number of tasks on which the programs report events.
     pub watched: usize,
-    /// How many entries each map has, the shared ones included.
+    /// The number of entries in each map, including the shared maps.
     pub entries: BTreeMap<String, usize>,
 }
 
-/// The right to change the pins, which one process of the node has at a time.
+/// An exclusive, node-wide lock on the pins. Every change to them goes through this type.
 pub(super) struct Pins {
     _lock: File,
 }
 
 pub(super) fn lock() -> Result<Pins> {
-    let lock = File::open(BPF_FS).doing_to("open", Path::new(BPF_FS))?;
-    lock.lock().doing_to("lock", Path::new(BPF_FS))?;
+    let lock = File::open(BPF_FS).path_context("open", Path::new(BPF_FS))?;
+    lock.lock().path_context("lock", Path::new(BPF_FS))?;
     Ok(Pins { _lock: lock })
 }
 
-/// Removes the entries of every cgroup that is gone, whichever version made them.
-pub fn collect() -> Result<()> {
-    if exists(Path::new(ROOT))? { lock()?.collect() } else { Ok(()) }
+/// Removes the map entries of every cgroup that no longer exists, in all versions.
+pub fn remove_stale_entries() -> Result<()> {
+    if exists(Path::new(ROOT))? { lock()?.remove_stale_entries() } else { Ok(()) }
 }
 
-/// What is pinned, of every version.
-pub fn status() -> Result<Vec<Version>> {
+/// Describes every version that is pinned.
+pub fn status() -> Result<Vec<PinnedVersion>> {
     if exists(Path::new(ROOT))? { lock()?.versions() } else { Ok(Vec::new()) }
 }
 
-/// Detaches the programs of every version, and fails for those that still have tasks.
+/// Detaches the programs of every version that has no tasks, and fails if any version still has
+/// some.
 pub fn unload() -> Result<()> {
     if status()?.is_empty() {
         return Ok(());
     }
     let pins = lock()?;
     match pins.remove_idle(|_| true)? {
-        0 => fs::remove_dir_all(ROOT).doing_to("remove", Path::new(ROOT)),
+        0 => fs::remove_dir_all(ROOT).path_context("remove", Path::new(ROOT)),
         tasks => Err(Error::refused(
             "the BPF LSM programs",
             format!("{tasks} registered task(s) would lose their rules"),
@@ -89,7 +85,8 @@ pub fn unload() -> Result<()> {
     }
 }
 
-pub(super) fn own_map(name: &str) -> Result<MapHandle> {
+/// Opens the pinned map `name` of this build.
+pub(super) fn open_current_map(name: &str) -> Result<MapHandle> {
     open_map(&map_path(name))
 }
 
@@ -101,49 +98,54 @@ fn map_path(name: &str) -> PathBuf {
 }
 
 fn open_map(path: &Path) -> Result<MapHandle> {
-    MapHandle::from_pinned_path(path).map_err(with_causes).doing_to("open the BPF map", path)
+    MapHandle::from_pinned_path(path).map_err(with_causes).path_context("open the BPF map", path)
 }
 
 fn exists(path: &Path) -> Result<bool> {
-    path.try_exists().doing_to("look for", path)
+    path.try_exists().path_context("look for", path)
 }
 
-/// Every key of a map. A short list would make a version that has tasks look idle, and its
-/// programs would be detached.
+/// Lists every key of a map, or fails. An incomplete list could make a version that has tasks look
+/// idle, and its programs would then be detached.
 fn keys_of(name: &str, map: &MapHandle) -> Result<Vec<Vec<u8>>> {
     let mut iterator = map.keys();
     let keys = iterator.by_ref().collect();
-    // The iterator ends on any error. Only the errno of its last call says that it saw every key.
+    // The iterator ends on any error. Only `ENOENT` from its last call means that it saw every key.
     match io::Error::last_os_error() {
         error if error.kind() == io::ErrorKind::NotFound => Ok(keys),
-        error => Err(error).doing(&format!("list the BPF map `{name}`")),
+        error => Err(error).context(&format!("list the BPF map `{name}`")),
     }
 }
 
-fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let entries = match folder.read_dir() {
+fn names_in(directory: &Path) -> Result<Vec<String>> {
+    let entries = match directory.read_dir() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.doing_to("list", folder)?,
+        entries => entries.path_context("list", directory)?,
     };
     let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    let mut names = names.collect::<io::Result<Vec<_>>>().doing_to("list", folder)?;
+    let mut names = names.collect::<io::Result<Vec<_>>>().path_context("list", directory)?;
     names.sort();
     Ok(names)
 }
 
-fn is_roll(name: &str) -> bool {
+/// Whether `name` is one of the two maps that list tasks. A task that has an entry in any other map
+/// also has one in these.
+fn is_task_list(name: &str) -> bool {
     name == TASKS || name == WATCHES
 }
 
-/// The maps that `version` uses, those that list its tasks last.
+/// Opens the maps that `version` uses, except `drafts`, whose keys are not cgroup ids and cannot be
+/// listed.
+///
+/// The task lists come last, so that an interrupted clean-up can still find the task again.
 fn maps_of(version: &str) -> Result<Vec<(String, MapHandle)>> {
     let mut maps = Vec::new();
-    for folder in [Path::new(ROOT).join(SHARED), [ROOT, version, MAPS].iter().collect()] {
-        for name in names_in(&folder)?.into_iter().filter(|name| name != DRAFTS) {
-            maps.push((name.clone(), open_map(&folder.join(name))?));
+    for directory in [Path::new(ROOT).join(SHARED), [ROOT, version, MAPS].iter().collect()] {
+        for name in names_in(&directory)?.into_iter().filter(|name| name != DRAFTS) {
+            maps.push((name.clone(), open_map(&directory.join(name))?));
         }
     }
-    maps.sort_by_key(|(name, _)| is_roll(name));
+    maps.sort_by_key(|(name, _)| is_task_list(name));
     Ok(maps)
 }
 
@@ -151,19 +153,19 @@ fn version_names() -> Result<impl Iterator<Item = String>> {
     Ok(names_in(Path::new(ROOT))?.into_iter().filter(|name| name != SHARED))
 }
 
-fn cgroup_in(bytes: &[u8]) -> Option<u64> {
+fn parse_cgroup_id(bytes: &[u8]) -> Option<u64> {
     bytes.first_chunk().copied().map(u64::from_ne_bytes)
 }
 
 impl Pins {
-    /// Adds an entry for a task to `map` of `family`, which is attached first if need be.
+    /// Adds an entry for a task to `map`, after attaching `family` if necessary.
     pub fn insert(&self, family: Family, map: &str, key: &[u8], value: &[u8]) -> Result<()> {
-        self.ensure(family)?;
-        let handle = own_map(map)?;
+        self.ensure_attached(family)?;
+        let handle = open_current_map(map)?;
         let is_full = |error: &libbpf_rs::Error| error.kind() == libbpf_rs::ErrorKind::TooBig;
         let mut result = handle.update(key, value, MapFlags::NO_EXIST);
         if result.as_ref().is_err_and(is_full) {
-            self.collect()?;
+            self.remove_stale_entries()?;
             result = handle.update(key, value, MapFlags::NO_EXIST);
         }
         match result {
@@ -172,62 +174,68 @@ impl Pins {
                 format!("it is full, with {} entries", handle.max_entries()),
                 "stop some tasks on this node",
             )),
-            result => result.map_err(io::Error::other).doing(&format!("add the task to `{map}`")),
+            result => result.map_err(io::Error::other).context(&format!("add the task to `{map}`")),
         }
     }
 
-    /// Attaches `family`, unless it is attached.
-    pub fn ensure(&self, family: Family) -> Result<()> {
-        let own = Path::new(ROOT).join(version());
-        let done = own.join(family.name());
-        if exists(&done)? {
+    /// Loads, attaches and pins `family`, unless it is already pinned.
+    pub fn ensure_attached(&self, family: Family) -> Result<()> {
+        let version_directory = Path::new(ROOT).join(version());
+        let family_directory = version_directory.join(family.name());
+        if exists(&family_directory)? {
             return Ok(());
         }
-        if !exists(&own)? {
-            // Else each upgrade would add its hooks to those of all before it.
+        if !exists(&version_directory)? {
+            // Without this, every upgrade would add its hooks to those of all earlier versions.
             self.remove_idle(|other| !other.current)?;
         }
         let action = format!("load the `{}` BPF programs", family.name());
-        let staged = own.join("loading");
+        let staged = version_directory.join(STAGING);
         if exists(&staged)? {
-            fs::remove_dir_all(&staged).doing(&action)?;
+            fs::remove_dir_all(&staged).context(&action)?;
         }
         let links = family.attach(|_| true, |map| Some(map_path(map)));
         let hint = "(`WASMLSM_BPF_DEBUG=1 wasmlsm bpf load` shows why)";
-        let links = links.doing(&format!("{action} {hint}"))?;
-        fs::create_dir_all(&staged).doing(&action)?;
+        let links = links.context(&format!("{action} {hint}"))?;
+        fs::create_dir_all(&staged).context(&action)?;
         for (name, mut link) in links {
-            link.pin(staged.join(name)).map_err(with_causes).doing(&action)?;
+            link.pin(staged.join(name)).map_err(with_causes).context(&action)?;
         }
-        fs::rename(staged, done).doing(&action)
+        fs::rename(staged, family_directory).context(&action)
     }
 
-    pub fn collect(&self) -> Result<()> {
+    pub fn remove_stale_entries(&self) -> Result<()> {
         let Some(hierarchy) = Hierarchy::try_find()? else { return Ok(()) };
-        let is_gone = hierarchy.obituary()?;
+        let is_removed = hierarchy.removal_checker()?;
         for version in version_names()? {
             let maps = maps_of(&version)?;
-            let mut dead = HashSet::new();
-            for (name, map) in maps.iter().filter(|(name, _)| is_roll(name)) {
-                let cgroups = keys_of(name, map)?.into_iter().filter_map(|key| cgroup_in(&key));
-                dead.extend(cgroups.filter(|id| is_gone(*id)));
+            let mut removed = HashSet::new();
+            for (name, map) in maps.iter().filter(|(name, _)| is_task_list(name)) {
+                let cgroups =
+                    keys_of(name, map)?.into_iter().filter_map(|key| parse_cgroup_id(&key));
+                removed.extend(cgroups.filter(|id| is_removed(*id)));
             }
-            for (name, map) in maps.iter().filter(|_| !dead.is_empty()) {
+            for (name, map) in maps.iter().filter(|_| !removed.is_empty()) {
                 for key in keys_of(name, map)? {
+                    // `owners` is the only map that has the cgroup id in its values and not in its
+                    // keys.
                     let cgroup = if name == OWNERS {
                         let value = map.lookup(&key, MapFlags::ANY).map_err(with_causes);
-                        value.doing(&format!("read `{name}`"))?.and_then(|value| cgroup_in(&value))
+                        value
+                            .context(&format!("read `{name}`"))?
+                            .and_then(|value| parse_cgroup_id(&value))
                     } else {
-                        cgroup_in(&key)
+                        parse_cgroup_id(&key)
                     };
-                    if !cgroup.is_some_and(|id| dead.contains(&id)) {
+                    if !cgroup.is_some_and(|id| removed.contains(&id)) {
                         continue;
                     }
                     match map.delete(&key) {
-                        // The programs remove owners too.
+                        // The BPF programs also delete entries from `owners`, so the key may be
+                        // gone.
                         Err(error) if error.kind() == libbpf_rs::ErrorKind::NotFound => {}
                         result => {
-                            result.map_err(with_causes).doing(&format!("clean up `{name}`"))?
+                            result.map_err(with_causes).context(&format!("clean up `{name}`"))?
                         }
                     }
                 }
@@ -236,7 +244,7 @@ impl Pins {
         Ok(())
     }
 
-    fn versions(&self) -> Result<Vec<Version>> {
+    fn versions(&self) -> Result<Vec<PinnedVersion>> {
         let describe = |name: String| {
             let mut entries = BTreeMap::new();
             for (map_name, map) in maps_of(&name)? {
@@ -244,10 +252,10 @@ impl Pins {
                 entries.insert(map_name, count);
             }
             let mut families = names_in(&Path::new(ROOT).join(&name))?;
-            families.retain(|family| family != MAPS && family != "loading");
+            families.retain(|family| family != MAPS && family != STAGING);
             let [tasks, watched] =
                 [TASKS, WATCHES].map(|map| entries.get(map).copied().unwrap_or(0));
-            Ok(Version {
+            Ok(PinnedVersion {
                 current: name == version(),
                 version: name,
                 families,
@@ -259,14 +267,18 @@ impl Pins {
         version_names()?.map(describe).collect()
     }
 
-    /// Unpins the `chosen` versions that have no task, and returns how many tasks the others have.
-    fn remove_idle(&self, chosen: impl Fn(&Version) -> bool) -> Result<usize> {
-        self.collect()?;
+    /// Unpins the versions that have no tasks and that `is_selected` accepts. Returns the number of
+    /// tasks that remain in all versions.
+    fn remove_idle(&self, is_selected: impl Fn(&PinnedVersion) -> bool) -> Result<usize> {
+        self.remove_stale_entries()?;
         let versions = self.versions()?;
-        for idle in versions.iter().filter(|own| own.tasks + own.watched == 0 && chosen(own)) {
-            let folder = Path::new(ROOT).join(&idle.version);
-            fs::remove_dir_all(&folder).doing_to("remove", &folder)?;
+        for idle in versions
+            .iter()
+            .filter(|version| version.tasks + version.watched == 0 && is_selected(version))
+        {
+            let directory = Path::new(ROOT).join(&idle.version);
+            fs::remove_dir_all(&directory).path_context("remove", &directory)?;
         }
-        Ok(versions.iter().map(|own| own.tasks.max(own.watched)).sum())
+        Ok(versions.iter().map(|version| version.tasks.max(version.watched)).sum())
     }
 }

@@ -1,4 +1,10 @@
-//! The compiled programs, by hook family. A family costs the node nothing until a task needs it.
+//! Loads the compiled BPF programs, one family of hooks at a time. A family is not attached, and so
+//! costs the node nothing, until a task needs it.
+//!
+//! The objects are opened with libbpf-rs and not through the generated skeletons. A skeleton can
+//! open only the bytes that are embedded in it and does not expose them, whereas [`version`] hashes
+//! those bytes and [`verify`](super::verify) must load the output of other compilers through the
+//! same code as a real task does.
 
 use std::fs;
 use std::io;
@@ -12,14 +18,17 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 
-/// Hooks that not every kernel has, and without which their family is whole there.
-const OPTIONAL: [(&str, &str); 4] = [
+/// The programs whose hooks only some kernels have, by section and kernel function. On the other
+/// kernels, the rest of the family covers the same operations.
+const OPTIONAL_HOOKS: [(&str, &str); 4] = [
     ("lsm/file_truncate", "bpf_lsm_file_truncate"),
     ("fexit/security_file_truncate", "security_file_truncate"),
     ("fexit/do_filp_open", "do_filp_open"),
     ("fexit/do_file_open", "do_file_open"),
 ];
 
+/// A group of programs that are loaded and attached together. The `Watch*` families only report
+/// events, and all come from `bpf/watch.bpf.c`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Family {
     Guard,
@@ -32,20 +41,21 @@ pub(super) enum Family {
     WatchLandlock,
 }
 
-/// What the pins of this build are called: a hash of its programs.
+/// The name of this build's pins, which is a hash of its BPF objects.
 pub fn version() -> &'static str {
     static VERSION: LazyLock<String> = LazyLock::new(|| {
-        let hash =
-            Family::ALL.iter().fold(Sha256::new(), |hash, own| hash.chain_update(own.object()));
+        let hash = Family::ALL
+            .iter()
+            .fold(Sha256::new(), |hash, family| hash.chain_update(family.object()));
         format!("v-{:.12x}", hash.finalize())
     });
     &VERSION
 }
 
 impl Family {
-    /// Those that enforce.
+    /// The families that enforce rules.
     pub const LSM: [Self; 4] = [Self::Guard, Self::Net, Self::File, Self::Ipc];
-    /// One for each object.
+    /// One family from each object file.
     pub const ALL: [Self; 5] = [Self::Guard, Self::Net, Self::File, Self::Ipc, Self::WatchFile];
 
     pub fn name(self) -> &'static str {
@@ -61,7 +71,7 @@ impl Family {
         }
     }
 
-    /// The name of the source in `bpf/`, without `.bpf.c`, that has this family's programs.
+    /// The name of the source file in `bpf/` that contains this family, without `.bpf.c`.
     pub fn source(self) -> &'static str {
         if Self::LSM.contains(&self) { self.name() } else { "watch" }
     }
@@ -76,36 +86,39 @@ impl Family {
         }
     }
 
-    /// Loads and attaches the programs that `wanted` picks by name. Each is detached again when its
-    /// link is dropped unpinned. `pin_map` says where a map is pinned, or is to be.
+    /// Loads and attaches the programs whose names `is_wanted` accepts. A program is detached again
+    /// if its link is dropped without being pinned.
+    ///
+    /// `pin_path` gives the path of a map. A map that is already pinned there is reused.
     pub fn attach(
         self,
-        wanted: impl Fn(&str) -> bool,
-        pin_map: impl Fn(&str) -> Option<PathBuf>,
+        is_wanted: impl Fn(&str) -> bool,
+        pin_path: impl Fn(&str) -> Option<PathBuf>,
     ) -> io::Result<Vec<(PathBuf, Link)>> {
-        let object = self.load(self.object(), wanted, pin_map)?;
+        let object = self.load(self.object(), is_wanted, pin_path)?;
         let loaded = object.progs_mut().filter(|program| program.autoload());
         loaded
             .map(|program| Ok((program.name().into(), program.attach().map_err(classify)?)))
             .collect()
     }
 
-    /// Passes this family's programs in `object` through the verifier, and attaches none.
+    /// Loads this family's programs from `object`, which runs the verifier, without attaching them.
     pub fn load(
         self,
         object: &[u8],
-        wanted: impl Fn(&str) -> bool,
-        pin_map: impl Fn(&str) -> Option<PathBuf>,
+        is_wanted: impl Fn(&str) -> bool,
+        pin_path: impl Fn(&str) -> Option<PathBuf>,
     ) -> io::Result<Object> {
-        // libbpf would print to stderr, and the errors that it returns say enough.
+        // libbpf would print its log to stderr. The errors that it returns are normally enough.
         if std::env::var_os("WASMLSM_BPF_DEBUG").is_none() {
             libbpf_rs::set_print(None);
         }
         let mut object = ObjectBuilder::default().open_memory(object).map_err(with_causes)?;
         for mut map in object.maps_mut() {
             let name = map.name().to_string_lossy().into_owned();
-            // The compiler's own constants, such as `.rodata`, go with the programs.
-            if let Some(path) = pin_map(&name).filter(|_| !name.contains('.')) {
+            // Maps that the compiler creates, such as `.rodata`, belong to the programs and are not
+            // pinned.
+            if let Some(path) = pin_path(&name).filter(|_| !name.contains('.')) {
                 // libbpf creates only the last directory of the path.
                 path.parent().map_or(Ok(()), fs::create_dir_all)?;
                 map.set_pin_path(path).map_err(with_causes)?;
@@ -114,33 +127,33 @@ impl Family {
         let kernel = Btf::from_vmlinux().map_err(with_causes)?;
         let prefix = self.name().strip_prefix("watch-").unwrap_or_default();
         for mut program in object.progs_mut() {
-            let optional = OPTIONAL.iter().find(|(section, _)| program.section() == *section);
+            let optional = OPTIONAL_HOOKS.iter().find(|(section, _)| program.section() == *section);
             let exists =
                 optional.is_none_or(|(_, name)| kernel.type_by_name::<Func>(name).is_some());
             let name = program.name().to_string_lossy();
-            let is_loaded = exists && name.starts_with(prefix) && wanted(&name);
+            let is_loaded = exists && name.starts_with(prefix) && is_wanted(&name);
             program.set_autoload(is_loaded);
         }
         object.load().map_err(classify)
     }
 }
 
-/// libbpf's error with its causes, which its `Display` leaves out.
+/// Converts a libbpf error, keeping the causes that its plain `Display` leaves out.
 pub(super) fn with_causes(error: libbpf_rs::Error) -> io::Error {
     io::Error::other(format!("{error:#}"))
 }
 
-/// The error of loading or attaching a program. Its kind is `Unsupported` only if the kernel
-/// does not offer such programs, which stays true until it reboots.
+/// Converts an error from loading or attaching a program. The kind is `Unsupported` only if the
+/// kernel does not support such programs, which cannot change until it reboots.
 ///
-/// `EACCES` and `EINVAL` are not among those errors: with them the verifier rejects one program.
+/// `EACCES` and `EINVAL` do not count, because the verifier returns them for a single bad program.
 fn classify(error: libbpf_rs::Error) -> io::Error {
     /// An internal errno that the kernel returns on processors without BPF trampolines.
     const ENOTSUPP: i32 = 524;
-    // libbpf gives `ESRCH` for a hook that the kernel's BTF does not list.
+    // libbpf returns `ESRCH` for a hook that is not in the kernel's BTF.
     const UNSUPPORTED: [i32; 5] =
         [libc::EPERM, libc::ESRCH, libc::ENOSYS, libc::EOPNOTSUPP, ENOTSUPP];
-    // libbpf-rs shows the errno only in its message.
+    // libbpf-rs exposes the errno only in its message.
     let message = format!("{error:#}");
     let is_unsupported =
         UNSUPPORTED.iter().any(|errno| message.ends_with(&format!("(os error {errno})")));
@@ -148,7 +161,7 @@ fn classify(error: libbpf_rs::Error) -> io::Error {
     io::Error::new(kind, message)
 }
 
-/// Whether a failure to load programs means that this kernel does not offer them.
+/// Whether a failure to load programs means that this kernel does not support them.
 pub(super) fn is_unsupported(error: &Error) -> bool {
     matches!(error, Error::Os { error, .. } if error.kind() == io::ErrorKind::Unsupported)
 }
@@ -158,7 +171,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_lasting_refusal_counts_as_a_kernel_without_support() {
+    fn only_a_permanent_error_counts_as_a_kernel_without_support() {
         let kind = |errno| classify(libbpf_rs::Error::from_raw_os_error(errno)).kind();
         for errno in [libc::EPERM, libc::ESRCH, libc::EOPNOTSUPP, 524] {
             assert_eq!(kind(errno), io::ErrorKind::Unsupported, "errno {errno}");

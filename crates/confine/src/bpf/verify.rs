@@ -1,47 +1,47 @@
-//! Passes the programs through this kernel's verifier. Nothing is attached or pinned.
+//! Checks that this kernel's verifier accepts the programs, without attaching or pinning them.
 //!
-//! The canary shows only that one small program loads. Whether the others do depends on the kernel
-//! and on the clang that compiled them.
+//! [`try_probe`](super::try_probe) shows only that one small program loads. Whether the others load
+//! depends on the kernel and on the version of clang that compiled them.
 
 use std::borrow::Cow;
 use std::fs;
 use std::path::Path;
 
+use super::probe::{Availability, check_node};
 use super::programs::{Family, is_unsupported};
-use super::support::{Availability, check_node};
-use crate::error::Doing;
+use crate::error::Context;
 use crate::{Error, Result};
 
-/// Where the compiled programs come from.
+/// Where the compiled objects come from.
 #[derive(Debug, Clone, Copy)]
 pub enum Objects<'a> {
-    /// This build.
+    /// The objects that are embedded in this program.
     BuiltIn,
-    /// A directory with the files that this crate's build script writes.
+    /// A directory with the object files that this crate's build script writes.
     Directory(&'a Path),
 }
 
-/// What the kernel said to each family of programs that tasks on this node would load.
+/// The result of loading each family of programs that tasks on this node would use.
 #[derive(Debug, Default)]
 pub struct Report {
-    /// The families that it accepted.
+    /// The families that the kernel accepted.
     pub loaded: Vec<&'static str>,
-    /// The families that it did not accept, each with its error.
+    /// The families that the kernel rejected, each with its error.
     pub rejected: Vec<(&'static str, Error)>,
 }
 
-/// Loads the programs that report denials and, if `has_lsm`, those that enforce.
+/// Loads the programs that report events and, if `has_lsm` is set, the programs that enforce rules.
 ///
-/// A kernel need not offer the hooks of the former, so a family of them can be in neither list.
+/// A kernel may lack the hooks of a reporting family. That family is then in neither list.
 pub fn load_all(objects: Objects<'_>, has_lsm: bool) -> Result<Availability<Report>> {
-    if let Err(why) = check_node()? {
-        return Ok(Err(why));
+    if let Err(reason) = check_node()? {
+        return Ok(Err(reason));
     }
     let mut report = Report::default();
-    // Returns whether the kernel offers the family's hooks.
+    // The closure returns whether the kernel has the family's hooks.
     let mut load = |family: Family| -> Result<bool> {
         let loaded = family.load(&objects.read(family)?, |_| true, |_| None);
-        match loaded.doing(&format!("load the `{}` programs", family.name())) {
+        match loaded.context(&format!("load the `{}` programs", family.name())) {
             Ok(_) => report.loaded.push(family.name()),
             Err(error) if is_unsupported(&error) && !Family::LSM.contains(&family) => {
                 return Ok(false);
@@ -68,7 +68,7 @@ impl Objects<'_> {
             Self::BuiltIn => Ok(family.object().into()),
             Self::Directory(directory) => {
                 let path = directory.join(format!("{}.o", family.source()));
-                Ok(fs::read(&path).doing_to("read", &path)?.into())
+                Ok(fs::read(&path).path_context("read", &path)?.into())
             }
         }
     }

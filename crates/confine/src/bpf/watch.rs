@@ -1,4 +1,5 @@
-//! The kernel's reports on one task: the user-space side of `bpf/watch.bpf.c`.
+//! Subscribes to the kernel's events for one task and reads them. This is the user-space side of
+//! `bpf/watch.bpf.c`.
 
 use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -8,151 +9,167 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, RingBuffer, RingBufferBui
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use super::event::{FileEvent, KernelEvent, KernelOperation};
 use super::layout::{RepeatKey, WatchEntry};
-use super::pins::{self, Pins, WATCHES};
+use super::pins::{self, Pins};
+use super::probe::{Availability, UnsupportedCache, check_node};
 use super::programs::{Family, is_unsupported, with_causes};
-pub use super::sight::{FileSight, Seen, Sight};
-use super::support::{Availability, Memo, check_node};
+use super::skeletons::map_names::{REPEATS, RINGS, WATCHES};
 use crate::Result;
-use crate::error::Doing;
+#[allow(deprecated)]
+pub use crate::deprecated::{FileSight, Interest, Seen, Sight, Ticket, Watch, Watchers};
+use crate::error::Context;
 
-/// How many sights are taken out of the ring at a time.
-const BATCH: usize = 256;
+/// The maximum number of events that one call of [`EventReader::read`] takes from the ring buffer.
+const BATCH_SIZE: usize = 256;
 
-/// What a task is to be watched for.
+/// Which events are wanted for a task. Denied file operations are always reported.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Interest {
-    /// What the kernel allows it, as well as what it refuses.
+pub struct EventFilter {
+    /// Whether to report allowed operations too.
     pub everything: bool,
-    /// Addresses, as well as files.
+    /// Whether to report network operations.
     pub network: bool,
-    /// What it is refused in dealing with other tasks.
+    /// Whether to report denied IPC with other tasks.
     pub ipc: bool,
 }
 
-/// The programs that report on this node.
+/// The reporting programs, once they are attached on this node.
 #[derive(Debug)]
-pub struct Watchers {
+pub struct EventSource {
     family: Family,
 }
 
-/// What [`Watch::open`] needs.
+/// Identifies a task's ring buffer, so that another process can read it with [`EventReader::open`].
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct Subscription {
     cgroup: u64,
     ring: u32,
-    /// Whether the kernel can tell of what it allows. If not, it tells of Landlock's denials alone.
+    /// Whether the kernel can report allowed operations. If not, it reports only Landlock's
+    /// denials.
     pub can_see_everything: bool,
 }
 
-impl Watchers {
-    /// Like [`Self::try_attach`], but a failure reads as a node that lacks the programs.
-    pub fn attach(interest: Interest) -> Availability<Self> {
-        Self::try_attach(interest).unwrap_or_else(|error| Err(error.to_string()))
+impl EventSource {
+    /// Like [`Self::try_attach`], but treats an error as a node that does not support the programs.
+    pub fn attach(filter: EventFilter) -> Availability<Self> {
+        Self::try_attach(filter).unwrap_or_else(|error| Err(error.to_string()))
     }
 
-    /// Attaches what `interest` takes, unless it is attached or the node does not offer it.
-    pub fn try_attach(interest: Interest) -> Result<Availability<Self>> {
-        if let Err(why) = check_node()? {
-            return Ok(Err(why));
+    /// Attaches the programs that `filter` needs, unless they are already attached. The inner error
+    /// says why the node does not support them.
+    pub fn try_attach(filter: EventFilter) -> Result<Availability<Self>> {
+        if let Err(reason) = check_node()? {
+            return Ok(Err(reason));
         }
         let pins = pins::lock()?;
-        match ensure_or_remember(&pins, Family::WatchFile)? {
+        match attach_or_cache(&pins, Family::WatchFile)? {
             Ok(()) => {}
-            Err(why) if interest.everything => return Ok(Err(why)),
-            Err(why) => {
+            Err(reason) if filter.everything => return Ok(Err(reason)),
+            Err(reason) => {
                 let family = Family::WatchLandlock;
-                return Ok(ensure_or_remember(&pins, family)?
+                return Ok(attach_or_cache(&pins, family)?
                     .map(|()| Self { family })
-                    .or(Err(why)));
+                    .or(Err(reason)));
             }
         }
         for (family, is_wanted) in
-            [(Family::WatchNet, interest.network), (Family::WatchIpc, interest.ipc)]
+            [(Family::WatchNet, filter.network), (Family::WatchIpc, filter.ipc)]
         {
-            if is_wanted && let Err(why) = ensure_or_remember(&pins, family)? {
-                return Ok(Err(why));
+            if is_wanted && let Err(reason) = attach_or_cache(&pins, family)? {
+                return Ok(Err(reason));
             }
         }
         Ok(Ok(Self { family: Family::WatchFile }))
     }
 
-    /// Has them report on `cgroup`. Its entries go once it is gone, as do the LSM's.
-    pub fn enlist(&self, cgroup: u64, everything: bool) -> Result<Ticket> {
-        let size = if everything { 4 << 20 } else { 128 << 10 };
+    /// Starts reporting the events of `cgroup` to a new ring buffer. As with the LSM, the map
+    /// entries are removed after the cgroup is.
+    pub fn subscribe(&self, cgroup: u64, report_allowed: bool) -> Result<Subscription> {
+        let size = if report_allowed { 4 << 20 } else { 128 << 10 };
         let options = libbpf_sys::bpf_map_create_opts {
             sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
             ..Default::default()
         };
         let ring = MapHandle::create(MapType::RingBuf, Some("wasmlsm_ring"), 0, 0, size, &options);
-        let ring = ring.map_err(with_causes).doing("make a ring for the task's events")?;
-        let entry = WatchEntry { everything: everything.into(), dropped: 0 };
-        // First, since `collect` starts from this map. The second takes a grace period of the
-        // kernel's, for which no other task should wait.
+        let ring =
+            ring.map_err(with_causes).context("create a ring buffer for the task's events")?;
+        let entry = WatchEntry { report_allowed: report_allowed.into(), dropped: 0 };
+        // `watches` is updated first, because `remove_stale_entries` finds a task's other entries
+        // through it. Updating `rings` waits for an RCU grace period, so that is done without the
+        // lock, for which other tasks would have to wait.
         pins::lock()?.insert(self.family, WATCHES, cgroup.as_bytes(), entry.as_bytes())?;
-        let added = pins::own_map("rings")?.update(
+        let added = pins::open_current_map(RINGS)?.update(
             cgroup.as_bytes(),
             ring.as_fd().as_raw_fd().as_bytes(),
             MapFlags::ANY,
         );
-        added.map_err(with_causes).doing("add the task to `rings`")?;
-        let ring = ring.info().map_err(with_causes).doing("identify the ring")?.info.id;
-        Ok(Ticket { cgroup, ring, can_see_everything: self.family == Family::WatchFile })
+        added.map_err(with_causes).context("add the task to `rings`")?;
+        let ring = ring.info().map_err(with_causes).context("identify the ring buffer")?.info.id;
+        Ok(Subscription { cgroup, ring, can_see_everything: self.family == Family::WatchFile })
     }
 }
 
-/// Finding out that the kernel refuses a family takes a second, so the answer is kept until it reboots.
-fn ensure_or_remember(pins: &Pins, family: Family) -> Result<Availability> {
-    let memo = Memo::about(family.name());
-    if let Some(why) = memo.read() {
-        return Ok(Err(why));
+/// Attaches `family`. Finding out that the kernel rejects it takes a second, so that answer is
+/// cached until the next boot.
+fn attach_or_cache(pins: &Pins, family: Family) -> Result<Availability> {
+    let cache = UnsupportedCache::for_programs(family.name());
+    if let Some(reason) = cache.read() {
+        return Ok(Err(reason));
     }
-    match pins.ensure(family) {
+    match pins.ensure_attached(family) {
         Err(error) if is_unsupported(&error) => {
-            let why = format!(
-                "this kernel refuses the programs that report ({error}); use one that lets root \
-                 load fexit programs"
+            let reason = format!(
+                "this kernel rejects the BPF programs that report events ({error}); use one that \
+                 lets root load fexit programs"
             );
-            memo.write(&why);
-            Ok(Err(why))
+            cache.write(&reason);
+            Ok(Err(reason))
         }
         result => result.map(Ok),
     }
 }
 
-/// One task's ring.
-pub struct Watch {
+/// Reads the events of one task from its ring buffer.
+pub struct EventReader {
     cgroup: u64,
     ring: RingBuffer<'static>,
-    taken: mpsc::Receiver<Option<Sight>>,
+    received: mpsc::Receiver<Option<KernelEvent>>,
     watches: MapHandle,
     repeats: MapHandle,
+    /// The kernel's count of dropped events when it was last read.
     dropped: u64,
-    /// How many counts of repeats could not be read. Each is reported as one dropped event.
+    /// How many repeat counts could not be read. Each is reported as one dropped event.
     unread_counts: Cell<u64>,
 }
 
-impl Watch {
-    /// Maps the ring of `ticket`.
-    pub fn open(ticket: Ticket) -> Result<Self> {
-        let (sender, taken) = mpsc::channel();
+impl EventReader {
+    /// Maps the ring buffer of `subscription` into this process.
+    pub fn open(subscription: Subscription) -> Result<Self> {
+        let (sender, received) = mpsc::channel();
         let mut count = 0;
-        // An error ends the taking, which a flood would otherwise keep up for ever.
-        let take = move |bytes: &[u8]| {
-            count = (count + 1) % BATCH;
-            if sender.send(Sight::parse(bytes)).is_err() || count == 0 { -libc::EAGAIN } else { 0 }
+        // Returning an error ends `consume_raw`, which a flood of events would otherwise keep
+        // running forever.
+        let on_record = move |bytes: &[u8]| {
+            count = (count + 1) % BATCH_SIZE;
+            if sender.send(KernelEvent::parse(bytes)).is_err() || count == 0 {
+                -libc::EAGAIN
+            } else {
+                0
+            }
         };
-        let ring = MapHandle::from_map_id(ticket.ring).and_then(|map| {
+        let ring = MapHandle::from_map_id(subscription.ring).and_then(|map| {
             let mut builder = RingBufferBuilder::new();
-            builder.add(&map, take)?;
+            builder.add(&map, on_record)?;
             builder.build()
         });
-        let ring = ring.map_err(with_causes).doing("map the ring of the task's events")?;
-        let (watches, repeats) = (pins::own_map(WATCHES)?, pins::own_map("repeats")?);
+        let ring = ring.map_err(with_causes).context("map the ring buffer of the task's events")?;
+        let (watches, repeats) =
+            (pins::open_current_map(WATCHES)?, pins::open_current_map(REPEATS)?);
         Ok(Self {
-            cgroup: ticket.cgroup,
+            cgroup: subscription.cgroup,
             ring,
-            taken,
+            received,
             watches,
             repeats,
             dropped: 0,
@@ -160,16 +177,17 @@ impl Watch {
         })
     }
 
-    /// Passes on some of what has come, and returns whether there may be more.
-    pub fn read(&self, each: impl FnMut(Sight)) -> bool {
+    /// Calls `on_event` for one batch of pending events, and returns whether there may be more.
+    pub fn read(&self, on_event: impl FnMut(KernelEvent)) -> bool {
         let is_cut_short = self.ring.consume_raw() < 0;
-        self.taken.try_iter().flatten().for_each(each);
+        self.received.try_iter().flatten().for_each(on_event);
         is_cut_short
     }
 
-    /// How often `sight` has happened again. The next time, it comes through the ring anew.
-    pub fn take_repeats(&self, sight: &Sight) -> u64 {
-        let key = RepeatKey { cgroup: self.cgroup, sight: sight.key };
+    /// Returns how often `event` has been repeated, and resets the count. The next occurrence
+    /// arrives through the ring buffer again.
+    pub fn take_repeats(&self, event: &KernelEvent) -> u64 {
+        let key = RepeatKey { cgroup: self.cgroup, event: event.key };
         let count = self.repeats.lookup_and_delete(key.as_bytes()).unwrap_or_else(|_| {
             self.unread_counts.update(|count| count + 1);
             None
@@ -179,34 +197,35 @@ impl Watch {
 
     fn entry(&self) -> Result<Option<WatchEntry>> {
         let bytes = self.watches.lookup(self.cgroup.as_bytes(), MapFlags::ANY);
-        let bytes = bytes.map_err(with_causes).doing("read what the task is watched for")?;
+        let bytes = bytes.map_err(with_causes).context("read the task's event filter")?;
         Ok(bytes.and_then(|bytes| WatchEntry::read_from_bytes(&bytes).ok()))
     }
 
-    /// How many events have been lost since the last call.
+    /// Returns how many events have been lost since the last call.
     pub fn take_dropped(&mut self) -> u64 {
-        // The kernel's count only grows, so the next call makes up for a read that fails.
+        // The kernel's count only grows, so the next call makes up for a failed read.
         let total = self.entry().ok().flatten().map_or(self.dropped, |entry| entry.dropped);
         total.saturating_sub(std::mem::replace(&mut self.dropped, total))
             + self.unread_counts.take()
     }
 
-    /// Says whether what the kernel allows is to be reported too.
-    pub fn see_everything(&self, everything: bool) -> Result<()> {
+    /// Sets whether allowed operations are reported too.
+    pub fn set_report_allowed(&self, report_allowed: bool) -> Result<()> {
         let entry = WatchEntry {
-            everything: everything.into(),
+            report_allowed: report_allowed.into(),
             dropped: self.entry()?.map_or(0, |entry| entry.dropped),
         };
         let updated =
             self.watches.update(self.cgroup.as_bytes(), entry.as_bytes(), MapFlags::EXIST);
-        updated.map_err(with_causes).doing("change what the task is watched for")
+        updated.map_err(with_causes).context("change the task's event filter")
     }
 }
 
-/// It can be read when the ring has something.
-impl AsFd for Watch {
+/// The descriptor becomes readable when the ring buffer has events.
+impl AsFd for EventReader {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the ring owns this descriptor, and keeps it open for as long as it lives.
+        // SAFETY: the ring buffer owns this descriptor and keeps it open, and the result borrows
+        // `self`.
         unsafe { BorrowedFd::borrow_raw(self.ring.epoll_fd()) }
     }
 }

@@ -1,39 +1,42 @@
-//! Holds a task's file rules to a ceiling's.
+//! Checks that a task's file rules stay within a ceiling.
 
 use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::{Ceiling, FileAccess, Rights, Workload};
 
-use super::grants::{Grants, sealed, targets};
-use super::tree::Tree;
+use super::grants::{Grants, sealed_directories, targets};
+use super::tree::FileTree;
 use crate::{Error, Result};
 
-/// A ceiling's file rules in one container.
-pub(super) struct Bound<'a> {
+/// A ceiling's file rules, resolved in one container.
+pub(super) struct ResolvedCeiling<'a> {
     pub ceiling: &'a Ceiling,
-    /// What it grants.
+    /// The resolved paths on which the ceiling grants rights.
     pub granted: Vec<(PathBuf, Rights)>,
+    /// The rights by the paths that the ceiling's rules spell out.
     as_written: FileAccess,
+    /// The rights by the paths that those resolve to.
     resolved: FileAccess,
 }
 
-impl<'a> Bound<'a> {
-    pub fn resolve(tree: &Tree, ceiling: &'a Ceiling, workload: Workload) -> Self {
+impl<'a> ResolvedCeiling<'a> {
+    pub fn resolve(tree: &FileTree, ceiling: &'a Ceiling, workload: Workload) -> Self {
         let (mut as_written, mut resolved) = (FileAccess::default(), FileAccess::default());
-        let sealed = sealed(tree, workload);
-        for folder in &sealed {
-            resolved.seal(folder);
+        let sealed = sealed_directories(tree, workload);
+        for directory in &sealed {
+            resolved.seal(directory);
         }
         let mut granted = Vec::new();
         for rule in &ceiling.policy.allow.fs {
-            // A rule that cannot be resolved in this container grants nothing in it.
+            // A rule that cannot be resolved in this container grants nothing here.
             for (written, found) in targets(tree, rule, "", &sealed).unwrap_or_default() {
                 as_written.allow(&written, found.kind, rule.rights());
                 resolved.allow(&found.path, found.kind, rule.rights());
                 granted.push((found.path, rule.rights() & found.kind.rights()));
             }
         }
-        // The task has these denies too. They are here only to tell a rule that they would defeat.
+        // The task's policy already includes these deny rules. They are added here only to detect
+        // an allow rule that they would override.
         for rule in &ceiling.policy.deny.fs {
             for (_, found) in targets(tree, rule, "", &[]).unwrap_or_default() {
                 resolved.deny(&found.path, rule.rights(), String::new());
@@ -42,15 +45,16 @@ impl<'a> Bound<'a> {
         Self { ceiling, granted, as_written, resolved }
     }
 
-    /// A rule must be within it both as written and where it leads, so that no link helps it over.
-    pub fn most(&self, written: &Path, path: &Path) -> Rights {
+    /// The most that a rule may grant. Both its written and its resolved path must be within the
+    /// ceiling, so that a symlink cannot widen the rule.
+    pub fn max_rights(&self, written: &Path, path: &Path) -> Rights {
         self.as_written.granted(written) & self.resolved.allowed(path)
     }
 
-    /// Refuses a grant beyond it.
+    /// Fails if any grant exceeds the ceiling.
     pub fn check(&self, grants: &Grants) -> Result<()> {
         for grant in &grants.list {
-            let excess = grant.rights - self.most(&grant.written, &grant.path);
+            let excess = grant.rights - self.max_rights(&grant.written, &grant.path);
             if !excess.is_empty() {
                 let (cause, remedy) = self.ceiling.excess();
                 let cause = format!("{cause}, which does not give `{excess}` there");

@@ -1,4 +1,4 @@
-//! Expands the pattern of a rule, once.
+//! Expands the glob in a file rule against the files that exist when the task starts.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -11,90 +11,95 @@ use wasmlsm_longpath::MAX_PATH;
 use wasmlsm_policy::FileKind;
 use wasmlsm_policy::path::Segment;
 
-use super::tree::{Tree, is_missing};
+use super::tree::{FileTree, is_missing};
 
-/// The most folder entries that one pattern may have looked at.
+/// The maximum number of directory entries that are examined for one glob.
 const MAX_ENTRIES: usize = 1_000_000;
 
-/// The paths that match `segments`, as the guest would write them.
+/// The paths that match `segments`, as the guest would write them, with symlinks unresolved.
 ///
-/// No pattern matches one of `closed`, or `**` goes through a link: only a name does.
+/// A wildcard never matches a directory in `sealed`, and `**` does not descend through a symlink. A
+/// literal name does both.
 pub(super) fn expand(
-    tree: &Tree,
+    tree: &FileTree,
     segments: &[Segment],
-    closed: &[&Path],
+    sealed: &[&Path],
 ) -> io::Result<BTreeSet<PathBuf>> {
     let mut matches = BTreeSet::new();
-    walk(tree, segments, closed, |path, at| {
-        matches.extend((at == segments.len()).then(|| path.into()));
+    walk(tree, segments, sealed, |path, index| {
+        matches.extend((index == segments.len()).then(|| path.into()));
         Ok(())
     })?;
     Ok(matches)
 }
 
-/// Calls `visit` with each path that matches the first segments, and with the index of the next.
+/// Calls `visit` with each path that matches a prefix of `segments`, and the length of that prefix.
 pub(super) fn walk(
-    tree: &Tree,
+    tree: &FileTree,
     segments: &[Segment],
-    closed: &[&Path],
+    sealed: &[&Path],
     mut visit: impl FnMut(&Path, usize) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut seen = BTreeSet::new();
     let mut entries = 0;
     let mut pending = vec![(PathBuf::from("/"), 0)];
-    while let Some((path, at)) = pending.pop() {
-        visit(&path, at)?;
-        let Some(segment) = segments.get(at) else { continue };
+    while let Some((path, index)) = pending.pop() {
+        visit(&path, index)?;
+        let Some(segment) = segments.get(index) else { continue };
         if let Segment::Name(name) = segment {
-            pending.push((path.join(name), at + 1));
+            pending.push((path.join(name), index + 1));
             continue;
         }
-        if !seen.insert((path.clone(), at)) {
+        if !seen.insert((path.clone(), index)) {
             continue;
         }
-        let is_last = at + 1 == segments.len();
+        let is_last = index + 1 == segments.len();
         if *segment == Segment::Deep && !is_last {
-            pending.push((path.clone(), at + 1));
+            pending.push((path.clone(), index + 1));
         }
-        for (name, is_folder) in list(tree, &path, closed)? {
+        for (name, is_directory) in list(tree, &path, sealed)? {
             entries += 1;
             if entries > MAX_ENTRIES {
-                return Err(io::Error::other(format!("it searches over {MAX_ENTRIES} names")));
+                return Err(io::Error::other(format!(
+                    "matching it would examine over {MAX_ENTRIES} directory entries"
+                )));
             }
-            if *segment == Segment::Deep && is_folder {
-                pending.push((path.join(&name), at));
+            if *segment == Segment::Deep && is_directory {
+                pending.push((path.join(&name), index));
             }
             if (*segment != Segment::Deep || is_last) && segment.matches(&name.to_string_lossy()) {
-                pending.push((path.join(&name), at + 1));
+                pending.push((path.join(&name), index + 1));
             }
         }
     }
     Ok(())
 }
 
-/// The names in `folder`, each with whether it is a folder itself.
-fn list(tree: &Tree, folder: &Path, closed: &[&Path]) -> io::Result<Vec<(OsString, bool)>> {
-    let folder = match tree.resolve(folder) {
+/// The entries of `directory`, each with whether it is a directory itself.
+fn list(tree: &FileTree, directory: &Path, sealed: &[&Path]) -> io::Result<Vec<(OsString, bool)>> {
+    let directory = match tree.resolve(directory) {
         Ok(found) if found.kind == FileKind::Dir => found.path,
         Err(error) if !is_missing(&error) => return Err(error),
         _ => return Ok(Vec::new()),
     };
     let mut names = Vec::new();
-    for entry in Dir::new(wasmlsm_longpath::open(&folder, OFlags::DIRECTORY, Mode::empty())?)? {
+    for entry in Dir::new(wasmlsm_longpath::open(&directory, OFlags::DIRECTORY, Mode::empty())?)? {
         let entry = entry?;
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
-        let path = folder.join(name);
-        if name == "." || name == ".." || closed.contains(&&*path) {
+        let path = directory.join(name);
+        if name == "." || name == ".." || sealed.contains(&&*path) {
             continue;
         }
         if path.as_os_str().len() > MAX_PATH {
-            return Err(io::Error::other(format!("it searches a path of over {MAX_PATH} bytes")));
+            return Err(io::Error::other(format!(
+                "matching it would examine a path of over {MAX_PATH} bytes"
+            )));
         }
-        let is_folder = match entry.file_type() {
+        let is_directory = match entry.file_type() {
             FileType::Unknown => wasmlsm_longpath::is_directory(&path)?,
             known => known == FileType::Directory,
         };
-        names.push((name.into(), is_folder));
+        names.push((name.into(), is_directory));
     }
     Ok(names)
 }

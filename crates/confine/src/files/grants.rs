@@ -1,4 +1,4 @@
-//! Resolves each file rule to the files that it is about.
+//! Resolves `fs-allow` and `fs-deny` rules to the files that they apply to.
 
 use std::path::{Path, PathBuf};
 
@@ -6,52 +6,54 @@ use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{FileAccess, FileKind, Policy, Preopen, Rights, When, Workload};
 
 use super::glob;
-use super::tree::{Found, Placed, Tree, is_missing};
-use crate::error::show;
+use super::tree::{FileTree, MountedVolume, ResolvedPath, is_missing};
+use crate::error::display_path;
 use crate::{Error, Result};
 
-const MOST_WARNINGS: usize = 100;
+const MAX_WARNINGS: usize = 100;
 
-/// Rights on one file or folder.
+/// The rights that one rule grants on one file or directory.
 #[derive(Debug)]
 pub(super) struct Grant {
-    /// The rule, as messages show it.
+    /// The rule in backticks, as messages show it, or the path if the grant is implicit.
     pub item: String,
-    /// The path as the rule has it, made absolute.
+    /// The path as the rule spells it, made absolute.
     pub written: PathBuf,
-    /// The path with no link in it.
+    /// The path with all symlinks resolved.
     pub path: PathBuf,
     pub kind: FileKind,
     pub rights: Rights,
     pub when: When,
 }
 
-/// The rules of one task, resolved.
+/// The resolved file rules of one task.
 #[derive(Debug, Default)]
 pub(super) struct Grants {
     pub list: Vec<Grant>,
     pub access: FileAccess,
     /// The paths at which exceptions start.
     pub exceptions: Vec<PathBuf>,
-    /// The folders that must not be renamed.
-    pub pinned: Vec<PathBuf>,
-    /// The kernel's file systems, if rules from outside must not reach into them.
+    /// The directories that become mount points so that they cannot be renamed.
+    pub unrenamable: Vec<PathBuf>,
+    /// The mount points of procfs and sysfs, if a rule for a parent directory must not apply inside
+    /// them.
     pub sealed: Vec<PathBuf>,
-    /// The links that rules went through, each with its target.
-    pub links: Vec<(PathBuf, PathBuf)>,
+    /// The symlinks that were followed to resolve the rules, each with its target.
+    pub symlinks: Vec<(PathBuf, PathBuf)>,
     pub warnings: Vec<String>,
 }
 
 impl Grants {
-    /// `most` says what a rule may give at most, by its path as written and by where that leads.
+    /// Resolves the file rules of `policy`. `max_rights` limits what a rule grants, given its
+    /// written path and its resolved path.
     pub fn resolve(
-        tree: &Tree,
+        tree: &FileTree,
         policy: &Policy,
         workload: Workload,
-        most: impl Fn(&Path, &Path) -> Rights,
+        max_rights: impl Fn(&Path, &Path) -> Rights,
     ) -> Result<Self> {
         let mut grants = Self::default();
-        let sealed = sealed(tree, workload);
+        let sealed = sealed_directories(tree, workload);
         for path in &sealed {
             grants.access.seal(path);
             grants.sealed.push(path.into());
@@ -59,7 +61,7 @@ impl Grants {
         for (when, rule) in policy.file_grants() {
             let item = format!("`{}={rule}`", policy.file_key(when));
             for (written, found) in targets(tree, rule, &item, &sealed)? {
-                let rights = rule.rights() & most(&written, &found.path);
+                let rights = rule.rights() & max_rights(&written, &found.path);
                 grants.allow(tree, &item, written, found, (rights, when))?;
             }
         }
@@ -74,62 +76,67 @@ impl Grants {
 
     fn allow(
         &mut self,
-        tree: &Tree,
+        tree: &FileTree,
         item: &str,
         written: PathBuf,
-        found: Found,
+        found: ResolvedPath,
         (rights, when): (Rights, When),
     ) -> Result<()> {
-        let Found { path, kind, links, .. } = found;
-        let volume = tree.volume_holding(&path);
+        let ResolvedPath { path, kind, symlinks, .. } = found;
+        let volume = tree.volume_containing(&path);
         if let Some(volume) = volume
             && volume.path != path
-            && volume.is_swapped()?
+            && volume.is_updated_by_kubelet()?
         {
             self.warn(format!(
                 "{item} stops working when its volume is updated; write the rule for {} instead",
-                show(&volume.destination)
+                display_path(&volume.destination)
             ));
         }
-        let taken_in =
-            |own: &&Placed| own.secret && own.path != path && own.path.starts_with(&path);
-        for volume in tree.volumes.iter().filter(taken_in).filter(|_| rights.contains(Rights::READ))
+        let is_included_secret = |volume: &&MountedVolume| {
+            volume.secret && volume.path != path && volume.path.starts_with(&path)
+        };
+        for volume in
+            tree.volumes.iter().filter(is_included_secret).filter(|_| rights.contains(Rights::READ))
         {
             let secret = RulePath::of(&volume.destination);
             self.warn(format!(
-                "{item} takes in the secret volume {secret}; `fs-deny={secret}:*` leaves it out"
+                "{item} includes the secret volume {secret}; `fs-deny={secret}:*` leaves it out"
             ));
         }
-        self.links.extend(links);
+        self.symlinks.extend(symlinks);
         self.add(Grant { item: item.into(), written, path, kind, rights, when });
         Ok(())
     }
 
     pub fn add(&mut self, mut grant: Grant) {
         grant.rights &= grant.kind.rights();
-        // What has no rule has a path for its item.
-        let rule =
-            grant.item.strip_prefix('`').and_then(|own| own.strip_suffix('`')).unwrap_or_default();
+        // An implicit grant has a path as its item, and so gets an empty rule text.
+        let rule = grant
+            .item
+            .strip_prefix('`')
+            .and_then(|rest| rest.strip_suffix('`'))
+            .unwrap_or_default();
         self.access.allow_when(&grant.path, grant.kind, grant.rights, grant.when, rule);
         self.list.push(grant);
     }
 
     fn deny(
         &mut self,
-        tree: &Tree,
+        tree: &FileTree,
         policy: &Policy,
         item: &str,
-        found: &Found,
+        found: &ResolvedPath,
         rights: Rights,
     ) -> Result<()> {
-        let volume = tree.volume_holding(&found.path);
+        let volume = tree.volume_containing(&found.path);
         if let Some(volume) = volume
             && volume.path != found.path
-            && volume.is_swapped()?
+            && volume.is_updated_by_kubelet()?
         {
             return Err(Error::refused(
                 item,
-                "it would lapse when its ConfigMap or Secret volume is updated",
+                "it would stop applying when its ConfigMap or Secret volume is updated",
                 "list the keys that the task may have under the volume's `items:`",
             ));
         }
@@ -147,60 +154,70 @@ impl Grants {
             let cause = "a read-only mount does not stop writes to a device or a FIFO";
             return Err(Error::refused(item, cause, "deny `*`, or `W`, which needs the BPF LSM"));
         }
-        // The volumes beneath a folder are part of it, and may be mounted elsewhere too.
+        // The deny also covers the volumes beneath a directory, which may be mounted elsewhere too.
         let beneath = tree.mounts.iter().filter(|mount| mount.point.starts_with(&found.path));
         let locations =
             beneath.map(|mount| mount.root.clone()).chain([tree.mounts.locate(&found.path)?]);
-        let mut paths: Vec<_> = locations.flat_map(|own| tree.mounts.paths_into(&own)).collect();
-        // The runtime masks files with `/dev/null`, which is not to be denied along with them.
+        let mut paths: Vec<_> =
+            locations.flat_map(|location| tree.mounts.paths_into(&location)).collect();
+        // The runtime masks files by mounting `/dev/null` over them. Denying their directory must
+        // not deny `/dev/null` itself.
         paths.retain(|path| {
             !path.starts_with(&found.path) && (path != "/dev/null" || found.kind != FileKind::Dir)
         });
         for path in paths.iter().chain([&found.path]) {
-            self.except(path, rights, item);
+            self.add_exception(path, rights, item);
         }
         Ok(())
     }
 
-    /// An exception follows a renamed folder, but the next start knows only the path.
-    fn warn_if_movable(&mut self, tree: &Tree, item: &str, path: &Path) {
-        let is_movable = |folder: &&Path| {
-            let above =
-                folder.parent().filter(|_| tree.mounts.iter().all(|mount| mount.point != *folder));
-            above.is_some_and(|above| {
-                self.access.allowed(above).contains(Rights::REMOVE_DIR | Rights::MAKE_DIR)
+    /// Warns if the task can rename a parent of `path`. The exception follows the renamed directory
+    /// while the task runs, but the next start resolves the old path again.
+    fn warn_if_movable(&mut self, tree: &FileTree, item: &str, path: &Path) {
+        let is_movable = |directory: &&Path| {
+            let parent = directory
+                .parent()
+                .filter(|_| tree.mounts.iter().all(|mount| mount.point != *directory));
+            parent.is_some_and(|parent| {
+                self.access.allowed(parent).contains(Rights::REMOVE_DIR | Rights::MAKE_DIR)
             })
         };
-        let on_volume = |folder: &&Path| tree.volume_holding(folder).is_some();
-        if let Some(folder) = path.ancestors().skip(1).filter(on_volume).filter(is_movable).last() {
+        let on_volume = |directory: &&Path| tree.volume_containing(directory).is_some();
+        if let Some(directory) =
+            path.ancestors().skip(1).filter(on_volume).filter(is_movable).last()
+        {
             self.warn(format!(
-                "{item} does not hold at a later start if the task renames {}; deny that whole folder, or leave `DDir` out",
-                show(folder)
+                "{item} is not enforced at a later start if the task renames {}; deny that whole directory, or leave `DDir` out",
+                display_path(directory)
             ));
         }
     }
 
-    pub fn except(&mut self, path: &Path, rights: Rights, why: &str) {
-        self.access.deny(path, rights, why.into());
+    /// Denies `rights` at and beneath `path`. `reason` is what a denial message names as the cause.
+    pub fn add_exception(&mut self, path: &Path, rights: Rights, reason: &str) {
+        self.access.deny(path, rights, reason.into());
         self.exceptions.push(path.into());
     }
 
+    /// Adds a warning, unless it is a duplicate or there are already too many.
     pub fn warn(&mut self, warning: String) {
         match self.warnings.len() {
             _ if self.warnings.contains(&warning) => {}
-            ..MOST_WARNINGS => self.warnings.push(warning),
-            MOST_WARNINGS => {
+            ..MAX_WARNINGS => self.warnings.push(warning),
+            MAX_WARNINGS => {
                 self.warnings.push("further warnings about the file rules are left out".into())
             }
             _ => {}
         }
     }
 
-    /// `/`, then each folder volume that a rule reaches.
-    pub fn preopens(&self, tree: &Tree) -> Vec<Preopen> {
-        let is_reached = |volume: &&Placed| {
+    /// The preopens of a Wasm guest: `/`, and then each directory volume in which a rule grants
+    /// something.
+    pub fn preopens(&self, tree: &FileTree) -> Vec<Preopen> {
+        let is_reached = |volume: &&MountedVolume| {
             let inside = |grant: &Grant| {
-                tree.volume_holding(&grant.path).is_some_and(|own| std::ptr::eq(own, *volume))
+                tree.volume_containing(&grant.path)
+                    .is_some_and(|containing| std::ptr::eq(containing, *volume))
             };
             volume.path.parent().is_some()
                 && volume.kind == FileKind::Dir
@@ -213,36 +230,40 @@ impl Grants {
     }
 }
 
-/// The folders that rules from outside do not reach into.
-pub(super) fn sealed(tree: &Tree, workload: Workload) -> Vec<&Path> {
+/// The directories in which a rule for a parent directory does not apply: procfs and sysfs for a
+/// Wasm guest, and none for a native program.
+pub(super) fn sealed_directories(tree: &FileTree, workload: Workload) -> Vec<&Path> {
     if workload == Workload::Wasm { tree.kernel_mounts() } else { Vec::new() }
 }
 
-/// What `rule` is about: each path as written, and where it leads.
+/// Finds the files that `rule` applies to, each with its written path. Wildcards do not match the
+/// directories in `sealed`.
 pub(super) fn targets(
-    tree: &Tree,
+    tree: &FileTree,
     rule: &FileRule,
     item: &str,
-    closed: &[&Path],
-) -> Result<Vec<(PathBuf, Found)>> {
-    let failed =
+    sealed: &[&Path],
+) -> Result<Vec<(PathBuf, ResolvedPath)>> {
+    let to_error =
         |error: std::io::Error| Error::refused(item, error.to_string(), "name another path");
     let paths =
-        glob::expand(tree, &rule.path.segments(&tree.layout.cwd), closed).map_err(failed)?;
+        glob::expand(tree, &rule.path.segments(&tree.layout.cwd), sealed).map_err(to_error)?;
     let mut targets = Vec::new();
     for written in paths {
         let found = match tree.resolve(&written) {
             Err(error) if is_missing(&error) => continue,
-            found => found.map_err(failed)?,
+            found => found.map_err(to_error)?,
         };
-        check_not_steered(tree, item, &written, &found.path)?;
+        check_not_redirected(tree, item, &written, &found.path)?;
         if let Some(flag) = rule.folder_only_flag().filter(|_| found.kind != FileKind::Dir) {
-            let cause =
-                format!("`{flag}` is a right on folders, and {} is not one", show(&written));
+            let cause = format!(
+                "`{flag}` is a right on directories, and {} is not one",
+                display_path(&written)
+            );
             return Err(Error::refused(
                 item,
                 cause,
-                "give it to the folder, or use a group such as `rw`",
+                "give it to the directory, or use a group such as `rw`",
             ));
         }
         targets.push((written, found));
@@ -255,7 +276,10 @@ pub(super) fn targets(
         let cause = match rule.path {
             RulePath::Glob(_) => format!("nothing {place} matches it"),
             RulePath::Literal(_) => {
-                format!("{} does not exist {place}", show(&rule.path.absolute(&tree.layout.cwd)))
+                format!(
+                    "{} does not exist {place}",
+                    display_path(&rule.path.absolute(&tree.layout.cwd))
+                )
             }
         };
         let remedy = format!("{remedy}, or make the rule optional: `?{rule}`");
@@ -264,23 +288,25 @@ pub(super) fn targets(
     Ok(targets)
 }
 
-/// Refuses a path that ends up in another volume than its text names.
-pub(super) fn check_not_steered(
-    tree: &Tree,
+/// Fails if a symlink redirects `written` to a `path` in a different volume than the written path
+/// is in. The image counts as a volume here.
+pub(super) fn check_not_redirected(
+    tree: &FileTree,
     item: &str,
     written: &Path,
     path: &Path,
 ) -> Result<()> {
-    let named = tree.volume_named(written).map(|volume| &volume.destination);
-    let holding = tree.volume_holding(path);
-    if named == holding.map(|volume| &volume.destination) {
+    let expected = tree.volume_by_destination(written).map(|volume| &volume.destination);
+    let actual = tree.volume_containing(path);
+    if expected == actual.map(|volume| &volume.destination) {
         return Ok(());
     }
-    let place =
-        holding.map_or("the image".into(), |own| format!("the volume {}", show(&own.destination)));
+    let place = actual.map_or("the image".into(), |volume| {
+        format!("the volume {}", display_path(&volume.destination))
+    });
     Err(Error::refused(
         item,
-        format!("a symbolic link leads {} into another mount, {place}", show(written)),
+        format!("a symbolic link leads {} into another mount, {place}", display_path(written)),
         "if that is meant, write the path as it is in that mount",
     ))
 }

@@ -1,4 +1,5 @@
-//! What a task is given or refused without a file rule that says so.
+//! Adds the grants and exceptions that a task gets without a file rule: devices, its own program,
+//! and the protection of the node's cache, logs and reviews.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -8,15 +9,16 @@ use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Plan, Rights, When, Workload
 
 use super::entrypoint::Program;
 use super::grants::{Grant, Grants};
-use super::tree::{Tree, is_missing};
-use crate::error::{Doing, show};
+use super::tree::{FileTree, is_missing};
+use crate::error::{Context, display_path};
 use crate::mount_table::Location;
 use crate::{Error, Result};
 
 const DEV: &str = "/dev";
 
+/// Adds all implicit grants and exceptions to `grants`.
 pub(super) fn add(
-    tree: &Tree,
+    tree: &FileTree,
     plan: &Plan,
     program: Option<&Program>,
     grants: &mut Grants,
@@ -32,12 +34,13 @@ pub(super) fn add(
     }
     for mount in tree.mounts.iter() {
         match mount.fs_type.as_str() {
-            // Landlock takes a POSIX queue for a file, and only IPC rules are to restrict it.
+            // Landlock treats a POSIX message queue as a file, but only IPC rules should restrict
+            // it.
             "mqueue" if plan.workload() == Workload::Native => {
-                grants.add(grant(&mount.point, FileKind::Fifo, Rights::READ | Rights::W));
+                grants.add(implicit_grant(&mount.point, FileKind::Fifo, Rights::READ | Rights::W));
             }
             "cgroup" | "cgroup2" | "bpf" if plan.is_registered() => {
-                grants.except(&mount.point, Rights::CHANGE, "registration with the BPF LSM");
+                grants.add_exception(&mount.point, Rights::CHANGE, "registration with the BPF LSM");
             }
             _ => {}
         }
@@ -45,10 +48,11 @@ pub(super) fn add(
     Ok(())
 }
 
-/// For a folder, `kind` is that of the files in it, so that it gets no writable mount.
-fn grant(path: &Path, kind: FileKind, rights: Rights) -> Grant {
+/// A grant that no rule states. For a directory, pass the kind of the files in it, so that the
+/// directory does not get a writable mount.
+fn implicit_grant(path: &Path, kind: FileKind, rights: Rights) -> Grant {
     Grant {
-        item: show(path),
+        item: display_path(path),
         written: path.into(),
         path: path.into(),
         kind,
@@ -57,41 +61,45 @@ fn grant(path: &Path, kind: FileKind, rights: Rights) -> Grant {
     }
 }
 
-/// Whoever can change the cache runs native code in every task of the node.
-fn hide_cache(tree: &Tree, grants: &mut Grants) -> Result<()> {
+/// Hides the code cache, and fails if a rule would allow replacing it. A task that could change the
+/// cache could run native code in every task on the node.
+fn hide_cache(tree: &FileTree, grants: &mut Grants) -> Result<()> {
     for path in tree.layout.cache.iter().flat_map(|cache| tree.mounts.paths_into(cache)) {
-        let above = path.parent().unwrap_or(&path);
-        // A mount over it would not help: a folder above could be renamed and made again.
-        let mut replaceable = grants.access.write_root(above);
+        let parent = path.parent().unwrap_or(&path);
+        // A mount over the cache would not be enough: the task could rename a parent directory and
+        // create a new one in its place.
+        let mut replaceable = grants.access.write_root(parent);
         if replaceable.is_some() {
-            let mount = tree.mounts.holding(above)?;
+            let mount = tree.mounts.mount_containing(parent)?;
             replaceable.take_if(|_| !mount.writable || mount.point.parent().is_none());
         }
         let reaches =
             |grant: &&Grant| grant.path.starts_with(&path) || Some(&*grant.path) == replaceable;
         if let Some(grant) = grants.list.iter().find(reaches) {
-            let cause = format!("it reaches the node's code cache, at {}", show(&path));
+            let cause = format!("it reaches the node's code cache, at {}", display_path(&path));
             return Err(Error::refused(
                 &grant.item,
                 cause,
-                "mount a narrower folder, or read-only",
+                "mount a narrower directory, or read-only",
             ));
         }
-        grants.except(&path, Rights::all(), "the protection of the code cache");
+        grants.add_exception(&path, Rights::all(), "the protection of the code cache");
     }
     Ok(())
 }
 
-/// Takes `rights` from a folder of the node wherever a volume shows it. Each folder above it becomes
-/// a mount point, which cannot be renamed to make room for a forgery.
+/// Denies `rights` on a directory of the node, wherever a volume exposes it.
+///
+/// Each parent that the task could rename becomes a mount point. A mount point cannot be renamed,
+/// so the task cannot put a forged directory in its place.
 fn protect(
-    tree: &Tree,
-    folder: Option<&Location>,
+    tree: &FileTree,
+    directory: Option<&Location>,
     rights: Rights,
-    what: &str,
+    description: &str,
     grants: &mut Grants,
 ) {
-    for path in folder.iter().flat_map(|folder| tree.mounts.paths_into(folder)) {
+    for path in directory.iter().flat_map(|directory| tree.mounts.paths_into(directory)) {
         let reaches = |grant: &&Grant| {
             grant.rights.intersects(rights)
                 && (grant.path.starts_with(&path) || path.starts_with(&grant.path))
@@ -100,13 +108,13 @@ fn protect(
             continue;
         };
         grants.warn(format!(
-            "{item} does not give `{rights}` on the node's {what}, at {}",
-            show(&path)
+            "{item} does not give `{rights}` on the node's {description}, at {}",
+            display_path(&path)
         ));
-        let is_movable = |own: &&Path| {
-            own.parent().is_some_and(|above| grants.access.write_root(above).is_some())
+        let is_movable = |ancestor: &&Path| {
+            ancestor.parent().is_some_and(|parent| grants.access.write_root(parent).is_some())
         };
-        let in_volume = |own: &&Path| tree.volume_holding(own).is_some();
+        let in_volume = |ancestor: &&Path| tree.volume_containing(ancestor).is_some();
         let movable: Vec<_> = path
             .ancestors()
             .skip(1)
@@ -114,22 +122,26 @@ fn protect(
             .filter(is_movable)
             .map(PathBuf::from)
             .collect();
-        grants.pinned.extend(movable);
-        grants.except(&path, rights, &format!("the protection of the {what}"));
+        grants.unrenamable.extend(movable);
+        grants.add_exception(&path, rights, &format!("the protection of the {description}"));
     }
 }
 
-pub(super) fn allow_devices(tree: &Tree, plan: &Plan, grants: &mut Grants) -> Result<()> {
+/// Grants the null and random devices, and the devices that `dev-allow` rules name.
+pub(super) fn allow_devices(tree: &FileTree, plan: &Plan, grants: &mut Grants) -> Result<()> {
     let rules = &plan.policy().allow.dev;
     let nodes = devices(tree, !rules.is_empty())?;
     let always = [(DevTarget::Null, DevAccess::Both), (DevTarget::Random, DevAccess::Read)];
     let always = always.map(|(target, access)| (DevRule { target, access }, Rights::empty()));
-    for (rule, more) in always.into_iter().chain(rules.iter().map(|rule| (*rule, Rights::IOCTL))) {
-        let rights = rule.access.rights() | more;
+    for (rule, extra_rights) in
+        always.into_iter().chain(rules.iter().map(|rule| (*rule, Rights::IOCTL)))
+    {
+        let rights = rule.access.rights() | extra_rights;
         let matching =
             nodes.iter().filter(|node| rule.target.includes(node.kind, node.major, node.minor));
-        let added =
-            matching.map(|node| grants.add(grant(&node.path, FileKind::Char, rights))).count();
+        let added = matching
+            .map(|node| grants.add(implicit_grant(&node.path, FileKind::Char, rights)))
+            .count();
         if added == 0 && matches!(rule.target, DevTarget::Numbered(_)) {
             return Err(Error::refused(
                 format!("`dev-allow={rule}`"),
@@ -137,10 +149,10 @@ pub(super) fn allow_devices(tree: &Tree, plan: &Plan, grants: &mut Grants) -> Re
                 "add it to the container, for example with `--device`",
             ));
         }
-        // Pseudo-terminals come and go, so their folder gets the rule.
+        // Pseudo-terminals are created while the task runs, so the grant is on their directory.
         let terminals = tree.mounts.iter().filter(|mount| mount.fs_type == "devpts");
         for mount in terminals.filter(|_| rule.target == DevTarget::Terminal) {
-            grants.add(grant(&mount.point, FileKind::Char, rights));
+            grants.add(implicit_grant(&mount.point, FileKind::Char, rights));
         }
     }
     Ok(())
@@ -153,24 +165,24 @@ struct Device {
     minor: u32,
 }
 
-/// The device nodes in `/dev`, and in its folders if `deep`.
-fn devices(tree: &Tree, deep: bool) -> Result<Vec<Device>> {
+/// Lists the device nodes in `/dev`, including its subdirectories if `recursive` is set.
+fn devices(tree: &FileTree, recursive: bool) -> Result<Vec<Device>> {
     let mut nodes = Vec::new();
     let dev = tree.find(Path::new(DEV))?.filter(|found| found.kind == FileKind::Dir);
-    let mut folders = Vec::from_iter(dev.map(|found| found.path));
-    while let Some(folder) = folders.pop() {
-        for entry in folder.read_dir().doing_to("list", &folder)? {
-            let entry = entry.doing_to("list", &folder)?;
-            // What vanishes meanwhile needs no grant.
+    let mut directories = Vec::from_iter(dev.map(|found| found.path));
+    while let Some(directory) = directories.pop() {
+        for entry in directory.read_dir().path_context("list", &directory)? {
+            let entry = entry.path_context("list", &directory)?;
+            // An entry that was removed during the scan needs no grant.
             let metadata = match entry.metadata() {
                 Err(error) if is_missing(&error) => continue,
-                metadata => metadata.doing_to("inspect", &entry.path())?,
+                metadata => metadata.path_context("inspect", &entry.path())?,
             };
             let kind = match FileKind::from_mode(metadata.mode()) {
                 FileKind::Char => DevKind::Char,
                 FileKind::Block => DevKind::Block,
-                FileKind::Dir if deep => {
-                    folders.push(entry.path());
+                FileKind::Dir if recursive => {
+                    directories.push(entry.path());
                     continue;
                 }
                 _ => continue,
@@ -183,26 +195,27 @@ fn devices(tree: &Tree, deep: bool) -> Result<Vec<Device>> {
     Ok(nodes)
 }
 
-/// The kernel reads what it executes, so both rights are needed.
-fn allow_program(tree: &Tree, program: &Program, grants: &mut Grants) {
-    for path in program.files().filter(|path| tree.volume_holding(path).is_none()) {
-        grants.add(grant(path, FileKind::Regular, Program::RIGHTS));
+/// Lets the task run its entrypoint and interpreters, unless they come from a volume.
+fn allow_program(tree: &FileTree, program: &Program, grants: &mut Grants) {
+    for path in program.files().filter(|path| tree.volume_containing(path).is_none()) {
+        grants.add(implicit_grant(path, FileKind::Regular, Program::RIGHTS));
     }
 }
 
 impl Program {
+    /// The kernel reads a file in order to execute it, so both rights are needed.
     const RIGHTS: Rights = Rights::READ.union(Rights::EXECUTE);
 
-    /// Fails unless `access` lets the program and its interpreters be executed.
+    /// Fails unless `access` allows executing the program and its interpreters.
     pub fn check_allowed(&self, access: &wasmlsm_policy::FileAccess) -> Result<()> {
         for path in self.files() {
-            let item = format!("the program {}", show(path));
+            let item = format!("the program {}", display_path(path));
             match access.judge(FileOp::Use { path, rights: Self::RIGHTS }) {
                 FileVerdict::Allowed => {}
-                FileVerdict::Excepted(why) => {
+                FileVerdict::Excepted(reason) => {
                     return Err(Error::refused(
                         item,
-                        format!("{why} forbids running it"),
+                        format!("{reason} forbids running it"),
                         "narrow that rule",
                     ));
                 }

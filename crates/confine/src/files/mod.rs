@@ -1,137 +1,158 @@
-//! File rules, from their text to mounts and a Landlock ruleset.
+//! Turns a plan's file rules into mounts and Landlock rulesets.
 //!
-//! All of this runs in a privileged helper whose root is the container's. The image is hostile, so
-//! links are followed by [`Tree::resolve`] alone, and only paths with no link in them are opened.
+//! This code runs in a privileged helper whose root directory is the container's. The image is
+//! hostile, so only [`FileTree::resolve`] follows symlinks, and every path that is opened is free
+//! of them.
+//!
+//! "The gate" is the policy check that the engine makes in front of each WASI call. It gets the
+//! resolved rules from the [`Confinement`] that this module returns.
 
+mod audit_taint;
 mod ceiling;
+mod deny_patterns;
 mod entrypoint;
 mod glob;
 mod grants;
 mod implicit;
-mod later;
-mod reach;
+mod mounts;
+#[cfg(test)]
+mod tests;
 mod tree;
-mod view;
-mod watched;
+mod volume_overlap;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use ceiling::Bound;
+use ceiling::ResolvedCeiling;
 pub use entrypoint::{Entrypoint, Program};
 use grants::{Grant, Grants};
+pub use mounts::MountLimits;
 use serde::{Deserialize, Serialize};
 use tree::is_missing;
-pub use tree::{Layout, Tree, Volume};
-pub use view::MountLimits;
+pub use tree::{FileTree, Layout, Volume};
 use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights, Watched, When};
+
+#[allow(deprecated)]
+pub use crate::deprecated::Tree;
 
 use crate::{Error, Result, landlock};
 
-/// What the file rules of a plan came to in one container.
+/// The result of resolving a plan's file rules in one container.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Confinement {
-    /// The rights on each path, for the gate.
+    /// The rights on each path, which the gate enforces.
     pub access: FileAccess,
-    /// The folders that a Wasm guest is handed, `/` first.
+    /// The directories that are preopened for a Wasm guest. The first is `/`.
     pub preopens: Vec<Preopen>,
-    /// What the user should know about rules that are enforced as written.
+    /// Warnings about rules that are enforced as written but may not do what the user expects.
     pub warnings: Vec<String>,
-    /// What the BPF LSM must do, by mount id.
+    /// The restrictions that the BPF LSM must enforce, by mount id.
     pub mount_limits: Vec<(u64, MountLimits)>,
-    /// What audit records need.
+    /// The resolved `audit` and `taint` rules, and the paths that audit records refer to.
     pub watched: Watched,
-    /// Whether the last ruleset is not to be entered until the task is tainted.
+    /// Whether the last ruleset is to be applied only when the task becomes tainted.
     pub has_taint_ruleset: bool,
-    /// Whether a writable mount has files that may not be truncated, and Landlock cannot tell.
+    /// Whether seccomp must restrict truncation, because a writable mount has files that may not be
+    /// truncated and this kernel's Landlock cannot check that.
     pub guard_truncation: bool,
 }
 
 impl Confinement {
-    /// The same for a process that joins the task. If that is Wasm and the task is not, no mount
-    /// keeps it out of the kernel's folders, so the gate must.
+    /// The confinement of a process that joins the task through `exec`.
+    ///
+    /// If a Wasm process joins a native task, no mount hides `/proc` and `/sys` from it, so the
+    /// gate has to deny them.
     pub fn for_exec(&self) -> Self {
         let mut joined = Self { warnings: Vec::new(), ..self.clone() };
-        for folder in wasmlsm_policy::path::KERNEL_FOLDERS {
-            joined.access.seal(folder.as_ref());
+        for directory in wasmlsm_policy::path::KERNEL_FOLDERS {
+            joined.access.seal(directory.as_ref());
         }
         joined
     }
 
-    /// The warnings for a native program that joins a Wasm task, and so does not pass its gate.
+    /// The warnings for a native program that joins a Wasm task. The gate does not check such a
+    /// program.
     pub fn native_exec_warnings(&self) -> Vec<String> {
-        self.access.pattern_rules().into_iter().map(later::native_warning).collect()
+        self.access.pattern_rules().into_iter().map(deny_patterns::native_warning).collect()
     }
 }
 
-/// Resolves the plan's rules, changes the container's mounts to match, and builds its Landlock
-/// rulesets: one for each ceiling, its own, and perhaps one for when it is tainted.
+/// Resolves the plan's rules, changes the container's mounts to match, and builds the Landlock
+/// rulesets: one for each ceiling, one for the policy, and possibly one to apply when the task
+/// becomes tainted.
 ///
-/// `program` is the entrypoint, if it is native.
+/// `program` is the entrypoint of a native task, and `None` for a Wasm task.
 pub fn confine(
-    tree: &Tree,
+    tree: &FileTree,
     plan: &Plan,
     program: Option<&Program>,
 ) -> Result<(Confinement, Vec<OwnedFd>)> {
     let (policy, workload) = (plan.policy(), plan.workload());
-    let bounds =
-        Vec::from_iter(policy.ceilings.iter().map(|own| Bound::resolve(tree, own, workload)));
+    let ceilings = Vec::from_iter(
+        policy.ceilings.iter().map(|ceiling| ResolvedCeiling::resolve(tree, ceiling, workload)),
+    );
     let mut grants = Grants::resolve(tree, policy.stated(), workload, |_, _| Rights::all())?;
-    reach::check(tree, &grants)?;
-    bounds.iter().try_for_each(|bound| bound.check(&grants))?;
+    volume_overlap::check(tree, &grants)?;
+    ceilings.iter().try_for_each(|ceiling| ceiling.check(&grants))?;
     let mut trial = None;
     if policy.trial.is_some() {
-        let most = |written: &Path, path: &Path| {
-            bounds.iter().fold(Rights::all(), |most, own| most & own.most(written, path))
+        let max_rights = |written: &Path, path: &Path| {
+            ceilings
+                .iter()
+                .fold(Rights::all(), |rights, ceiling| rights & ceiling.max_rights(written, path))
         };
         let enforced = Grants {
             warnings: grants.warnings.clone(),
-            ..Grants::resolve(tree, policy, workload, most)?
+            ..Grants::resolve(tree, policy, workload, max_rights)?
         };
-        reach::check(tree, &enforced)?;
-        // A program that it does not let run is to be recorded, so that is not checked here.
+        volume_overlap::check(tree, &enforced)?;
+        // The rules on trial are not enforced. If they forbid the program, that is only recorded,
+        // so `check_allowed` is not called for them.
         implicit::add(tree, plan, program, &mut grants)?;
-        let patterns = later::denies(tree, policy.stated(), workload, &mut grants)?;
+        let patterns = deny_patterns::resolve(tree, policy.stated(), workload, &mut grants)?;
         grants.access.deny_matching(patterns);
         trial = Some(std::mem::replace(&mut grants, enforced).access);
     }
     let preopens = grants.preopens(tree);
-    let from_rules = grants.list.len();
+    let explicit_count = grants.list.len();
     implicit::add(tree, plan, program, &mut grants)?;
     program.map(|program| program.check_allowed(&grants.access)).transpose()?;
-    let patterns = later::denies(tree, policy, workload, &mut grants)?;
-    let taint = watched::taint(tree, plan, &mut grants)?;
+    let patterns = deny_patterns::resolve(tree, policy, workload, &mut grants)?;
+    let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
 
-    let watched = watched::of(tree, policy.stated(), &taint, trial, program, &mut grants)?;
+    let watched =
+        audit_taint::resolve_watched(tree, policy.stated(), &taint, trial, program, &mut grants)?;
 
-    let mount_limits = view::apply(tree, plan, &grants, &taint)?;
+    let mount_limits = mounts::apply(tree, plan, &grants, &taint)?;
     let access = &grants.access;
     let mut rulesets = Vec::new();
-    for Bound { ceiling, granted, .. } in bounds.iter().filter(|_| plan.has_landlock()) {
-        // Our mounts have covered some of its paths.
+    for ResolvedCeiling { ceiling, granted, .. } in ceilings.iter().filter(|_| plan.has_landlock())
+    {
+        // The mounts that were just made hide some of the ceiling's paths.
         let granted = granted.iter().map(|(path, rights)| (&**path, *rights));
         let is_gone = |path: &Path| {
             wasmlsm_longpath::lstat(path).is_err_and(|errno| is_missing(&errno.into()))
         };
-        let shown = granted.filter(|(path, _)| !access.denied(path).is_all() && !is_gone(path));
-        let implicit = grants.list[from_rules..].iter().map(|own| net_of_exceptions(own, access));
+        let visible = granted.filter(|(path, _)| !access.denied(path).is_all() && !is_gone(path));
+        let implicit =
+            grants.list[explicit_count..].iter().map(|grant| effective_rights(grant, access));
         rulesets.push(landlock::ruleset(
             plan,
             &NetAccess::of(&ceiling.policy),
-            shown.chain(implicit),
+            visible.chain(implicit),
         )?);
     }
-    rulesets.extend(own_rulesets(plan, &grants)?);
+    rulesets.extend(policy_rulesets(plan, &grants)?);
 
-    let exposed = |grant: &Grant| {
+    let needs_guard = |grant: &Grant| {
         access.write_root(&grant.path).is_some()
             && !access.granted(&grant.path).contains(Rights::TRUNCATE)
     };
-    // Where some file is append-only, the BPF LSM judges every truncation.
-    let is_judged = plan.landlock_truncates() || policy.has_append_only();
-    let guard_truncation = !is_judged && grants.list.iter().any(exposed);
+    // If the policy has an append-only file, the BPF LSM checks every truncation.
+    let is_truncation_checked = plan.landlock_truncates() || policy.has_append_only();
+    let guard_truncation = !is_truncation_checked && grants.list.iter().any(needs_guard);
     let Grants { mut access, warnings, .. } = grants;
-    // This comes last, because the mounts and the rulesets are for the files that exist.
+    // The patterns are added last, because the mounts and the rulesets cover only existing files.
     access.deny_matching(patterns);
     let has_taint_ruleset = plan.landlock_taints();
     Ok((
@@ -148,38 +169,44 @@ pub fn confine(
     ))
 }
 
-/// The same for a Wasm guest among this process's own files, with `preopens`, and with no mount.
+/// Like [`confine`], but for a Wasm guest that uses this process's own files through `preopens`.
 ///
-/// So the plan must have no `fs-deny`, and a preopen under which no rule writes is made read-only.
+/// No mounts are made. The plan must therefore have no `fs-deny` rule, and a preopen is marked
+/// read-only if no rule allows writing beneath it.
 pub fn confine_in_place(
-    tree: &Tree,
+    tree: &FileTree,
     plan: &Plan,
     preopens: Vec<Preopen>,
 ) -> Result<(Confinement, Vec<OwnedFd>)> {
     let policy = plan.policy();
     if let Some(rule) = policy.stated().deny.fs.first() {
-        let (cause, remedy) = ("it takes a mount, and none is made here", "allow less instead");
+        let (cause, remedy) = (
+            "it needs a mount, and none is made outside a container",
+            "use narrower `fs-allow` rules instead",
+        );
         return Err(Error::refused(format!("`fs-deny={rule}`"), cause, remedy));
     }
     let resolve = |policy| {
         let mut grants = Grants::resolve(tree, policy, plan.workload(), |_, _| Rights::all())?;
-        if preopens.iter().any(|own| {
-            Path::new("/dev/null").starts_with(own.path()) || own.path().starts_with("/dev")
+        if preopens.iter().any(|preopen| {
+            Path::new("/dev/null").starts_with(preopen.path()) || preopen.path().starts_with("/dev")
         }) {
             implicit::allow_devices(tree, plan, &mut grants)?;
         }
         Ok::<_, Error>(grants)
     };
     let mut grants = resolve(policy)?;
-    let trial = policy.trial.as_deref().map(resolve).transpose()?.map(|own| own.access);
-    let taint = watched::taint(tree, plan, &mut grants)?;
-    let watched = watched::of(tree, policy.stated(), &taint, trial, None, &mut grants)?;
-    let rulesets = own_rulesets(plan, &grants)?;
+    let trial = policy.trial.as_deref().map(resolve).transpose()?.map(|grants| grants.access);
+    let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
+    let watched =
+        audit_taint::resolve_watched(tree, policy.stated(), &taint, trial, None, &mut grants)?;
+    let rulesets = policy_rulesets(plan, &grants)?;
     let Grants { access, warnings, .. } = grants;
-    let guard =
-        |own: Preopen| if access.changes_within(own.path()) { own } else { own.read_only() };
+    let restrict_preopen = |preopen: Preopen| {
+        if access.changes_within(preopen.path()) { preopen } else { preopen.read_only() }
+    };
     let confinement = Confinement {
-        preopens: preopens.into_iter().map(guard).collect(),
+        preopens: preopens.into_iter().map(restrict_preopen).collect(),
         access,
         warnings,
         mount_limits: Vec::new(),
@@ -190,17 +217,23 @@ pub fn confine_in_place(
     Ok((confinement, rulesets))
 }
 
-fn net_of_exceptions<'a>(grant: &'a Grant, access: &FileAccess) -> (&'a Path, Rights) {
+/// The path of `grant`, and the rights that remain there after the exceptions.
+fn effective_rights<'a>(grant: &'a Grant, access: &FileAccess) -> (&'a Path, Rights) {
     (&grant.path, grant.rights - access.denied(&grant.path))
 }
 
-fn own_rulesets(plan: &Plan, grants: &Grants) -> Result<Vec<OwnedFd>> {
+/// The policy's ruleset, followed by the one without the startup rules if Landlock enforces taint.
+fn policy_rulesets(plan: &Plan, grants: &Grants) -> Result<Vec<OwnedFd>> {
     let ruleset = |network: NetAccess, is_tainted: bool| {
-        let holding = grants.list.iter().filter(|own| !is_tainted || own.when != When::Startup);
-        landlock::ruleset(plan, &network, holding.map(|own| net_of_exceptions(own, &grants.access)))
+        let active = grants.list.iter().filter(|grant| !is_tainted || grant.when != When::Startup);
+        landlock::ruleset(
+            plan,
+            &network,
+            active.map(|grant| effective_rights(grant, &grants.access)),
+        )
     };
     let at_start = plan.has_landlock().then(|| ruleset(NetAccess::of(plan.policy()), false));
-    let later =
+    let once_tainted =
         plan.landlock_taints().then(|| ruleset(NetAccess::once_tainted(plan.policy()), true));
-    at_start.into_iter().chain(later).collect()
+    at_start.into_iter().chain(once_tainted).collect()
 }

@@ -1,4 +1,4 @@
-//! Landlock's features, each of which is asked of the kernel.
+//! Probes the kernel for each Landlock feature.
 //!
 //! The ABI number is not enough, because a distribution may backport part of an ABI and report the
 //! whole of it. RHEL 9.7 reports ABI 6 and has no signal scope.
@@ -8,30 +8,32 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use landlock::{AccessFs, AccessNet, Scope};
 
-use super::ALL_THREADS;
-use crate::error::checked;
+use crate::error::syscall_result;
 
-/// Something that Landlock has gained since its first ABI.
+/// The flag of `landlock_restrict_self` that restricts every thread of the process.
+pub(super) const RESTRICT_SELF_TSYNC: u32 = 1 << 3;
+
+/// A feature that was added to Landlock after its first ABI.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Feature {
-    /// Moving and linking files between directories.
+    /// Renaming and hard-linking files across directories.
     Refer,
     /// Truncating files.
     Truncate,
-    /// TCP ports.
+    /// Rules for TCP ports.
     Tcp,
-    /// The ioctls of devices.
+    /// Calling `ioctl` on devices.
     DeviceIoctl,
-    /// Abstract unix sockets of other domains.
+    /// Connecting to abstract unix sockets outside the Landlock domain.
     AbstractSocketScope,
-    /// Signals to other domains.
+    /// Sending signals outside the Landlock domain.
     SignalScope,
     /// Restricting every thread of a process at once.
     AllThreads,
     /// Connecting to path-named unix sockets.
     PathSockets,
-    /// UDP ports.
+    /// Rules for UDP ports.
     Udp,
 }
 
@@ -48,7 +50,7 @@ impl Feature {
         Self::Udp,
     ];
 
-    /// What messages call it.
+    /// The feature's name in messages.
     pub fn name(self) -> &'static str {
         match self {
             Self::Refer => "the refer right",
@@ -63,7 +65,7 @@ impl Feature {
         }
     }
 
-    /// The ABI that brought it to the mainline kernel.
+    /// The ABI that introduced the feature in the mainline kernel.
     pub(super) fn abi(self) -> u32 {
         match self {
             Self::Refer => 2,
@@ -77,15 +79,16 @@ impl Feature {
         }
     }
 
-    /// Whether a plan counts on it to enforce a rule. The others are used where they exist.
-    pub(super) fn is_in_plans(self) -> bool {
+    /// Whether a plan relies on the feature to enforce a rule. The other features are only used
+    /// where the kernel has them.
+    pub(super) fn is_required_by_plans(self) -> bool {
         !matches!(self, Self::AbstractSocketScope | Self::SignalScope | Self::PathSockets)
     }
 
-    /// Whether the kernel says that it does not know the feature. Any other error, such as a lack
-    /// of memory, is no reason to do without it.
-    pub(super) fn is_refused(self) -> bool {
-        let answer = match self {
+    /// Whether the kernel rejects the feature as unknown. Any other error, such as `ENOMEM`, does
+    /// not count, because it must not weaken the sandbox.
+    pub(super) fn is_unsupported(self) -> bool {
+        let result = match self {
             Self::Refer => try_ruleset(AccessFs::Refer as u64, 0, 0),
             Self::Truncate => try_ruleset(AccessFs::Truncate as u64, 0, 0),
             Self::DeviceIoctl => try_ruleset(AccessFs::IoctlDev as u64, 0, 0),
@@ -96,40 +99,44 @@ impl Feature {
             Self::SignalScope => try_ruleset(0, 0, Scope::Signal as u64),
             Self::AllThreads => try_all_threads(),
         };
-        // EINVAL is for an unknown bit, and E2BIG for an unknown field.
-        answer.is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EINVAL | libc::E2BIG)))
+        // The kernel returns EINVAL for an unknown bit, and E2BIG for an unknown field.
+        result.is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EINVAL | libc::E2BIG)))
     }
 }
 
-/// Makes a ruleset that handles these bits, and drops it.
+/// Creates a ruleset that handles these access bits, and closes it again.
 fn try_ruleset(files: u64, network: u64, scopes: u64) -> io::Result<()> {
     let attributes = [files, network, scopes];
     let size = size_of_val(&attributes);
     // SAFETY: the array has the layout of `landlock_ruleset_attr`, and the kernel reads `size` bytes.
-    let made =
+    let created =
         unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, attributes.as_ptr(), size, 0) };
-    let ruleset = RawFd::try_from(checked(made)?).map_err(io::Error::other)?;
+    let ruleset = RawFd::try_from(syscall_result(created)?).map_err(io::Error::other)?;
     // SAFETY: the kernel has just opened this descriptor, so nothing else owns it.
     drop(unsafe { OwnedFd::from_raw_fd(ruleset) });
     Ok(())
 }
 
-/// The kernel checks the flags before the descriptor, so a call without one restricts nothing.
+/// Probes for [`RESTRICT_SELF_TSYNC`]. The kernel checks the flags before the descriptor, so a call
+/// with an invalid descriptor gives the answer and restricts nothing.
 fn try_all_threads() -> io::Result<()> {
-    let ask = || {
+    let probe = || {
         // SAFETY: the call takes two integers, and touches no memory.
-        checked(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, -1, ALL_THREADS) })
-            .map(drop)
+        syscall_result(unsafe {
+            libc::syscall(libc::SYS_landlock_restrict_self, -1, RESTRICT_SELF_TSYNC)
+        })
+        .map(drop)
     };
-    match ask() {
-        // An unprivileged caller needs `no_new_privs`, which cannot be unset but ends with its thread.
+    match probe() {
+        // An unprivileged caller needs `no_new_privs`. That flag cannot be cleared, so it is set on
+        // a temporary thread.
         Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
             let thread = std::thread::Builder::new().spawn(move || {
                 rustix::thread::set_no_new_privs(true)?;
-                ask()
+                probe()
             });
             thread?.join().unwrap_or(Err(error))
         }
-        answer => answer,
+        result => result,
     }
 }

@@ -1,14 +1,18 @@
-//! The system call filter that goes on top of the spec's: it closes the ways round the other layers.
+//! The seccomp denylist that is installed in addition to the OCI spec's profile.
+//!
+//! It blocks the system calls with which a task could bypass its mounts, Landlock or the BPF LSM.
 
 mod allowed;
 mod filter;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
-pub(crate) use allowed::allow_only_computing;
+pub(crate) use allowed::allow_only_compiler;
 pub use allowed::allow_only_engine;
 pub use filter::hide_calls_above;
-use filter::{Arg, Calls, apply};
+use filter::{Arg, Calls, SOCK_TYPE_MASK, apply};
 use libc::{c_int, c_long};
 use seccompiler::SeccompAction;
 use wasmlsm_policy::rule::{Action, Protocol};
@@ -18,21 +22,28 @@ use crate::Result;
 
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const RWF_NOAPPEND: c_int = 0x20;
-const SOCK_TYPE_MASK: c_int = 0xf;
 
-/// Calls to refuse, by errno.
+/// The calls to deny, grouped by the errno that they fail with. Each group becomes one filter.
 #[derive(Default)]
 struct Denials(BTreeMap<c_int, Calls>);
 
-/// Filters every thread of this process, and all that it starts.
+/// Installs the denylist for `plan` on every thread of this process. Children inherit it.
 ///
-/// `guard_truncation` is [`Confinement::guard_truncation`](crate::files::Confinement).
+/// Pass [`Confinement::guard_truncation`](crate::files::Confinement) as `guard_truncation`.
 pub fn install(plan: &Plan, guard_truncation: bool) -> Result<()> {
+    let fail_with = |errno: c_int| SeccompAction::Errno(errno.cast_unsigned());
+    let Denials(by_errno) = denials_for(plan, guard_truncation);
+    by_errno
+        .into_iter()
+        .try_for_each(|(errno, calls)| apply(calls, fail_with(errno), SeccompAction::Allow))
+}
+
+fn denials_for(plan: &Plan, guard_truncation: bool) -> Denials {
     let mut denials = Denials::default();
-    denials.keep_mounts_in_place();
-    denials.keep_to_the_network_rules(plan);
+    denials.protect_mounts();
+    denials.enforce_network_rules(plan);
     if !plan.has_landlock() {
-        denials.hide(&[
+        denials.deny_with_enosys(&[
             libc::SYS_mount,
             libc::SYS_umount2,
             libc::SYS_move_mount,
@@ -40,60 +51,60 @@ pub fn install(plan: &Plan, guard_truncation: bool) -> Result<()> {
         ]);
     }
     if guard_truncation {
-        denials.truncate_only_what_is_open_for_writing();
+        denials.restrict_truncation();
     }
     if plan.policy().has_append_only() {
-        denials.keep_appending();
+        denials.enforce_append_only();
     }
     if plan.is_registered() {
-        // The BPF LSM knows a task by its cgroup, and a file exception by its mount.
-        denials.no_new_namespace(libc::CLONE_NEWNS);
+        // The BPF LSM identifies a task by its cgroup and a file exception by its mount id, so the
+        // task must not change either.
+        denials.deny_new_namespace(libc::CLONE_NEWNS);
     }
     if plan.policy().capabilities.is_some() {
-        denials.no_new_namespace(libc::CLONE_NEWUSER);
+        denials.deny_new_namespace(libc::CLONE_NEWUSER);
     }
-    let refuse = |errno: c_int| SeccompAction::Errno(errno.cast_unsigned());
     denials
-        .0
-        .into_iter()
-        .try_for_each(|(errno, calls)| apply(calls, refuse(errno), SeccompAction::Allow))
 }
 
 impl Denials {
-    fn deny(&mut self, errno: c_int, call: c_long, when: &[Arg]) {
-        self.0.entry(errno).or_default().entry(call).or_default().push(when.into());
+    fn deny(&mut self, errno: c_int, call: c_long, conditions: &[Arg]) {
+        self.0.entry(errno).or_default().entry(call).or_default().push(conditions.into());
     }
 
-    /// Programs fall back from a call that seems absent to one whose arguments a filter can see.
-    fn hide(&mut self, calls: &[c_long]) {
+    /// Fails `calls` with `ENOSYS`. Programs then fall back to older calls, whose arguments a
+    /// filter can inspect.
+    fn deny_with_enosys(&mut self, calls: &[c_long]) {
         for call in calls {
             self.deny(libc::ENOSYS, *call, &[]);
         }
     }
 
-    /// Landlock stops mounting, but not making a mount writable or looking beneath one.
-    fn keep_mounts_in_place(&mut self) {
-        self.hide(&[libc::SYS_mount_setattr, libc::SYS_open_tree, SYS_OPEN_TREE_ATTR]);
-        self.hide(&[libc::SYS_fsopen, libc::SYS_fsmount, libc::SYS_fspick]);
-        self.hide(&[libc::SYS_open_by_handle_at]);
-        // What io_uring does, no filter sees.
-        self.hide(&[
+    /// Landlock prevents mounting, but not making a mount writable or reaching the files beneath
+    /// it.
+    fn protect_mounts(&mut self) {
+        self.deny_with_enosys(&[libc::SYS_mount_setattr, libc::SYS_open_tree, SYS_OPEN_TREE_ATTR]);
+        self.deny_with_enosys(&[libc::SYS_fsopen, libc::SYS_fsmount, libc::SYS_fspick]);
+        self.deny_with_enosys(&[libc::SYS_open_by_handle_at]);
+        // seccomp does not see the operations that are submitted through io_uring.
+        self.deny_with_enosys(&[
             libc::SYS_io_uring_setup,
             libc::SYS_io_uring_enter,
             libc::SYS_io_uring_register,
         ]);
     }
 
-    fn keep_to_the_network_rules(&mut self, plan: &Plan) {
+    fn enforce_network_rules(&mut self, plan: &Plan) {
         if plan.every_socket() {
             return;
         }
         let network = NetAccess::of(plan.policy());
         let is_wasm = plan.workload() == Workload::Wasm;
-        let mut deny = |call, when: &[Arg]| self.deny(libc::EACCES, call, when);
+        let mut deny = |call, conditions: &[Arg]| self.deny(libc::EACCES, call, conditions);
 
         deny(libc::SYS_socketpair, &[Arg::Not(0, libc::AF_UNIX)]);
-        // Tokio makes a stream pair, which can reach nothing else. A datagram pair could.
+        // Tokio creates a pair of stream sockets, which cannot be connected to anything else. A
+        // datagram socket could be.
         for other in (0..=SOCK_TYPE_MASK).filter(|other| is_wasm && *other != libc::SOCK_STREAM) {
             deny(libc::SYS_socketpair, &[Arg::Masked(1, SOCK_TYPE_MASK, other)]);
         }
@@ -102,7 +113,9 @@ impl Denials {
             families.push(libc::AF_NETLINK);
         }
         let types = [(Protocol::Tcp, libc::SOCK_STREAM), (Protocol::Udp, libc::SOCK_DGRAM)];
-        let types = Vec::from_iter(types.iter().filter(|(own, _)| network.uses(*own)).map(|t| t.1));
+        let types = Vec::from_iter(
+            types.iter().filter(|(protocol, _)| network.uses(*protocol)).map(|(_, kind)| *kind),
+        );
         for family in [libc::AF_INET, libc::AF_INET6].into_iter().filter(|_| !types.is_empty()) {
             families.push(family);
             for other in (0..=SOCK_TYPE_MASK).filter(|other| !types.contains(other)) {
@@ -111,21 +124,25 @@ impl Denials {
                     &[Arg::Is(0, family), Arg::Masked(1, SOCK_TYPE_MASK, other)],
                 );
             }
-            // MPTCP, SCTP and ping sockets have these types too, and no layer judges them.
+            // MPTCP, SCTP and ping sockets have these types too, and no layer checks their
+            // addresses.
             let [default, tcp, udp] =
                 [0, libc::IPPROTO_TCP, libc::IPPROTO_UDP].map(|p| Arg::Not(2, p));
             deny(libc::SYS_socket, &[Arg::Is(0, family), default, tcp, udp]);
         }
         deny(libc::SYS_socket, &Vec::from_iter(families.iter().map(|f| Arg::Not(0, *f))));
 
-        // A routing header sends a packet elsewhere than the address that was judged.
+        // A routing header would send a packet to a different address than the one that was
+        // checked.
         deny(libc::SYS_setsockopt, &[Arg::Is(1, libc::IPPROTO_IPV6), Arg::Is(2, libc::IPV6_RTHDR)]);
         // An accepted socket can be disconnected and then connected elsewhere.
-        let connects = Protocol::ALL.iter().any(|own| network.ever_allows(Action::Connect, *own));
+        let connects =
+            Protocol::ALL.iter().any(|protocol| network.ever_allows(Action::Connect, *protocol));
         if is_wasm && !connects {
             deny(libc::SYS_connect, &[]);
         }
-        // Landlock misses a connection made by Fast Open, and a listener that was never bound.
+        // Landlock does not check a connection made by TCP Fast Open, or `listen` on an unbound
+        // socket.
         if is_wasm || !plan.is_registered() {
             for (call, flags) in
                 [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)]
@@ -139,16 +156,17 @@ impl Denials {
         }
     }
 
-    /// Before ABI 3, Landlock judges opening for writing but not truncating.
-    fn truncate_only_what_is_open_for_writing(&mut self) {
-        self.hide(&[libc::SYS_openat2]);
+    /// Before ABI 3, Landlock checks opening for writing but not truncation. So truncation is
+    /// allowed only on a file that is opened for writing.
+    fn restrict_truncation(&mut self) {
+        self.deny_with_enosys(&[libc::SYS_openat2]);
         self.deny(libc::EACCES, libc::SYS_truncate, &[]);
         let opens = [
             (libc::SYS_openat, 2),
             #[cfg(target_arch = "x86_64")]
             (libc::SYS_open, 1),
         ];
-        // Mode 3 opens for neither reading nor writing.
+        // Access mode 3 (`O_ACCMODE`) opens a file for neither reading nor writing.
         for (call, flags) in opens {
             for mode in [libc::O_RDONLY, libc::O_ACCMODE] {
                 let truncates =
@@ -158,17 +176,17 @@ impl Denials {
         }
     }
 
-    /// No LSM hook is told that a write overrides `O_APPEND`, or that `fallocate` punches a hole.
-    fn keep_appending(&mut self) {
-        self.hide(&[libc::SYS_io_setup]);
+    /// No LSM hook can see that a write overrides `O_APPEND` or that `fallocate` punches a hole.
+    fn enforce_append_only(&mut self) {
+        self.deny_with_enosys(&[libc::SYS_io_setup]);
         self.deny(libc::EOPNOTSUPP, libc::SYS_pwritev2, &[Arg::Has(5, RWF_NOAPPEND)]);
         let changes_data = [Arg::Not(1, 0), Arg::Not(1, libc::FALLOC_FL_KEEP_SIZE)];
         self.deny(libc::EOPNOTSUPP, libc::SYS_fallocate, &changes_data);
     }
 
-    fn no_new_namespace(&mut self, kind: c_int) {
+    fn deny_new_namespace(&mut self, kind: c_int) {
         // `clone3` can also start a child in another cgroup.
-        self.hide(&[libc::SYS_clone3]);
+        self.deny_with_enosys(&[libc::SYS_clone3]);
         for (call, flags) in [(libc::SYS_clone, 0), (libc::SYS_unshare, 0), (libc::SYS_setns, 1)] {
             self.deny(libc::EPERM, call, &[Arg::Has(flags, kind)]);
         }

@@ -1,4 +1,6 @@
-//! Denies for files that appear after the task has started, over which no mount can be made.
+//! Turns deny rules into patterns for files that are created after the task has started.
+//!
+//! No mount can cover a file that does not exist yet, so only the gate enforces these patterns.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,15 +10,15 @@ use wasmlsm_policy::{DenyPattern, FileKind, Policy, Workload};
 
 use super::glob;
 use super::grants::{Grant, Grants};
-use super::tree::{Tree, is_missing};
+use super::tree::{FileTree, is_missing};
 use crate::{Error, Result};
 
-/// The patterns with which the gate enforces the denies of `policy` on later files.
+/// The patterns with which the gate enforces the deny rules of `policy` on files created later.
 ///
-/// A native program passes no gate, so it gets a warning for each such deny instead. A deny that
-/// no grant reaches needs neither.
-pub(super) fn denies(
-    tree: &Tree,
+/// The gate does not check a native program, so such a task gets a warning for each of these rules
+/// instead. A deny rule that overlaps no grant needs neither a pattern nor a warning.
+pub(super) fn resolve(
+    tree: &FileTree,
     policy: &Policy,
     workload: Workload,
     grants: &mut Grants,
@@ -29,11 +31,11 @@ pub(super) fn denies(
         for volume in &tree.volumes {
             let reaching = patterns.iter().filter(|pattern| pattern.reaches_into(&volume.path));
             // A key that the kubelet adds is a symlink into a new directory such as `..2026_01_02`.
-            let dated: Vec<_> = reaching
+            let in_data_directories: Vec<_> = reaching
                 .flat_map(|pattern| pattern.rebased_to_subdirectories(&volume.path, "..*"))
                 .collect();
-            if !dated.is_empty() && volume.is_swapped()? {
-                patterns.extend(dated);
+            if !in_data_directories.is_empty() && volume.is_updated_by_kubelet()? {
+                patterns.extend(in_data_directories);
             }
         }
         patterns.retain(|pattern| grants.list.iter().any(|grant| reaches(grant, pattern)));
@@ -46,7 +48,7 @@ pub(super) fn denies(
     Ok(all)
 }
 
-/// What a native program is told about the rule `item`, which only the gate enforces in full.
+/// The warning that the rule `item` is not fully enforced on a native program.
 pub(super) fn native_warning(item: &str) -> String {
     format!(
         "{item} is not enforced on a native program for a file that appears after the task has \
@@ -57,13 +59,13 @@ pub(super) fn native_warning(item: &str) -> String {
 fn reaches(grant: &Grant, pattern: &DenyPattern) -> bool {
     grant.rights.intersects(pattern.rights())
         && pattern.reaches_into(&grant.path)
-        // An implicit grant for the devices or queues in a directory has their kind.
+        // An implicit grant on a directory of devices or queues has the kind of those files.
         && (grant.kind == FileKind::Dir || grant.path.is_dir())
 }
 
-/// `rule` as patterns for paths with no symlink in them, at each mount of the same directories.
+/// Converts `rule` into patterns that match resolved paths, at every mount of the same directories.
 fn patterns(
-    tree: &Tree,
+    tree: &FileTree,
     rule: &FileRule,
     item: &str,
     sealed: &[PathBuf],
@@ -76,17 +78,17 @@ fn patterns(
     }
     let segments = rule.path.segments(&tree.layout.cwd);
     let pattern =
-        |base: &Path, at: usize| DenyPattern::new(base, &segments[at..], rule.rights(), item);
+        |base: &Path, index: usize| DenyPattern::new(base, &segments[index..], rule.rights(), item);
     let mut patterns = vec![pattern(Path::new("/"), 0)];
     let sealed: Vec<_> = sealed.iter().map(|path| &**path).collect();
-    glob::walk(tree, &segments, &sealed, |written, at| {
+    glob::walk(tree, &segments, &sealed, |written, index| {
         let (Some(parent), Some(name)) = (written.parent(), written.file_name()) else {
             return Ok(());
         };
         let path = tree.resolve_allowing_missing(written)?;
-        // If the last name is a symlink, the rest of the rule is about its target.
+        // If the last component is a symlink, the rest of the rule applies to its target.
         if path != written && path != tree.resolve_allowing_missing(parent)?.join(name) {
-            patterns.push(pattern(&path, at));
+            patterns.push(pattern(&path, index));
         }
         Ok(())
     })?;

@@ -1,0 +1,52 @@
+//! The skeletons that libbpf-cargo generates from the compiled BPF programs.
+//!
+//! They tie the Rust code to the C code at compile time. A map, a program or a struct field that
+//! is renamed or moved in `bpf/` fails the build here or in `layout.rs`, and not a task's start.
+
+use std::mem::offset_of;
+
+macro_rules! include_skeletons {
+    ($($name:ident),*) => {$(
+        #[allow(unused_imports, clippy::all, clippy::pedantic, clippy::undocumented_unsafe_blocks)]
+        pub(super) mod $name {
+            include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".skel.rs"));
+        }
+    )*};
+}
+
+include_skeletons!(guard, net, file, ipc, watch);
+
+/// The name of a map or a program. It compiles only if the skeleton has a field of that name.
+macro_rules! checked_name {
+    ($skeleton:ty, $field:ident) => {{
+        let _ = offset_of!($skeleton, $field);
+        stringify!($field)
+    }};
+}
+
+/// The program in `bpf/guard.bpf.c` that denies the canary command.
+pub(super) const CANARY_PROGRAM: &str = checked_name!(guard::GuardProgs<'_>, on_bpf);
+
+/// The names of the maps, which are also the names of their pins. `bpf/` describes each map.
+pub(super) mod map_names {
+    use std::mem::offset_of;
+
+    use super::file::FileMaps;
+    use super::guard::GuardMaps;
+    use super::ipc::IpcMaps;
+    use super::net::NetMaps;
+    use super::watch::WatchMaps;
+
+    pub const TASKS: &str = checked_name!(GuardMaps<'_>, tasks);
+    pub const NET_POLICIES: &str = checked_name!(NetMaps<'_>, net_policies);
+    pub const TAINTS: &str = checked_name!(FileMaps<'_>, taints);
+    pub const FILE_POLICIES: &str = checked_name!(FileMaps<'_>, file_policies);
+    pub const MOUNT_LIMITS: &str = checked_name!(FileMaps<'_>, mount_limits);
+    pub const IPC_POLICIES: &str = checked_name!(IpcMaps<'_>, ipc_policies);
+    pub const PEERS: &str = checked_name!(IpcMaps<'_>, peers);
+    pub const OWNERS: &str = checked_name!(IpcMaps<'_>, owners);
+    pub const WATCHES: &str = checked_name!(WatchMaps<'_>, watches);
+    pub const RINGS: &str = checked_name!(WatchMaps<'_>, rings);
+    pub const REPEATS: &str = checked_name!(WatchMaps<'_>, repeats);
+    pub const DRAFTS: &str = checked_name!(WatchMaps<'_>, drafts);
+}

@@ -1,0 +1,131 @@
+//! Runs the compiled filters in a small interpreter, so that the tests install nothing.
+
+use libc::*;
+use seccompiler::{BpfProgram, SeccompAction};
+use wasmlsm_policy::Workload;
+
+use super::allowed::engine_calls;
+use super::denials_for;
+use super::filter::compile;
+use crate::test_support::plan;
+
+const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
+
+struct Filters(Vec<BpfProgram>);
+
+impl Filters {
+    fn denylist(workload: Workload, annotations: &[(&str, &str)], guard_truncation: bool) -> Self {
+        let denials = denials_for(&plan(workload, annotations), guard_truncation);
+        let programs = denials.0.into_iter().map(|(errno, calls)| {
+            compile(calls, SeccompAction::Errno(errno.cast_unsigned()), SeccompAction::Allow)
+                .unwrap()
+        });
+        Self(programs.collect())
+    }
+
+    /// The errno with which the call fails, or `None` if every filter allows it.
+    fn errno(&self, call: c_long, arguments: &[c_int]) -> Option<c_int> {
+        // This is `struct seccomp_data`. The high half of each argument is set, as a task that
+        // tries to get past a 64-bit comparison would set it.
+        let mut data = [u32::MAX; 16];
+        data[..2].copy_from_slice(&[call.try_into().unwrap(), AUDIT_ARCH]);
+        for index in 0..6 {
+            data[4 + 2 * index] = arguments.get(index).map_or(0, |value| value.cast_unsigned());
+        }
+        let mut actions = self.0.iter().map(|program| run(program, &data));
+        let action = actions.find(|action| *action != SECCOMP_RET_ALLOW)?;
+        assert_eq!(action & SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ERRNO);
+        Some((action & SECCOMP_RET_DATA).cast_signed())
+    }
+}
+
+fn run(program: &BpfProgram, data: &[u32; 16]) -> u32 {
+    let (mut accumulator, mut next) = (0, 0);
+    loop {
+        let seccompiler::sock_filter { code, jt, jf, k } = program[next];
+        let jump = |is_true| usize::from(if is_true { jt } else { jf });
+        next += 1;
+        match u32::from(code) {
+            code if code == BPF_LD | BPF_W | BPF_ABS => accumulator = data[k as usize / 4],
+            code if code == BPF_ALU | BPF_AND => accumulator &= k,
+            code if code == BPF_JMP | BPF_JA => next += k as usize,
+            code if code == BPF_JMP | BPF_JEQ => next += jump(accumulator == k),
+            code if code == BPF_JMP | BPF_JGE => next += jump(accumulator >= k),
+            BPF_RET => return k,
+            code => panic!("the interpreter lacks the instruction {code:#x}"),
+        }
+    }
+}
+
+#[test]
+fn a_tcp_rule_allows_only_tcp_sockets() {
+    let filters = Filters::denylist(Workload::Wasm, &[("net-allow", "connect tcp *:443")], false);
+    let socket = |family, kind, protocol| filters.errno(SYS_socket, &[family, kind, protocol]);
+    assert_eq!(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), None);
+    assert_eq!(socket(AF_INET6, SOCK_STREAM, IPPROTO_TCP), None);
+    assert_eq!(socket(AF_INET, SOCK_DGRAM, 0), Some(EACCES));
+    assert_eq!(socket(AF_INET6, SOCK_RAW, IPPROTO_TCP), Some(EACCES));
+    assert_eq!(socket(AF_INET, SOCK_STREAM, IPPROTO_MPTCP), Some(EACCES));
+    assert_eq!(socket(AF_UNIX, SOCK_STREAM, 0), Some(EACCES));
+}
+
+#[test]
+fn a_guest_can_connect_or_listen_only_if_a_rule_allows_that_action() {
+    let outcomes = |rule| {
+        let filters = Filters::denylist(Workload::Wasm, &[("net-allow", rule)], false);
+        [SYS_connect, SYS_listen].map(|call| filters.errno(call, &[]))
+    };
+    assert_eq!(outcomes("connect tcp *:443"), [None, Some(EACCES)]);
+    assert_eq!(outcomes("bind tcp *:8080"), [Some(EACCES), None]);
+}
+
+#[test]
+fn fast_open_is_denied_and_an_ordinary_send_is_not() {
+    let filters = Filters::denylist(Workload::Wasm, &[("net-allow", "connect tcp *:443")], false);
+    assert_eq!(filters.errno(SYS_sendto, &[3, 0, 0, MSG_FASTOPEN | MSG_NOSIGNAL]), Some(EACCES));
+    assert_eq!(filters.errno(SYS_sendmsg, &[3, 0, MSG_FASTOPEN]), Some(EACCES));
+    assert_eq!(filters.errno(SYS_sendto, &[3, 0, 0, MSG_NOSIGNAL]), None);
+}
+
+#[test]
+fn the_truncation_guard_allows_truncating_only_when_opening_for_writing() {
+    let filters = Filters::denylist(Workload::Wasm, &[], true);
+    let open = |flags| filters.errno(SYS_openat, &[AT_FDCWD, 0, flags]);
+    assert_eq!([O_RDONLY, O_WRONLY | O_TRUNC, O_RDWR | O_TRUNC].map(open), [None; 3]);
+    assert_eq!([O_RDONLY | O_TRUNC, O_ACCMODE | O_TRUNC].map(open), [Some(EACCES); 2]);
+    assert_eq!(filters.errno(SYS_openat2, &[]), Some(ENOSYS));
+    assert_eq!(Filters::denylist(Workload::Wasm, &[], false).errno(SYS_openat2, &[]), None);
+}
+
+#[test]
+fn an_append_only_task_can_allocate_but_not_punch_holes_or_leave_its_mount_namespace() {
+    let filters = Filters::denylist(Workload::Native, &[("fs-allow", "/log:append")], false);
+    let fallocate = |mode| filters.errno(SYS_fallocate, &[3, mode]);
+    assert_eq!([0, FALLOC_FL_KEEP_SIZE].map(fallocate), [None; 2]);
+    assert_eq!(fallocate(FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE), Some(EOPNOTSUPP));
+    assert_eq!(filters.errno(SYS_unshare, &[CLONE_NEWNS | CLONE_FS]), Some(EPERM));
+    assert_eq!(filters.errno(SYS_setns, &[3, 0]), Some(EPERM));
+    assert_eq!(filters.errno(SYS_unshare, &[CLONE_FS]), None);
+}
+
+#[test]
+fn a_denylist_cannot_be_bypassed_with_x32_calls_or_io_uring() {
+    let filters = Filters::denylist(Workload::Native, &[], false);
+    assert_eq!(filters.errno(SYS_read, &[]), None);
+    assert_eq!(filters.errno(0x4000_0000 | SYS_read, &[]), Some(ENOSYS));
+    assert_eq!(filters.errno(SYS_io_uring_setup, &[]), Some(ENOSYS));
+}
+
+#[test]
+fn the_engine_can_start_threads_and_signal_itself_but_not_start_or_signal_other_processes() {
+    let enosys = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    let filters = Filters(vec![compile(engine_calls(), SeccompAction::Allow, enosys).unwrap()]);
+    let pid = std::process::id().cast_signed();
+    assert_eq!(filters.errno(SYS_clone, &[CLONE_THREAD | CLONE_VM]), None);
+    assert_eq!(filters.errno(SYS_tgkill, &[pid]), None);
+    assert_eq!(filters.errno(SYS_clone, &[SIGCHLD]), Some(ENOSYS));
+    assert_eq!(filters.errno(SYS_tgkill, &[pid + 1]), Some(ENOSYS));
+    for call in [SYS_execve, SYS_clone3, SYS_ptrace, SYS_fchmod] {
+        assert_eq!(filters.errno(call, &[]), Some(ENOSYS), "call {call}");
+    }
+}
