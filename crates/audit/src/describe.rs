@@ -7,7 +7,7 @@ use std::path::Path;
 
 use wasmlsm_policy::evaluator::{Decision, Evaluator, NetCall};
 use wasmlsm_policy::rule::{FileRule, HostName, NetRule, Protocol};
-use wasmlsm_policy::{FileOp, FileVerdict, Holds, NetAccess, NetOp, NetVerdict, Rights, When};
+use wasmlsm_policy::{FileOp, FileVerdict, IsActive, NetAccess, NetOp, NetVerdict, Rights, When};
 
 use crate::{Event, Op, Verdict};
 
@@ -24,7 +24,7 @@ pub trait DescribeDecision {
         &self,
         operation: FileOp<'_>,
         decision: &Decision<FileVerdict>,
-        is_active: Holds<'_>,
+        is_active: IsActive<'_>,
     ) -> Event;
 
     /// The event for `call`, for which [`Evaluator::evaluate_address`] has returned `decision`.
@@ -43,12 +43,13 @@ impl DescribeDecision for Evaluator {
         &self,
         operation: FileOp<'_>,
         decision: &Decision<FileVerdict>,
-        is_active: Holds<'_>,
+        is_active: IsActive<'_>,
     ) -> Event {
         let files = self.requested_rules().files();
         let guest_path =
             |path| Some(self.watched().guest_path(path).to_string_lossy().into_owned());
-        let needs = operation.needs().map(|(path, rights)| (path, rights - files.implicit(path)));
+        let needs =
+            operation.required_rights().map(|(path, rights)| (path, rights - files.implicit(path)));
         let mut event = Event {
             path: guest_path(operation.path()),
             verdict: Some(decision.verdict),
@@ -61,7 +62,7 @@ impl DescribeDecision for Evaluator {
         match &decision.why {
             FileVerdict::Allowed => {
                 let rule = operation
-                    .needs()
+                    .required_rights()
                     .find_map(|(path, rights)| files.rule_for(path, rights, is_active));
                 event.rule = rule.map(|(_, rule)| rule.into());
             }
@@ -105,7 +106,7 @@ impl DescribeDecision for Evaluator {
             NetOp::Bind => Op::Bind,
             NetOp::Listen => Op::Listen,
         };
-        let narrowest_rule = NetRule::just(operation, protocol, address, names);
+        let narrowest_rule = NetRule::narrowest_for(operation, protocol, address, names);
         let mut event = Event {
             protocol: Some(protocol),
             address: Some(address.to_string()),
@@ -168,7 +169,7 @@ fn fs_allow_annotation<'a>(
     needs: impl IntoIterator<Item = (&'a Path, Rights)>,
 ) -> Option<String> {
     let rule = |(path, rights): (_, Rights)| {
-        FileRule::text_for(&evaluator.watched().rule_path(path), rights.as_flags_give())
+        FileRule::text_for(&evaluator.watched().rule_path(path), rights.with_implied())
     };
     let rules: Vec<_> =
         needs.into_iter().filter(|(_, rights)| !rights.is_empty()).map(rule).collect();

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use wasmlsm_policy::evaluator::Verdict;
 use wasmlsm_policy::rule::Protocol;
-use wasmlsm_policy::{Mode, Policy, Watched, printable};
+use wasmlsm_policy::{AuditContext, Mode, Policy, printable};
 
 /// The version of the record format.
 pub const VERSION: u32 = 1;
@@ -141,7 +141,7 @@ impl Event {
     }
 
     /// The start event, which is the first record in the log of a task with `policy`.
-    pub fn start(policy: &Policy, watched: &Watched) -> Self {
+    pub fn start(policy: &Policy, watched: &AuditContext) -> Self {
         let (secrets, programs) = (watched.secrets.clone(), watched.programs.clone());
         Self { mode: Some(policy.mode), secrets, programs, ..Self::of(Op::Start) }
     }

@@ -53,7 +53,7 @@ impl KernelEventMapper {
         let is_active = |when| when != When::Startup || !is_tainted;
         let decision = self.evaluator.evaluate_file(operation, &is_active);
         let was_allowed_at_startup =
-            || self.evaluator.files().judge(operation) == FileVerdict::Allowed;
+            || self.evaluator.files().evaluate(operation) == FileVerdict::Allowed;
         let layer = match &decision.why {
             _ if error == Some(Errno::ROFS.raw_os_error()) => Layer::Mounts,
             FileVerdict::Excepted(_) if self.has_bpf_lsm => Layer::Bpf,

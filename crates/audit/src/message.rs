@@ -6,7 +6,7 @@
 use std::fmt;
 use std::path::Path;
 
-use wasmlsm_policy::rule::{FileRule, NetRule, Protocol, Rule, RulePath, Text, parse_list};
+use wasmlsm_policy::rule::{FileRule, NetRule, Protocol, Rule, RulePath, SpannedText, parse_list};
 use wasmlsm_policy::{Mode, printable, quoted};
 
 use crate::{Event, Op, Verdict};
@@ -120,7 +120,7 @@ impl Event {
     pub fn from_message(line: &str) -> Option<Self> {
         let text = line.split_once(PREFIX)?.1.trim_end_matches(['\r', '\n']);
         let path = |text| {
-            RulePath::parse(Text::new(text))
+            RulePath::parse(SpannedText::new(text))
                 .ok()
                 .map(|path| path.as_path().to_string_lossy().into())
         };

@@ -9,12 +9,13 @@ use std::time::Instant;
 
 use wasmlsm_confine::files::{self, FileTree, Layout};
 use wasmlsm_confine::{landlock, seccomp};
-use wasmlsm_policy::{Plan, Policy, Support, Workload};
+use wasmlsm_policy::{KernelSupport, Plan, Policy, Workload};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let rules = std::env::args().nth(1).ok_or("usage: restrict RULES")?;
     let policy = Policy::from_annotations([("wasmlsm.io/fs-allow", &*rules)], None)?;
-    let support = Support { landlock: landlock::abi(), bpf: Err("it is not measured".into()) };
+    let support =
+        KernelSupport { landlock: landlock::abi(), bpf: Err("it is not measured".into()) };
     let plan = Plan::new(policy, Workload::Wasm, &support)?;
     let layout = Layout { cwd: std::env::current_dir()?, ..Layout::default() };
     let tree = FileTree::in_current_namespace(std::fs::File::open("/proc")?.into(), layout)?;

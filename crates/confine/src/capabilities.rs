@@ -19,7 +19,7 @@ const WASI_CAPABILITIES: CapabilitySet = CapabilitySet::DAC_OVERRIDE
 pub fn limit(plan: &Plan) -> Result<()> {
     let listed = plan.policy().capabilities.map_or(u64::MAX, |listed| listed.0);
     let mut kept = CapabilitySet::from_bits_retain(listed);
-    if !plan.every_socket() {
+    if !plan.allows_every_socket() {
         // With CAP_NET_RAW, a source route could send a packet to a different address than the one
         // that was checked.
         kept -= CapabilitySet::NET_RAW;

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use wasmlsm_policy::{NetAccess, Plan, Policy, Support, Workload};
+use wasmlsm_policy::{KernelSupport, NetAccess, Plan, Policy, Workload};
 
 use crate::error::Context;
 use crate::{Result, capabilities, landlock, seccomp};
@@ -13,7 +13,7 @@ pub fn restrict() -> Result<()> {
     // With `no_new_privs` already set, probing Landlock's features needs no second thread.
     rustix::thread::set_no_new_privs(true).context("set no_new_privs")?;
     // On a kernel without Landlock, a task gets this far only if the operator has allowed that.
-    let support = Support { landlock: landlock::abi(), bpf: Err(String::new()) };
+    let support = KernelSupport { landlock: landlock::abi(), bpf: Err(String::new()) };
     let empty_plan = support
         .usable_landlock()
         .is_ok()

@@ -41,7 +41,7 @@ pub fn load(path: Option<&Path>, policies: &PolicyDirectory) -> Result<Config, D
 /// not turn a ceiling off.
 fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
     let (name, mut bytes) = (path.to_string_lossy(), Vec::new());
-    let read_limit = limits::SIZE as u64 + 1;
+    let read_limit = limits::MAX_BYTES as u64 + 1;
     match File::open(path).and_then(|file| file.take(read_limit).read_to_end(&mut bytes)) {
         Ok(length) => {
             limits::check_size(&name, length)?;

@@ -1,6 +1,6 @@
 //! Builds policies and plans for the unit tests.
 
-use wasmlsm_policy::{Plan, Policy, Support, Workload};
+use wasmlsm_policy::{KernelSupport, Plan, Policy, Workload};
 
 /// The policy of these annotations, whose keys lack the `wasmlsm.io/` prefix.
 pub fn policy(annotations: &[(&str, &str)]) -> Policy {
@@ -11,5 +11,6 @@ pub fn policy(annotations: &[(&str, &str)]) -> Policy {
 
 /// The plan for these annotations on a node with Landlock ABI 6 and the BPF LSM.
 pub fn plan(workload: Workload, annotations: &[(&str, &str)]) -> Plan {
-    Plan::new(policy(annotations), workload, &Support { landlock: Ok(6), bpf: Ok(()) }).unwrap()
+    Plan::new(policy(annotations), workload, &KernelSupport { landlock: Ok(6), bpf: Ok(()) })
+        .unwrap()
 }

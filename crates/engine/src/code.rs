@@ -127,7 +127,7 @@ impl Code {
     ///
     /// The requirements of [`Self::map`] apply.
     pub unsafe fn map_for(path: &Path, policy: &Policy) -> Result<(Self, Functions)> {
-        let has_function_rules = !policy.stated().functions.is_empty();
+        let has_function_rules = !policy.requested().functions.is_empty();
         let config = |interruptible| {
             let mut config = config(interruptible);
             if has_function_rules {
@@ -163,7 +163,7 @@ impl Code {
             FunctionTable::default()
         };
         let code = Self { linked: linked?, function_table: Arc::default() };
-        Ok((code, Functions::new(table, policy.stated())?))
+        Ok((code, Functions::new(table, policy.requested())?))
     }
 
     /// Whether running this code with the entrypoint of `context` starts an HTTP server.

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use containerd_shim_wasm::sandbox::Sandbox;
 use tokio::runtime::{Builder, Runtime};
-use wasmlsm_audit::{Board, Judge, Outlet};
+use wasmlsm_audit::{EventSender, SharedState};
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_confine::{bpf, landlock, seccomp};
 use wasmlsm_engine::lookup::Resolver;
-use wasmlsm_engine::{Code, Gate, Listener, Reporter, Roots, WasmSandbox, World, cache};
+use wasmlsm_engine::{Code, Gate, GuestContext, Listener, Reporter, TlsRoots, WasmSandbox, cache};
+use wasmlsm_policy::evaluator::Evaluator;
 use wasmlsm_policy::{Plan, printable};
 
 use crate::exit::{NOT_STARTED, exit};
@@ -31,7 +32,7 @@ pub struct GuestFds {
     /// The directory of the cache entry that contains the compiled code.
     pub code_directory: OwnedFd,
     /// Where the gate sends its audit events.
-    pub events: Outlet,
+    pub events: EventSender,
     /// The socket to [`crate::dns::serve`], if the policy allows lookups.
     pub resolver: Option<OwnedFd>,
     /// The socket on which the gate reserves disk space, if `wasmlsm run` holds the guest's changes
@@ -73,9 +74,9 @@ impl Guest {
         let cannot_run = || format!("cannot run {}", printable(invocation.file()));
         rustix::process::fchdir(code_directory).context("cannot enter the code cache")?;
         // SAFETY: only our own compiler writes an entry, and an entry never changes.
-        let mapped = unsafe { Code::map_for(Path::new(cache::CODE), policy) };
+        let mapped = unsafe { Code::map_for(Path::new(cache::CODE_FILE), policy) };
         let (code, functions) = mapped.with_context(cannot_run)?;
-        let mut descriptors = descriptors::open_on(&rustix::fs::stat(cache::CODE)?);
+        let mut descriptors = descriptors::open_on(&rustix::fs::stat(cache::CODE_FILE)?);
         let in_use = resolver.iter().chain(&taint_ruleset).chain([&events.pipe]);
         descriptors.extend(in_use.map(AsRawFd::as_raw_fd));
         descriptors.extend(review.as_ref().map(AsRawFd::as_raw_fd));
@@ -84,11 +85,11 @@ impl Guest {
         if !plan.has_landlock() {
             access.set_lacks_landlock();
         }
-        let evaluator = Judge::new(policy, access, confinement.watched.clone());
+        let evaluator = Evaluator::new(policy, access, confinement.watched.clone());
         let reporter = Reporter::new(policy, Some(File::from(events.pipe)));
-        let reporter = reporter.sharing(Board::map(events.board)?);
+        let reporter = reporter.sharing(SharedState::map(events.board)?);
         let gate = Gate::of(evaluator, functions, resolver.map(Resolver), reporter);
-        let in_bpf = plan.bpf_taints();
+        let in_bpf = plan.bpf_enforces_taint();
         let gate = gate.when_tainted(move || revoke_startup_rules(taint_ruleset.as_ref(), in_bpf));
 
         let (mut listener, mut server) = (None, None);
@@ -100,7 +101,7 @@ impl Guest {
             listener = Some(Listener { socket, stop });
             server = Some(Server { stop_socket, threads: threads.min(MAX_SERVER_THREADS) });
         } else {
-            let stated = policy.stated();
+            let stated = policy.requested();
             anyhow::ensure!(
                 stated.startup.is_empty()
                     || !stated.taint.net.is_empty()
@@ -110,12 +111,12 @@ impl Guest {
         }
 
         let (preopens, cwd) = (confinement.preopens.clone(), invocation.cwd.clone());
-        let roots = Roots::new(network.roots.into());
+        let roots = TlsRoots::new(network.roots.into());
         if let Some(socket) = review {
             gate.reserve_from(socket);
         }
         let gate = Arc::new(gate);
-        let context = World { gate, preopens, cwd, roots };
+        let context = GuestContext { gate, preopens, cwd, roots };
         let sandbox = WasmSandbox::new(code, context, listener).reusing(policy.http_reuse);
         let checked =
             Builder::new_current_thread().build()?.block_on(sandbox.can_handle(invocation));

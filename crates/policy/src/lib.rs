@@ -43,6 +43,8 @@ pub use annotations::{CONTAINER_NAME, POD_NAMESPACE, PREFIX, Request};
 pub use audit_context::AuditContext;
 pub use capability::Capabilities;
 pub use deny_pattern::DenyPattern;
+#[allow(deprecated)]
+pub use deprecated::{Holds, Support, Watched};
 pub use diagnostic::{Diagnostic, Diagnostics, printable, quoted, suggest};
 pub use files::{FileAccess, FileVerdict, IsActive, Preopen, When};
 pub use library::{BuiltIn, Library};
@@ -52,6 +54,3 @@ pub use plan::{Assignment, KernelSupport, Layer, Plan, Workload};
 pub use policy::{BpfMode, Ceiling, LogMode, Mode, Policy, Rules};
 pub use refusal::Refusal;
 pub use rights::Rights;
-
-#[allow(deprecated)]
-pub use deprecated::{Holds, Support, Watched};

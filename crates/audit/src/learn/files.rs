@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use wasmlsm_policy::edit::Patterns;
+use wasmlsm_policy::edit::PatternIndex;
 use wasmlsm_policy::rule::{FileRule, RulePath, parse_list};
 use wasmlsm_policy::{FileAccess, FileKind, FileOp, FileVerdict, Policy, Rights};
 
@@ -25,9 +25,9 @@ const BUSY_DIRECTORY_THRESHOLD: usize = 64;
 #[derive(Debug, Default)]
 pub(super) struct FileLearner {
     /// The rights that the base policy grants, including through startup rules and function rules.
-    base_ever: Patterns,
+    base_ever: PatternIndex,
     /// The rights that the base policy grants at all times.
-    base_always: Patterns,
+    base_always: PatternIndex,
     /// The base policy's rules on literal absolute paths. They affect which moves are allowed.
     literal: Vec<(PathBuf, Rights)>,
     /// The learned rights, by the Wasm function that gets them. The key `None` stands for the
@@ -65,8 +65,8 @@ impl FileLearner {
             .filter(is_absolute_literal)
             .map(|rule| (rule.path.absolute(Path::new("/")), rule.rights()));
         Self {
-            base_ever: Patterns::of(rules()),
-            base_always: Patterns::of(&base.allow.fs),
+            base_ever: PatternIndex::of(rules()),
+            base_always: PatternIndex::of(&base.allow.fs),
             literal: literal.collect(),
             ..Self::default()
         }
@@ -94,7 +94,7 @@ impl FileLearner {
         for (needed, _) in parse_list::<FileRule>(rules).into_iter().flatten() {
             all_rights |= needed.rights();
             let is_new = matches!(needed.path, RulePath::Literal(_))
-                && !base_rights.on(&needed).contains(needed.rights());
+                && !base_rights.rights_for(&needed).contains(needed.rights());
             let rule_path = needed.path.absolute(Path::new("/"));
             match event.op {
                 _ if !is_new => {}
@@ -165,7 +165,7 @@ impl FileLearner {
             } else {
                 FileKind::Regular
             };
-            if access.judge(FileOp::SetTimes { path, kind }) != FileVerdict::Allowed {
+            if access.evaluate(FileOp::SetTimes { path, kind }) != FileVerdict::Allowed {
                 extra_rules.push((path.to_owned(), Rights::W));
             }
         }

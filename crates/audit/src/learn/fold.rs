@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::Rights;
 use wasmlsm_policy::edit::is_within;
-use wasmlsm_policy::path::KERNEL_FOLDERS;
+use wasmlsm_policy::path::KERNEL_DIRECTORIES;
 
 /// The rights that rules grant, by the path of the rule.
 pub(super) type PathRights = HashMap<PathBuf, Rights>;
@@ -57,7 +57,7 @@ fn granted(paths: &PathRights, path: &Path) -> Rights {
     // For a Wasm guest, a rule on `/` does not apply within the kernel's file systems.
     let applicable = path
         .ancestors()
-        .filter(|ancestor| ancestor.parent().is_some() || !is_within(path, &KERNEL_FOLDERS));
+        .filter(|ancestor| ancestor.parent().is_some() || !is_within(path, &KERNEL_DIRECTORIES));
     applicable.filter_map(|ancestor| paths.get(ancestor).copied()).collect()
 }
 
@@ -65,12 +65,13 @@ fn granted(paths: &PathRights, path: &Path) -> Rights {
 /// drops the rules that are left with no rights.
 pub(super) fn remove_redundant(paths: &mut PathRights, wider: Option<&PathRights>) {
     let reduce = |(path, rights): (&PathBuf, &Rights)| {
-        let above =
-            path.parent().filter(|_| !KERNEL_FOLDERS.iter().any(|directory| path == *directory));
+        let above = path
+            .parent()
+            .filter(|_| !KERNEL_DIRECTORIES.iter().any(|directory| path == *directory));
         let above = above.map_or(Rights::empty(), |directory| granted(paths, directory));
         let remaining =
             *rights - above - wider.map_or(Rights::empty(), |wider| granted(wider, path));
-        (!remaining.is_empty()).then(|| (path.clone(), remaining.as_flags_give()))
+        (!remaining.is_empty()).then(|| (path.clone(), remaining.with_implied()))
     };
     *paths = paths.iter().filter_map(reduce).collect();
 }
@@ -132,7 +133,7 @@ pub(super) fn fold_once(
         let rights_sets = sets.iter().map(|(set, _)| *set);
         let read_only = rights_sets.clone().filter(|set| !set.intersects(Rights::CHANGE)).collect();
         for mask in rights_sets.clone().chain([read_only, rights_sets.collect()]) {
-            let rights = (mask - existing).as_flags_give();
+            let rights = (mask - existing).with_implied();
             let replaces: usize = sets
                 .iter()
                 .filter(|(set, _)| (rights | existing).contains(*set))

@@ -13,7 +13,7 @@ pub use error::Error;
 use files::FileLearner;
 pub use fold::Widening;
 use network::NetworkLearner;
-use wasmlsm_policy::edit::Patterns;
+use wasmlsm_policy::edit::PatternIndex;
 use wasmlsm_policy::{Policy, Rules, limits};
 
 use crate::{Event, Op, Verdict};
@@ -91,7 +91,7 @@ impl Learner {
 
     /// Returns the learned policy, folded until it has at most `max_rules` rules.
     pub fn finish(mut self, max_rules: Option<usize>) -> Result<Learned, Error> {
-        let max_rules = max_rules.unwrap_or(limits::RULES).min(limits::RULES);
+        let max_rules = max_rules.unwrap_or(limits::MAX_RULES).min(limits::MAX_RULES);
         let mut base = self.base;
         base.allow.net.extend(self.network.rules());
         self.files.normalize();
@@ -109,9 +109,9 @@ impl Learner {
 
     fn assemble(base: &Policy, files: &FileLearner) -> Learned {
         let (mut policy, mut defeated) = (base.clone(), Vec::new());
-        let denies = Patterns::of(&base.deny.fs);
+        let denies = PatternIndex::of(&base.deny.fs);
         for (function, rule) in files.rules() {
-            if denies.on(&rule).intersects(rule.rights()) {
+            if denies.rights_for(&rule).intersects(rule.rights()) {
                 defeated.push(rule.to_string());
             }
             match function {
@@ -119,10 +119,10 @@ impl Learner {
                 Some(name) => policy.functions.entry(name.into()).or_default().push(rule),
             }
         }
-        policy.allow.tidy();
+        policy.allow.simplify();
         for rules in policy.functions.values_mut() {
             let mut function_rules = Rules { fs: std::mem::take(rules), ..Rules::default() };
-            function_rules.tidy();
+            function_rules.simplify();
             *rules = function_rules.fs;
         }
         Learned { policy, widenings: files.widenings(), defeated }

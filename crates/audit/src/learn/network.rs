@@ -32,7 +32,7 @@ pub(super) struct NetworkLearner {
 impl NetworkLearner {
     pub fn new(base: &Policy) -> Self {
         let base_rules = NetAccess { deny: Vec::new(), ..NetAccess::of(base) };
-        let base_after_taint = NetAccess::once_tainted(base);
+        let base_after_taint = NetAccess::after_taint(base);
         Self {
             base_rules,
             base_after_taint,
@@ -85,7 +85,7 @@ impl NetworkLearner {
             let is_allowed = match (&rule.address, rule.protocol) {
                 (Address::Net(net), Some(protocol)) => {
                     let address = SocketAddr::new(net.addr(), *rule.ports.start());
-                    access.judge(operation, protocol, address) == NetVerdict::Allowed
+                    access.evaluate(operation, protocol, address) == NetVerdict::Allowed
                 }
                 _ => false,
             };

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use wasmlsm_audit::{DescribeDecision, Identity, KernelEventMapper, Layer, Record, SharedState};
 use wasmlsm_policy::evaluator::Evaluator;
-use wasmlsm_policy::{FileAccess, FileKind, FileOp, Policy, Rights, Watched, When};
+use wasmlsm_policy::{AuditContext, FileAccess, FileKind, FileOp, Policy, Rights, When};
 
 /// An evaluator whose only rule allows reading `/data`.
 fn evaluator() -> Evaluator {
@@ -16,7 +16,7 @@ fn evaluator() -> Evaluator {
         When::Always,
         "fs-allow=/data:R",
     );
-    Evaluator::new(&Policy::default(), files, Watched::default())
+    Evaluator::new(&Policy::default(), files, AuditContext::default())
 }
 
 fn read(path: &str) -> FileOp<'_> {

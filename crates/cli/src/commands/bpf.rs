@@ -1,7 +1,7 @@
 //! `wasmlsm bpf`: shows, loads and unloads the node's pinned BPF LSM programs.
 
 use anyhow::{Result, anyhow};
-use wasmlsm_confine::bpf::{self, Keep, Version};
+use wasmlsm_confine::bpf::{self, Keep, PinnedVersion};
 
 use crate::support::output;
 
@@ -42,7 +42,7 @@ pub fn run(command: &Command) -> Result<()> {
         outln!("No program is loaded. The first task that needs them loads them.");
         return Ok(());
     }
-    let row = |Version { version, current, families, tasks, .. }| {
+    let row = |PinnedVersion { version, current, families, tasks, .. }| {
         [
             version,
             if current { "this" } else { "another" }.into(),

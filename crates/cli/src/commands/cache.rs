@@ -46,7 +46,7 @@ enum Command {
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
-    wasmlsm_policy::node::bytes(text).ok_or("write a size such as `500MiB`")
+    wasmlsm_policy::node::parse_size(text).ok_or("write a size such as `500MiB`")
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
         args.user || !(rustix::process::geteuid().is_root() || args.config.is_given());
     let config =
         if use_user_cache { directories::user_config() } else { args.config.node_config() }?;
-    let cache = Cache::open(&config.cache)?.within(config.cache_size);
+    let cache = Cache::open(&config.cache)?.with_max_size(config.cache_size);
     let list = || cache.list().with_context(|| format!("cannot list {}", config.cache.display()));
     let entries = match &args.command {
         Command::Ls => list()?,
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
             let warm = |file: &PathBuf| {
                 let module = compilation::read_module(compilation::open_module(file)?)?;
                 let digest = Digest::of(&*module)?;
-                cache.fill(&digest, || compilation::compile(&module)).map(|_| digest)
+                cache.get_or_compile(&digest, || compilation::compile(&module)).map(|_| digest)
             };
             let digests = files.iter().map(|file| {
                 warm(file).with_context(|| format!("cannot compile {}", file.display()))

@@ -10,9 +10,9 @@ use wasmlsm_confine::bpf::verify::{self, Objects, Report};
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::landlock::{self, Feature};
-use wasmlsm_confine::node::{self, PolicyFolder};
+use wasmlsm_confine::node::{self, PolicyDirectory};
 use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{Diagnostics, Support, printable};
+use wasmlsm_policy::{Diagnostics, KernelSupport, printable};
 
 use super::install;
 use crate::support::output;
@@ -64,8 +64,8 @@ pub fn run(args: &Args) -> Result<bool> {
             (Err(error.to_string()), problem_from_message(Status::Error, &error.to_string()))
         }
     };
-    let support = Support { landlock: landlock::abi(), bpf };
-    let config = node::load(None, &PolicyFolder::default());
+    let support = KernelSupport { landlock: landlock::abi(), bpf };
+    let config = node::load(None, &PolicyDirectory::default());
     let reported = landlock::reported_abi().ok();
     let missing = landlock::missing_features(reported.unwrap_or(0));
     let is_optional = config.as_ref().is_ok_and(|config| config.landlock_is_optional);
@@ -121,7 +121,7 @@ fn check_kernel() -> Finding {
 }
 
 fn check_landlock(
-    support: &Support,
+    support: &KernelSupport,
     reported: u32,
     missing: &[Feature],
     is_optional: bool,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use wasmlsm_confine::bpf::{self, Keep};
 use wasmlsm_confine::landlock;
-use wasmlsm_policy::{Assignment, Plan, Support, Workload, printable};
+use wasmlsm_policy::{Assignment, KernelSupport, Plan, Workload, printable};
 
 use crate::support::output;
 use crate::support::policy_input::PolicyInput;
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<bool> {
         Err("it is not in use".into())
     };
     let workload = if args.native { Workload::Native } else { Workload::Wasm };
-    let support = Support { landlock: landlock::abi(), bpf };
+    let support = KernelSupport { landlock: landlock::abi(), bpf };
     let lacks_landlock = support.usable_landlock().is_err();
     let runs_without = lacks_landlock && args.input.load_node()?.config.landlock_is_optional;
     let assignments =

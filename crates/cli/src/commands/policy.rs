@@ -53,7 +53,7 @@ pub fn run(command: &Command) -> Result<bool> {
     match command {
         Command::Add(edit) => edit.apply(true, |rules, added, _| {
             rules.add(added);
-            rules.tidy();
+            rules.simplify();
             Ok(())
         }),
         Command::Remove(edit) => edit.apply(false, remove),
@@ -67,12 +67,12 @@ pub fn run(command: &Command) -> Result<bool> {
 
 /// Removes the `unwanted` rights from `rules`. `item` is the user's argument, for messages.
 fn remove(rules: &mut Rules, unwanted: Rules, item: &str) -> Result<()> {
-    let remaining = rules.beyond(&unwanted);
+    let remaining = rules.difference(&unwanted);
     ensure!(
-        unwanted.beyond(&remaining) == unwanted,
+        unwanted.difference(&remaining) == unwanted,
         "a wider rule still covers `{item}`; remove that rule and add narrower ones, or add a deny"
     );
-    let Rules { fs, net, .. } = remaining.meeting(&unwanted);
+    let Rules { fs, net, .. } = remaining.overlapping(&unwanted);
     for rule in fs.iter().map(ToString::to_string).chain(net.iter().map(ToString::to_string)) {
         let rule = printable(&rule);
         anstream::eprintln!("warning: `{rule}` stays, and may cover some of `{item}`");
@@ -82,13 +82,13 @@ fn remove(rules: &mut Rules, unwanted: Rules, item: &str) -> Result<()> {
         "no rule has all of its paths or ports within `{item}`; `wasmlsm explain` shows what each rule gives"
     );
     *rules = remaining;
-    rules.tidy();
+    rules.simplify();
     Ok(())
 }
 
 /// Prints the rights that `new` removes and adds. Returns whether the policies are equivalent.
 fn print_diff(old: &Policy, new: &Policy, json: bool) -> bool {
-    let (removed, added) = (old.beyond(new), new.beyond(old));
+    let (removed, added) = (old.difference(new), new.difference(old));
     if json {
         output::print_json(&json!({ "removed": removed, "added": added }));
     }

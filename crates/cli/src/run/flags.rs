@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use wasmlsm_audit::Identity;
 use wasmlsm_confine::landlock;
-use wasmlsm_engine::Roots;
+use wasmlsm_engine::TlsRoots;
 use wasmlsm_guest::Invocation;
 use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{
-    Mode, PREFIX, Plan, Policy, Preopen, Rights, Support, Workload, limits, printable,
+    KernelSupport, Mode, PREFIX, Plan, Policy, Preopen, Rights, Workload, limits, printable,
 };
 
 use crate::support::policy_input;
@@ -133,9 +133,9 @@ impl Args {
             .iter()
             .map(|preopen| FileRule::new(RulePath::of(preopen.path()), Rights::all(), false));
         if self.audit {
-            policy = Policy { mode: Mode::Audit, ..policy }.put_on_trial();
+            policy = Policy { mode: Mode::Audit, ..policy }.into_audit_mode();
             policy.allow.fs = policy
-                .stated()
+                .requested()
                 .file_grants()
                 .map(|(_, rule)| rule.clone())
                 .chain(everything)
@@ -144,8 +144,8 @@ impl Args {
             policy.allow.fs.extend(everything);
         }
         let landlock =
-            if self.no_landlock { Ok(Support::WITHOUT_LANDLOCK) } else { landlock::abi() };
-        let support = Support {
+            if self.no_landlock { Ok(KernelSupport::WITHOUT_LANDLOCK) } else { landlock::abi() };
+        let support = KernelSupport {
             landlock,
             bpf: Err("`wasmlsm run` does not use the BPF LSM; run it as a container".into()),
         };
@@ -206,7 +206,7 @@ impl Args {
     /// Returns the certificates in `--ca-file`, or an empty string without that flag.
     pub(super) fn extra_tls_roots(&self) -> Result<String> {
         let read = |file: &PathBuf| {
-            Roots::certificates_in(policy_input::read(file)?.as_bytes())
+            TlsRoots::certificates_in(policy_input::read(file)?.as_bytes())
                 .with_context(|| format!("`--ca-file {}`", file.display()))
         };
         Ok(self.ca_file.as_ref().map(read).transpose()?.unwrap_or_default())

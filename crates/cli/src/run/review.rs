@@ -17,7 +17,7 @@ use wasmlsm_audit::Identity;
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_engine::review::{self, Request};
 use wasmlsm_policy::node::Storage;
-use wasmlsm_review::{Folder, Guard, Marks, Review};
+use wasmlsm_review::{QuotaMonitor, Review, ReviewedDirectory, XattrNamespace};
 
 use super::supervisor::Supervisor;
 use crate::support::{output, review_output};
@@ -43,7 +43,7 @@ pub fn create(storage: &Storage, identity: &Identity, confinement: &Confinement)
         );
     }
     let review_directory = |preopen: &&wasmlsm_policy::Preopen| {
-        Folder::new(preopen.path(), preopen.path())
+        ReviewedDirectory::new(preopen.path(), preopen.path())
             .with_context(|| format!("cannot hold {} for review", preopen.name()))
     };
     let directories = writable.iter().map(review_directory).collect::<Result<_>>()?;
@@ -51,7 +51,7 @@ pub fn create(storage: &Storage, identity: &Identity, confinement: &Confinement)
         storage,
         identity.clone(),
         directories,
-        if is_root() { Marks::Trusted } else { Marks::User },
+        if is_root() { XattrNamespace::Trusted } else { XattrNamespace::User },
     )?)
 }
 
@@ -87,7 +87,7 @@ pub fn mount_layers(review: &Review) -> Result<()> {
 
 /// Keeps a review locked and within its size limit while the guest runs.
 pub struct ReviewMonitor {
-    _guard: Guard,
+    _guard: QuotaMonitor,
     server_thread: JoinHandle<io::Result<()>>,
 }
 
@@ -108,14 +108,14 @@ pub fn monitor(
     supervisor: &Supervisor,
     socket: UnixStream,
 ) -> Result<ReviewMonitor> {
-    let (guest, limit_mib) = (supervisor.handle.clone(), storage.max_size >> 20);
+    let (guest, limit_mib) = (supervisor.pidfd.clone(), storage.max_size >> 20);
     let kill = move || {
         anstream::eprintln!(
             "wasmlsm: killed, since the changes held for review exceed {limit_mib} MiB; commit or discard some"
         );
         let _ = rustix::process::pidfd_send_signal(&guest, Signal::KILL);
     };
-    let guard = review.guard(storage, kill.clone())?;
+    let guard = review.monitor_quota(storage, kill.clone())?;
     let (review, storage) = (review.clone(), storage.clone());
     let proc_dir = PathBuf::from(format!("/proc/{}", supervisor.guest.as_raw_pid()));
     let handler = move |request| match handle_request(&review, &storage, &proc_dir, request) {

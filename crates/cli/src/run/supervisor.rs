@@ -1,4 +1,5 @@
-//! The process that stays outside the sandbox.
+//! The parent of the guest's process. It stays outside the sandbox, forwards signals to the guest,
+//! and writes the audit log.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,93 +12,101 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
-use wasmlsm_audit::{Event, Inbox, Recorder};
+use wasmlsm_audit::{Event, EventReceiver, Recorder};
 
 use crate::support::access_summary::Summary;
 
-const PASSED_ON: [libc::c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+const FORWARDED_SIGNALS: [libc::c_int; 4] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
-/// The guest's pid, until it is collected.
-static GUEST: AtomicI32 = AtomicI32::new(0);
+/// The guest's pid for the signal handler, or 0 when there is no guest.
+static GUEST_PID: AtomicI32 = AtomicI32::new(0);
 
+/// A handle to the guest's process.
 pub struct Supervisor {
     pub guest: Pid,
-    pub handle: Arc<OwnedFd>,
+    pub pidfd: Arc<OwnedFd>,
 }
 
-extern "C" fn pass_on(signal: libc::c_int) {
-    match (Pid::from_raw(GUEST.load(Ordering::SeqCst)), Signal::from_named_raw(signal)) {
+extern "C" fn forward_signal(signal: libc::c_int) {
+    match (Pid::from_raw(GUEST_PID.load(Ordering::SeqCst)), Signal::from_named_raw(signal)) {
         (Some(guest), Some(signal)) => drop(rustix::process::kill_process(guest, signal)),
         _ => wasmlsm_guest::exit(128 + signal),
     }
 }
 
 impl Supervisor {
-    /// Returns `None` in the new process, which dies with this one.
+    /// Forks the guest's process. Returns `None` in that process, which is killed if this one dies.
     pub fn fork() -> Result<Option<Self>> {
-        let own = rustix::process::getpid();
-        // SAFETY: this process has one thread: those of a compile have been joined.
+        let parent = rustix::process::getpid();
+        // SAFETY: this process has one thread, because the threads of a compile have been joined.
         let forked = unsafe { libc::fork() };
         ensure!(forked >= 0, "cannot start the guest's process: {}", io::Error::last_os_error());
         let Some(guest) = Pid::from_raw(forked) else {
             if rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).is_err()
-                || rustix::process::getppid() != Some(own)
+                || rustix::process::getppid() != Some(parent)
             {
                 wasmlsm_guest::exit(1);
             }
             return Ok(None);
         };
-        GUEST.store(forked, Ordering::SeqCst);
-        for signal in PASSED_ON {
-            // SAFETY: the handler calls only `kill` and `_exit`, which are safe in one.
+        GUEST_PID.store(forked, Ordering::SeqCst);
+        for signal in FORWARDED_SIGNALS {
+            // SAFETY: the handler calls only `kill` and `_exit`, which are async-signal-safe.
             unsafe {
-                libc::signal(signal, pass_on as extern "C" fn(libc::c_int) as libc::sighandler_t)
+                libc::signal(
+                    signal,
+                    forward_signal as extern "C" fn(libc::c_int) as libc::sighandler_t,
+                )
             };
         }
         Ok(Some(Self {
             guest,
-            handle: Arc::new(rustix::process::pidfd_open(guest, PidfdFlags::empty())?),
+            pidfd: Arc::new(rustix::process::pidfd_open(guest, PidfdFlags::empty())?),
         }))
     }
 
-    /// Waits for `inbox`, if there is one, and returns whether the guest has ended.
-    fn has_ended(&self, inbox: Option<&Inbox>, limit: Option<Duration>) -> bool {
-        let all = [self.handle.as_fd()].into_iter().chain(inbox.map(AsFd::as_fd));
-        let mut all: Vec<_> = all.map(|own| PollFd::from_borrowed_fd(own, PollFlags::IN)).collect();
+    /// Waits until the guest exits, `receiver` has events or `timeout` passes, and returns whether
+    /// the guest has exited.
+    fn poll_for_exit(&self, receiver: Option<&EventReceiver>, timeout: Option<Duration>) -> bool {
+        let poll_fds = [self.pidfd.as_fd()].into_iter().chain(receiver.map(AsFd::as_fd));
+        let mut poll_fds: Vec<_> =
+            poll_fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let _ = rustix::event::poll(
-            &mut all,
-            limit.and_then(|own| Timespec::try_from(own).ok()).as_ref(),
+            &mut poll_fds,
+            timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref(),
         );
-        !all[0].revents().is_empty()
+        !poll_fds[0].revents().is_empty()
     }
 
-    /// Records until the guest has ended, and returns its status. If not `summarised`, the summary is empty.
+    /// Records the guest's events until it exits, and returns its exit status. The summary is empty
+    /// unless `summarised` is set.
     pub fn wait(
         &self,
-        mut inbox: Inbox,
+        mut receiver: EventReceiver,
         mut recorder: Recorder,
         summarised: bool,
     ) -> Result<(i32, Summary)> {
         let mut summary = Summary::default();
-        let mut take = |recorder: &mut Recorder, event: Event| {
+        let mut record = |recorder: &mut Recorder, event: Event| {
             if summarised {
                 summary.add(&event);
             }
             recorder.record(event);
         };
-        while !self.has_ended(
-            Some(&inbox),
-            recorder.due().map(|due| due.saturating_duration_since(Instant::now())),
+        while !self.poll_for_exit(
+            Some(&receiver),
+            recorder.next_flush_at().map(|due| due.saturating_duration_since(Instant::now())),
         ) {
             let began = Instant::now();
-            inbox.read(|event| take(&mut recorder, event));
-            self.has_ended(None, Some(recorder.settle(began)));
+            receiver.read(|event| record(&mut recorder, event));
+            self.poll_for_exit(None, Some(recorder.flush_and_throttle(began)));
         }
-        inbox.finish(|event| take(&mut recorder, event));
+        receiver.finish(|event| record(&mut recorder, event));
         recorder.finish();
-        GUEST.store(0, Ordering::SeqCst);
+        GUEST_PID.store(0, Ordering::SeqCst);
         let (_, status) = rustix::process::waitpid(Some(self.guest), WaitOptions::empty())?
-            .context("the guest is lost")?;
+            .context("the guest's process cannot be waited for")?;
         Ok((crate::support::compilation::exit_code(ExitStatus::from_raw(status.as_raw())), summary))
     }
 }

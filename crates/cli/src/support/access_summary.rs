@@ -75,7 +75,7 @@ impl Summary {
             .files
             .iter()
             .flat_map(|(path, uses)| uses.iter().map(move |access| (path, access)));
-        let files = files.map(|(path, (verdict, rights))| json!({ "path": path, "verdict": verdict, "rights": rights.spelled_out() }));
+        let files = files.map(|(path, (verdict, rights))| json!({ "path": path, "verdict": verdict, "rights": rights.to_single_flags() }));
         let others = |want_network: bool| {
             let listed =
                 self.others.iter().filter(move |((is_network, ..), _)| *is_network == want_network);
@@ -108,7 +108,7 @@ impl fmt::Display for Summary {
             let uses = self.files.get(path).into_iter().flatten();
             let uses: String = uses
                 .map(|(verdict, rights)| {
-                    format!("  {}", label_with_verdict(*verdict, &rights.spelled_out()))
+                    format!("  {}", label_with_verdict(*verdict, &rights.to_single_flags()))
                 })
                 .collect();
             ancestors.push(path);

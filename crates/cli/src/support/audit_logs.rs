@@ -78,9 +78,11 @@ impl LogSelector {
 pub fn read_or_warn<T>(run: &Run, read: fn(&Run) -> io::Result<Option<T>>) -> Option<T> {
     static REPORTED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     read(run).unwrap_or_else(|error| {
-        if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(run.folder().into()) {
-            let warning =
-                format!("{} is left out, since it cannot be read: {error}", run.folder().display());
+        if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(run.directory().into()) {
+            let warning = format!(
+                "{} is left out, since it cannot be read: {error}",
+                run.directory().display()
+            );
             anstream::eprintln!("warning: {}", printable(&warning));
         }
         None

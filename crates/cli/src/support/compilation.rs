@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{Pid, PidfdFlags};
-use wasmlsm_guest::compiler::{self, LARGEST_MODULE};
+use wasmlsm_guest::compiler::{self, MAX_MODULE_SIZE};
 
 /// The `argv[0]` with which this program starts a copy of itself as the compiler.
 pub const COMPILER_ARG0: &str = "wasmlsm-compiler";
@@ -26,7 +26,7 @@ pub fn open_module(path: &Path) -> Result<File> {
 /// Reads a module. The size is checked again, because a pipe's size is not known in advance.
 pub fn read_module(file: File) -> Result<Vec<u8>> {
     let mut module = Vec::new();
-    file.take(LARGEST_MODULE + 1).read_to_end(&mut module)?;
+    file.take(MAX_MODULE_SIZE + 1).read_to_end(&mut module)?;
     compiler::check_size(module.len() as u64).map(|()| module)
 }
 
@@ -52,7 +52,7 @@ pub fn compile(module: &[u8]) -> Result<Vec<u8>> {
         }
         bar.inc(1);
     };
-    let code = compiler::drive((child, pidfd), module, on_progress, |child| {
+    let code = compiler::run((child, pidfd), module, on_progress, |child| {
         child.wait().map_or(1, exit_code)
     });
     bar.finish_and_clear();

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use wasmlsm_confine::node::{self, PolicyFolder};
+use wasmlsm_confine::node::{self, PolicyDirectory};
 use wasmlsm_policy::node::{Config, Storage};
 
 /// The `--config` flag, which selects the node configuration and thus the node's directories.
@@ -21,7 +21,7 @@ impl ConfigArg {
     }
 
     pub fn node_config(&self) -> Result<Config> {
-        Ok(node::load(self.config.as_deref(), &PolicyFolder::default())?)
+        Ok(node::load(self.config.as_deref(), &PolicyDirectory::default())?)
     }
 
     /// Returns the node's and the user's directory for the storage that `select` chooses (logs or

@@ -4,11 +4,11 @@ use wasmlsm_policy::{Diagnostic, Diagnostics};
 
 /// Prints policy errors, each with its source line and the faulty part underlined.
 pub fn print_diagnostics(errors: &[Diagnostic]) {
-    for error in errors.iter().take(Diagnostics::MOST) {
+    for error in errors.iter().take(Diagnostics::MAX_ERRORS) {
         anstream::eprintln!("{}\n", error.underlined());
     }
-    if errors.len() >= Diagnostics::MOST {
-        anstream::eprintln!("Only the first {} errors are shown.", Diagnostics::MOST);
+    if errors.len() >= Diagnostics::MAX_ERRORS {
+        anstream::eprintln!("Only the first {} errors are shown.", Diagnostics::MAX_ERRORS);
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use wasmlsm_confine::node::{self, PolicyFolder};
+use wasmlsm_confine::node::{self, PolicyDirectory};
 use wasmlsm_policy::document::{self, Format};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{PREFIX, Policy, Request, printable};
@@ -38,12 +38,12 @@ pub struct PolicyInput {
 /// The configuration and the named policies that the operator has set up on a node.
 pub struct NodeSettings {
     pub config: Config,
-    pub policies: PolicyFolder,
+    pub policies: PolicyDirectory,
 }
 
 impl PolicyInput {
     pub fn load_node(&self) -> Result<NodeSettings> {
-        let policies = self.policies.clone().map(PolicyFolder).unwrap_or_default();
+        let policies = self.policies.clone().map(PolicyDirectory).unwrap_or_default();
         Ok(NodeSettings { config: node::load(self.config.as_deref(), &policies)?, policies })
     }
 
@@ -109,7 +109,7 @@ pub fn read(path: &Path) -> Result<String> {
         (length as u64) < MAX_FILE_SIZE,
         "{} is too large to be a policy, which may have {} MiB",
         path.display(),
-        wasmlsm_policy::limits::SIZE >> 20
+        wasmlsm_policy::limits::MAX_BYTES >> 20
     );
     Ok(document::decode(&path.to_string_lossy(), &bytes)?)
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use similar::TextDiff;
 use wasmlsm_policy::printable;
 use wasmlsm_policy::rule::RulePath;
-use wasmlsm_review::{Change, Content, Kind, Layer, Obstacle, Review};
+use wasmlsm_review::{Change, ChangeKind, Content, Layer, Obstacle, Review};
 
 use super::output::colorize;
 
@@ -42,9 +42,9 @@ fn path_in_task(layer: &Layer, change: &Change) -> PathBuf {
 /// Formats a change as one line, with the reason if it cannot be committed.
 pub fn change_line(layer: &Layer, change: &Change) -> String {
     let kind = match change.kind {
-        Kind::New => colorize(AnsiColor::Green, "new    "),
-        Kind::Changed => colorize(AnsiColor::Yellow, "changed"),
-        Kind::Deleted => colorize(AnsiColor::Red, "deleted"),
+        ChangeKind::New => colorize(AnsiColor::Green, "new    "),
+        ChangeKind::Changed => colorize(AnsiColor::Yellow, "changed"),
+        ChangeKind::Deleted => colorize(AnsiColor::Red, "deleted"),
     };
     let mut line = format!(
         "{kind}  {}{}",

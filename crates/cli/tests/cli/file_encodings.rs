@@ -64,7 +64,7 @@ fn a_malformed_policy_gets_an_error_that_names_the_cause() {
         (POLICY.replace("    - c", "\t- c").into(), "site.yaml:5:"),
         ("deny:\n  fs: >\n    ?/a:*\n    /b:*".into(), "a space does not end a rule"),
         ("deny:\n  fs:\n    - ?/a:R,W\n      /b:*".into(), "does not end a rule"),
-        ("allow:\n  fs: |\n    /a:R\n    # /b:rw".into(), "a value cannot hold a comment"),
+        ("allow:\n  fs: |\n    /a:R\n    # /b:rw".into(), "a value cannot contain a comment"),
         (latin, "save the file as UTF-8"),
         (POLICY.replace("café:ro", "café: ro").into(), "put each rule in quotes"),
         (POLICY.replace("/srv/my café:ro", "“/srv:ro”").into(), "site.yaml:3:"),

@@ -111,7 +111,7 @@ pub(super) fn net_policy(rules: &Policy) -> Result<NetPolicy> {
         };
         let action = if rule.action == Action::Connect { NET_CONNECT } else { NET_BIND };
         let protocols =
-            combine_bits(&NET_PROTOCOLS, |protocol| rule.is_about(rule.action, protocol));
+            combine_bits(&NET_PROTOCOLS, |protocol| rule.applies_to(rule.action, protocol));
         let (first_port, last_port) = rule.ports.clone().into_inner();
         NetEntry {
             address,

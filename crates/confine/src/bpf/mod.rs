@@ -67,10 +67,10 @@ pub fn register(task: Registration<'_>) -> Result<()> {
     // This entry comes first, because `remove_stale_entries` finds a task's other entries through
     // it.
     insert(Family::Guard, map_names::TASKS, key, &[1])?;
-    if task.plan.bpf_taints() {
+    if task.plan.bpf_enforces_taint() {
         insert(Family::File, map_names::TAINTS, key, 0_u32.as_bytes())?;
     }
-    if !network.is_open() || task.plan.bpf_taints() {
+    if !network.is_open() || task.plan.bpf_enforces_taint() {
         insert(Family::Net, map_names::NET_POLICIES, key, layout::net_policy(policy)?.as_bytes())?;
     }
     if !policy.deny.dev.is_empty() || !task.mount_limits.is_empty() {

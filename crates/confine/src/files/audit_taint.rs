@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use wasmlsm_policy::rule::FileRule;
-use wasmlsm_policy::{FileAccess, FileKind, Plan, Policy, Rights, Watched, When, Workload};
+use wasmlsm_policy::{AuditContext, FileAccess, FileKind, Plan, Policy, Rights, When, Workload};
 
 use super::entrypoint::Program;
 use super::grants::{Grants, targets};
@@ -62,7 +62,7 @@ pub(super) fn resolve_taint(
     plan: &Plan,
     grants: &mut Grants,
 ) -> Result<MatchedFiles> {
-    let Policy { startup, taint, .. } = plan.policy().stated();
+    let Policy { startup, taint, .. } = plan.policy().requested();
     let mut matched = MatchedFiles::resolve(tree, "taint.fs", &taint.fs)?;
     let startup_never_ends =
         !startup.is_empty() && taint.net.is_empty() && matched.paths.is_empty();
@@ -89,12 +89,12 @@ pub(super) fn resolve_watched(
     trial: Option<FileAccess>,
     program: Option<&Program>,
     grants: &mut Grants,
-) -> Result<Watched> {
+) -> Result<AuditContext> {
     let audit = MatchedFiles::resolve(tree, "audit.fs", &policy.audit.fs)?;
     audit.warnings.into_iter().for_each(|warning| grants.warn(warning));
     let moved = tree.volumes.iter().filter(|volume| volume.path != volume.destination);
     let secrets = tree.volumes.iter().filter(|volume| volume.secret);
-    Ok(Watched {
+    Ok(AuditContext {
         audit: audit.access,
         taint: taint.access.clone(),
         trial,

@@ -24,7 +24,7 @@ impl<'a> ResolvedCeiling<'a> {
         let (mut as_written, mut resolved) = (FileAccess::default(), FileAccess::default());
         let sealed = sealed_directories(tree, workload);
         for directory in &sealed {
-            resolved.seal(directory);
+            resolved.stop_inheritance(directory);
         }
         let mut granted = Vec::new();
         for rule in &ceiling.policy.allow.fs {
@@ -56,7 +56,7 @@ impl<'a> ResolvedCeiling<'a> {
         for grant in &grants.list {
             let excess = grant.rights - self.max_rights(&grant.written, &grant.path);
             if !excess.is_empty() {
-                let (cause, remedy) = self.ceiling.excess();
+                let (cause, remedy) = self.ceiling.cause_and_remedy();
                 let cause = format!("{cause}, which does not give `{excess}` there");
                 return Err(Error::refused(&grant.item, cause, remedy));
             }

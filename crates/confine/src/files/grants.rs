@@ -55,7 +55,7 @@ impl Grants {
         let mut grants = Self::default();
         let sealed = sealed_directories(tree, workload);
         for path in &sealed {
-            grants.access.seal(path);
+            grants.access.stop_inheritance(path);
             grants.sealed.push(path.into());
         }
         for (when, rule) in policy.file_grants() {
@@ -255,7 +255,7 @@ pub(super) fn targets(
             found => found.map_err(to_error)?,
         };
         check_not_redirected(tree, item, &written, &found.path)?;
-        if let Some(flag) = rule.folder_only_flag().filter(|_| found.kind != FileKind::Dir) {
+        if let Some(flag) = rule.directory_only_flag().filter(|_| found.kind != FileKind::Dir) {
             let cause = format!(
                 "`{flag}` is a right on directories, and {} is not one",
                 display_path(&written)

@@ -210,7 +210,7 @@ impl Program {
     pub fn check_allowed(&self, access: &wasmlsm_policy::FileAccess) -> Result<()> {
         for path in self.files() {
             let item = format!("the program {}", display_path(path));
-            match access.judge(FileOp::Use { path, rights: Self::RIGHTS }) {
+            match access.evaluate(FileOp::Use { path, rights: Self::RIGHTS }) {
                 FileVerdict::Allowed => {}
                 FileVerdict::Excepted(reason) => {
                     return Err(Error::refused(

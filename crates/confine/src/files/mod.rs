@@ -30,11 +30,10 @@ pub use mounts::MountLimits;
 use serde::{Deserialize, Serialize};
 use tree::is_missing;
 pub use tree::{FileTree, Layout, Volume};
-use wasmlsm_policy::{FileAccess, NetAccess, Plan, Preopen, Rights, Watched, When};
+use wasmlsm_policy::{AuditContext, FileAccess, NetAccess, Plan, Preopen, Rights, When};
 
 #[allow(deprecated)]
 pub use crate::deprecated::Tree;
-
 use crate::{Error, Result, landlock};
 
 /// The result of resolving a plan's file rules in one container.
@@ -49,7 +48,7 @@ pub struct Confinement {
     /// The restrictions that the BPF LSM must enforce, by mount id.
     pub mount_limits: Vec<(u64, MountLimits)>,
     /// The resolved `audit` and `taint` rules, and the paths that audit records refer to.
-    pub watched: Watched,
+    pub watched: AuditContext,
     /// Whether the last ruleset is to be applied only when the task becomes tainted.
     pub has_taint_ruleset: bool,
     /// Whether seccomp must restrict truncation, because a writable mount has files that may not be
@@ -64,8 +63,8 @@ impl Confinement {
     /// gate has to deny them.
     pub fn for_exec(&self) -> Self {
         let mut joined = Self { warnings: Vec::new(), ..self.clone() };
-        for directory in wasmlsm_policy::path::KERNEL_FOLDERS {
-            joined.access.seal(directory.as_ref());
+        for directory in wasmlsm_policy::path::KERNEL_DIRECTORIES {
+            joined.access.stop_inheritance(directory.as_ref());
         }
         joined
     }
@@ -91,7 +90,7 @@ pub fn confine(
     let ceilings = Vec::from_iter(
         policy.ceilings.iter().map(|ceiling| ResolvedCeiling::resolve(tree, ceiling, workload)),
     );
-    let mut grants = Grants::resolve(tree, policy.stated(), workload, |_, _| Rights::all())?;
+    let mut grants = Grants::resolve(tree, policy.requested(), workload, |_, _| Rights::all())?;
     volume_overlap::check(tree, &grants)?;
     ceilings.iter().try_for_each(|ceiling| ceiling.check(&grants))?;
     let mut trial = None;
@@ -109,7 +108,7 @@ pub fn confine(
         // The rules on trial are not enforced. If they forbid the program, that is only recorded,
         // so `check_allowed` is not called for them.
         implicit::add(tree, plan, program, &mut grants)?;
-        let patterns = deny_patterns::resolve(tree, policy.stated(), workload, &mut grants)?;
+        let patterns = deny_patterns::resolve(tree, policy.requested(), workload, &mut grants)?;
         grants.access.deny_matching(patterns);
         trial = Some(std::mem::replace(&mut grants, enforced).access);
     }
@@ -120,8 +119,14 @@ pub fn confine(
     let patterns = deny_patterns::resolve(tree, policy, workload, &mut grants)?;
     let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
 
-    let watched =
-        audit_taint::resolve_watched(tree, policy.stated(), &taint, trial, program, &mut grants)?;
+    let watched = audit_taint::resolve_watched(
+        tree,
+        policy.requested(),
+        &taint,
+        trial,
+        program,
+        &mut grants,
+    )?;
 
     let mount_limits = mounts::apply(tree, plan, &grants, &taint)?;
     let access = &grants.access;
@@ -149,12 +154,12 @@ pub fn confine(
             && !access.granted(&grant.path).contains(Rights::TRUNCATE)
     };
     // If the policy has an append-only file, the BPF LSM checks every truncation.
-    let is_truncation_checked = plan.landlock_truncates() || policy.has_append_only();
+    let is_truncation_checked = plan.landlock_restricts_truncate() || policy.has_append_only();
     let guard_truncation = !is_truncation_checked && grants.list.iter().any(needs_guard);
     let Grants { mut access, warnings, .. } = grants;
     // The patterns are added last, because the mounts and the rulesets cover only existing files.
     access.deny_matching(patterns);
-    let has_taint_ruleset = plan.landlock_taints();
+    let has_taint_ruleset = plan.landlock_enforces_taint();
     Ok((
         Confinement {
             access,
@@ -179,7 +184,7 @@ pub fn confine_in_place(
     preopens: Vec<Preopen>,
 ) -> Result<(Confinement, Vec<OwnedFd>)> {
     let policy = plan.policy();
-    if let Some(rule) = policy.stated().deny.fs.first() {
+    if let Some(rule) = policy.requested().deny.fs.first() {
         let (cause, remedy) = (
             "it needs a mount, and none is made outside a container",
             "use narrower `fs-allow` rules instead",
@@ -199,11 +204,11 @@ pub fn confine_in_place(
     let trial = policy.trial.as_deref().map(resolve).transpose()?.map(|grants| grants.access);
     let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
     let watched =
-        audit_taint::resolve_watched(tree, policy.stated(), &taint, trial, None, &mut grants)?;
+        audit_taint::resolve_watched(tree, policy.requested(), &taint, trial, None, &mut grants)?;
     let rulesets = policy_rulesets(plan, &grants)?;
     let Grants { access, warnings, .. } = grants;
     let restrict_preopen = |preopen: Preopen| {
-        if access.changes_within(preopen.path()) { preopen } else { preopen.read_only() }
+        if access.allows_changes_within(preopen.path()) { preopen } else { preopen.read_only() }
     };
     let confinement = Confinement {
         preopens: preopens.into_iter().map(restrict_preopen).collect(),
@@ -211,8 +216,8 @@ pub fn confine_in_place(
         warnings,
         mount_limits: Vec::new(),
         watched,
-        has_taint_ruleset: plan.landlock_taints(),
-        guard_truncation: !plan.landlock_truncates(),
+        has_taint_ruleset: plan.landlock_enforces_taint(),
+        guard_truncation: !plan.landlock_restricts_truncate(),
     };
     Ok((confinement, rulesets))
 }
@@ -233,7 +238,8 @@ fn policy_rulesets(plan: &Plan, grants: &Grants) -> Result<Vec<OwnedFd>> {
         )
     };
     let at_start = plan.has_landlock().then(|| ruleset(NetAccess::of(plan.policy()), false));
-    let once_tainted =
-        plan.landlock_taints().then(|| ruleset(NetAccess::once_tainted(plan.policy()), true));
+    let once_tainted = plan
+        .landlock_enforces_taint()
+        .then(|| ruleset(NetAccess::after_taint(plan.policy()), true));
     at_start.into_iter().chain(once_tainted).collect()
 }

@@ -53,7 +53,7 @@ pub(super) fn apply(
 ) -> Result<Vec<(u64, MountLimits)>> {
     let planner = MountPlanner {
         grants,
-        taint: Some(taint).filter(|_| plan.bpf_taints()),
+        taint: Some(taint).filter(|_| plan.bpf_enforces_taint()),
         has_hooks: plan.has_file_hooks(),
         has_append_only: plan.policy().has_append_only(),
     };

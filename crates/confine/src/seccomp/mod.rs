@@ -95,7 +95,7 @@ impl Denials {
     }
 
     fn enforce_network_rules(&mut self, plan: &Plan) {
-        if plan.every_socket() {
+        if plan.allows_every_socket() {
             return;
         }
         let network = NetAccess::of(plan.policy());

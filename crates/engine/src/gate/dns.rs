@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use wasmlsm_audit::DescribeDecision;
 use wasmlsm_policy::rule::HostName;
 
 use super::state::Gate;
@@ -34,7 +35,7 @@ impl Gate {
             return Ok(Host::Address(address));
         }
         let name = HostName::new(host).ok_or(LookupError::Invalid)?;
-        let event = self.evaluator.lookup(&name, port, self.sync_taint());
+        let event = self.evaluator.lookup_event(&name, port, self.sync_taint());
         if self.apply_verdict(event) { Ok(Host::Name(name)) } else { Err(LookupError::Denied) }
     }
 

@@ -12,6 +12,7 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, ResolveFlags, StatxFlags};
+use wasmlsm_audit::DescribeDecision;
 use wasmlsm_audit::{Event, Op, Verdict};
 use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Rights, When};
 use wasmtime::WasmBacktrace;
@@ -220,7 +221,7 @@ impl FileCall<'_> {
             return self.permit(operation);
         }
         // No rule can make this move work, so audit mode must not record it for `wasmlsm learn`.
-        if !self.files.gate.evaluator.is_on_trial() {
+        if !self.files.gate.evaluator.is_audit_mode() {
             self.decide(operation)?;
         }
         Err(ErrorCode::CrossDevice)
@@ -262,7 +263,7 @@ impl FileCall<'_> {
             When::Startup => !is_tainted,
             When::Function(index) => gate.functions.is_on_stack(index, stack()),
         };
-        let decision = gate.evaluator.file(operation, &is_in_effect);
+        let decision = gate.evaluator.evaluate_file(operation, &is_in_effect);
         let event = |function: Option<&str>| Event {
             function: function.map(String::from),
             ..gate.evaluator.file_event(operation, &decision, &is_in_effect)
@@ -277,9 +278,9 @@ impl FileCall<'_> {
         if !is_tainted
             && decision.verdict != Verdict::Denied
             && let Some(rule) =
-                decision.taint.clone().or_else(|| gate.evaluator.taint_left_by(operation))
+                decision.taint.clone().or_else(|| gate.evaluator.taint_rule_evaded_by(operation))
         {
-            gate.taint(|| event(gate.functions.caller(stack()).as_deref()).tainting(rule));
+            gate.taint(|| event(gate.functions.caller(stack()).as_deref()).to_taint_event(rule));
         }
         match (decision.verdict, &decision.why) {
             // A move that the policy denies only because of its destination gets `EXDEV`, so that

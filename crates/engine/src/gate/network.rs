@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use wasmlsm_audit::{Event, NetCall, Verdict};
+use wasmlsm_audit::{DescribeDecision, Event, Verdict};
+use wasmlsm_policy::evaluator::NetCall;
 use wasmlsm_policy::rule::{Action, HostName, Protocol};
 use wasmlsm_policy::{NetOp, NetVerdict};
 use wasmtime_wasi::sockets::SocketAddrUse;
@@ -31,7 +32,7 @@ impl Gate {
             SocketAddrUse::UdpReceive => {
                 let network = self.evaluator.network(false);
                 return network.ever_allows(Action::Bind, Protocol::Udp)
-                    || network.judge_resolved(NetOp::Connect, Protocol::Udp, address, &names)
+                    || network.evaluate_resolved(NetOp::Connect, Protocol::Udp, address, &names)
                         == NetVerdict::Allowed;
             }
         };
@@ -49,7 +50,8 @@ impl Gate {
     pub fn admits_listener(&self, address: SocketAddr, needs_no_rule: bool) -> NetVerdict {
         let call =
             NetCall { operation: NetOp::Listen, protocol: Protocol::Tcp, address, names: &[] };
-        let decision = self.evaluator.address(call, self.reporter.shared_state().is_tainted());
+        let decision =
+            self.evaluator.evaluate_address(call, self.reporter.shared_state().is_tainted());
         if needs_no_rule && !matches!(decision.why, NetVerdict::Excepted(_)) {
             return NetVerdict::Allowed;
         } else if decision.verdict == Verdict::Denied {
@@ -76,17 +78,17 @@ impl Gate {
         let names = if operation == NetOp::Connect { names } else { &[] };
         let (call, is_tainted) =
             (NetCall { operation, protocol, address, names }, self.sync_taint());
-        let decision = self.evaluator.address(call, is_tainted);
+        let decision = self.evaluator.evaluate_address(call, is_tainted);
         let event = || self.evaluator.address_event(call, &decision);
         if decision.is_notable() || self.records_allowed_calls() {
             self.reporter.report((call, is_tainted), event);
         }
         if let Some(rule) = decision.taint.clone().filter(|_| !is_tainted) {
-            self.taint(|| event().tainting(rule));
+            self.taint(|| event().to_taint_event(rule));
             // Wasmtime does not tell the gate when the call has finished, so the kernel's startup
             // rules are dropped now. If this call itself needs a startup rule, they are dropped at
             // the next call instead.
-            if self.evaluator.address(call, true).verdict != Verdict::Denied {
+            if self.evaluator.evaluate_address(call, true).verdict != Verdict::Denied {
                 self.sync_taint();
             }
         }
@@ -96,7 +98,7 @@ impl Gate {
     /// Whether the guest may create a socket of `protocol`. Seccomp enforces the same rule, but
     /// cannot explain a denial.
     pub(crate) fn allows_socket(&self, protocol: Protocol) -> bool {
-        self.apply_verdict(self.evaluator.socket(protocol))
+        self.apply_verdict(self.evaluator.socket_event(protocol))
     }
 
     /// Reports `event` if it is to be recorded, and returns whether its operation may proceed.

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use wasmlsm_audit::{Board, Event, Teller};
+use wasmlsm_audit::{DenialLogger, Event, SharedState};
 use wasmlsm_policy::{LogMode, Policy};
 
 /// This many repeats may be sent at once. After that, one is sent per `REPEAT_INTERVAL`, and it
@@ -30,7 +30,7 @@ pub struct Reporter {
     to_stderr: bool,
     /// The write end of the pipe to the audit recorder.
     recorder: Option<File>,
-    shared_state: Board,
+    shared_state: SharedState,
     hasher: RandomState,
     state: Mutex<State>,
 }
@@ -38,7 +38,7 @@ pub struct Reporter {
 #[derive(Debug)]
 struct State {
     /// Deduplicates and rate-limits the lines on stderr.
-    denial_logger: Teller,
+    denial_logger: DenialLogger,
     /// The events reported so far, by the hash of their key. Each `count` is the number of repeats
     /// that have not been sent yet.
     seen: HashMap<u64, Event>,
@@ -67,7 +67,7 @@ impl Reporter {
     /// of the audit recorder's event pipe.
     pub fn new(policy: &Policy, recorder: Option<File>) -> Self {
         let (denial_logger, seen, rate_limit_clock) =
-            (Teller::new(policy), HashMap::new(), Instant::now());
+            (DenialLogger::new(policy), HashMap::new(), Instant::now());
         let state = Mutex::new(State {
             denial_logger,
             seen,
@@ -79,7 +79,7 @@ impl Reporter {
         Self {
             to_stderr,
             recorder,
-            shared_state: Board::default(),
+            shared_state: SharedState::default(),
             hasher: RandomState::new(),
             state,
         }
@@ -87,11 +87,11 @@ impl Reporter {
 
     /// Uses the memory page that the task's other processes and its audit recorder share, in place
     /// of a private one. The page has the taint and tracing flags and the counts of lost events.
-    pub fn sharing(self, shared_state: Board) -> Self {
+    pub fn sharing(self, shared_state: SharedState) -> Self {
         Self { shared_state, ..self }
     }
 
-    pub(super) fn shared_state(&self) -> &Board {
+    pub(super) fn shared_state(&self) -> &SharedState {
         &self.shared_state
     }
 
@@ -109,10 +109,10 @@ impl Reporter {
                 let now = Instant::now();
                 if state.rate_limit_clock >= now + REPEAT_INTERVAL * REPEAT_BURST {
                     seen.count += 1;
-                    return self.shared_state.hold_back();
+                    return self.shared_state.add_deferred();
                 }
                 state.rate_limit_clock = state.rate_limit_clock.max(now) + REPEAT_INTERVAL;
-                self.shared_state.release(seen.count);
+                self.shared_state.subtract_deferred(seen.count);
                 Event { count: std::mem::take(&mut seen.count) + 1, ..seen.clone() }
             }
             None => {
@@ -125,7 +125,7 @@ impl Reporter {
                 event
             }
         };
-        state.denial_logger.tell(&event, |line| self.print(line));
+        state.denial_logger.log(&event, |line| self.print(line));
         self.send(&event, &mut state.has_partial_line);
     }
 
@@ -137,7 +137,7 @@ impl Reporter {
     /// Sends the counts of all deferred repeats, and forgets the events seen so far.
     fn flush_deferred(&self, state: &mut State) {
         for (_, event) in state.seen.drain().filter(|(_, event)| event.count > 0) {
-            self.shared_state.release(event.count);
+            self.shared_state.subtract_deferred(event.count);
             self.send(&event, &mut state.has_partial_line);
         }
         state.remembered_bytes = 0;
@@ -171,7 +171,7 @@ impl Reporter {
     /// Prints why an HTTP request failed. Clients control how often that happens, so these lines
     /// are rate-limited.
     pub(crate) fn report_failed_request(&self, error: &wasmtime::Error) {
-        if self.state().denial_logger.may_speak() {
+        if self.state().denial_logger.try_reserve_line() {
             print_failure("a request failed", error);
         }
     }

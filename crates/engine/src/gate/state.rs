@@ -5,8 +5,8 @@ use std::fmt;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Once, OnceLock};
 
-use wasmlsm_audit::Judge;
-use wasmlsm_policy::{FileAccess, NetAccess, Policy, Rules, Watched};
+use wasmlsm_policy::evaluator::Evaluator;
+use wasmlsm_policy::{AuditContext, FileAccess, NetAccess, Policy, Rules};
 
 use super::reporter::Reporter;
 use super::resolved_hosts::ResolvedHosts;
@@ -21,7 +21,7 @@ use crate::review::ReviewClient;
 #[derive(Debug)]
 pub struct Gate {
     /// Answers whether the task's policy allows an operation.
-    pub(super) evaluator: Judge,
+    pub(super) evaluator: Evaluator,
     /// Finds the functions that have function rules on the guest's stack.
     pub(super) functions: Functions,
     pub(super) taint_hook: TaintHook,
@@ -50,21 +50,24 @@ impl Gate {
     ) -> Self {
         let [allow, deny] =
             [network.allow, network.deny].map(|net| Rules { net, ..Rules::default() });
-        let evaluator =
-            Judge::new(&Policy { allow, deny, ..Policy::default() }, files, Watched::default());
+        let evaluator = Evaluator::new(
+            &Policy { allow, deny, ..Policy::default() },
+            files,
+            AuditContext::default(),
+        );
         Self::of(evaluator, Functions::default(), resolver, reporter)
     }
 
     /// Creates a gate that enforces the rules of `evaluator`. `functions` locates the functions
     /// that its function rules name. Without a `resolver`, every host name lookup fails.
     pub fn of(
-        evaluator: Judge,
+        evaluator: Evaluator,
         functions: Functions,
         resolver: Option<Resolver>,
         reporter: Reporter,
     ) -> Self {
         let (taint_hook, file_call_lock, resolved_hosts, review) = Default::default();
-        let is_sole_enforcer = evaluator.files().is_conditional();
+        let is_sole_enforcer = evaluator.files().is_stricter_than_kernel();
         Self {
             evaluator,
             functions,
@@ -110,7 +113,7 @@ impl Gate {
     /// Whether allowed calls are recorded too, which is so in audit mode and while the task is
     /// being traced.
     pub(super) fn records_allowed_calls(&self) -> bool {
-        self.evaluator.is_on_trial() || self.reporter.shared_state().is_tracing()
+        self.evaluator.is_audit_mode() || self.reporter.shared_state().is_tracing()
     }
 }
 

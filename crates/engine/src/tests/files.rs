@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::sync::Arc;
 
 use wasmlsm_audit::{Op, Verdict};
-use wasmlsm_policy::{FileKind, Rights, Watched};
+use wasmlsm_policy::{AuditContext, FileKind, Rights};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
 use super::fixture::{Fixture, GateConfig, READ, ROOT_FD, WRITE, call, open};
@@ -166,7 +166,7 @@ fn audit_mode_allows_what_the_policy_would_deny_and_records_every_call() {
     let tree = Fixture::new();
     let files = tree.allow(&[("public", Rights::RO), ("secret", Rights::RO)]);
     let trial = Some(tree.allow(&[("public", Rights::RO)]));
-    let watched = Watched { trial, ..Watched::default() };
+    let watched = AuditContext { trial, ..AuditContext::default() };
     let instance = tree.preopen(tree.gate(GateConfig { files, watched, ..GateConfig::default() }));
     assert!(open(&instance, "public/file", READ).is_ok());
     assert!(open(&instance, "secret/key", READ).is_ok());

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tempfile::{NamedTempFile, TempDir};
-use wasmlsm_audit::{Event, Judge};
+use wasmlsm_audit::Event;
 use wasmlsm_policy::document::{self, Format};
-use wasmlsm_policy::{FileAccess, FileKind, LogMode, Policy, Rights, Watched};
+use wasmlsm_policy::evaluator::Evaluator;
+use wasmlsm_policy::{AuditContext, FileAccess, FileKind, LogMode, Policy, Rights};
 use wasmtime::{Store, WasmBacktrace};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
@@ -42,7 +43,7 @@ pub struct Fixture {
 pub struct GateConfig {
     pub policy: Policy,
     pub files: FileAccess,
-    pub watched: Watched,
+    pub watched: AuditContext,
     pub functions: Functions,
     pub resolver: Option<Resolver>,
 }
@@ -74,7 +75,7 @@ impl Fixture {
     pub fn gate(&self, config: GateConfig) -> Gate {
         let policy = Policy { log: LogMode::Node, ..config.policy };
         let reporter = Reporter::new(&policy, Some(self.event_log.reopen().unwrap()));
-        let evaluator = Judge::new(&policy, config.files, config.watched);
+        let evaluator = Evaluator::new(&policy, config.files, config.watched);
         Gate::of(evaluator, config.functions, config.resolver, reporter)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use wasmlsm_audit::Op;
-use wasmlsm_policy::{FileKind, Rights, Watched, When};
+use wasmlsm_policy::{AuditContext, FileKind, Rights, When};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 use wasmtime_wasi::sockets::SocketAddrUse::TcpConnect;
 
@@ -24,7 +24,7 @@ fn gate_with_hook(tree: &Fixture, config: GateConfig) -> (Arc<Gate>, impl Fn() -
 fn file_rules(tree: &Fixture) -> GateConfig {
     let mut files = tree.allow(&[("public", Rights::RO)]);
     files.allow_when(&tree.path("secret"), FileKind::Dir, Rights::READ, When::Startup, "startup");
-    let mut watched = Watched::default();
+    let mut watched = AuditContext::default();
     watched.taint.allow_when(
         &tree.path("public"),
         FileKind::Dir,

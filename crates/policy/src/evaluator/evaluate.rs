@@ -6,7 +6,7 @@ use super::decision::{Decision, Verdict};
 use super::rule_set::{NetCall, RuleSet};
 use crate::rule::{HostName, NetRule, Protocol};
 use crate::{
-    FileAccess, FileOp, FileVerdict, Holds, NetAccess, NetVerdict, Policy, Rights, Watched,
+    AuditContext, FileAccess, FileOp, FileVerdict, IsActive, NetAccess, NetVerdict, Policy, Rights,
 };
 
 /// Decides file and network operations for one task. See the [module documentation](super).
@@ -16,7 +16,7 @@ pub struct Evaluator {
     enforced: RuleSet,
     /// In audit mode, the task's own rules. Violating them is recorded, but not denied.
     recorded_only: Option<RuleSet>,
-    watched: Watched,
+    watched: AuditContext,
     network_audit_rules: Vec<NetRule>,
     network_taint_rules: Vec<NetRule>,
     has_startup_rules: bool,
@@ -25,8 +25,8 @@ pub struct Evaluator {
 impl Evaluator {
     /// Creates the evaluator for `policy`. `files` and `watched` are the policy's file rules, with
     /// their paths resolved in the task's container.
-    pub fn new(policy: &Policy, files: FileAccess, mut watched: Watched) -> Self {
-        let requested = policy.stated();
+    pub fn new(policy: &Policy, files: FileAccess, mut watched: AuditContext) -> Self {
+        let requested = policy.requested();
         Self {
             enforced: RuleSet::new(policy, files),
             recorded_only: watched.trial.take().map(|files| RuleSet::new(requested, files)),
@@ -43,10 +43,11 @@ impl Evaluator {
     pub fn evaluate_file(
         &self,
         operation: FileOp<'_>,
-        is_active: Holds<'_>,
+        is_active: IsActive<'_>,
     ) -> Decision<FileVerdict> {
-        let (verdict, reason) = self
-            .evaluate(FileVerdict::Allowed, |rules| rules.files().judge_when(operation, is_active));
+        let (verdict, reason) = self.evaluate(FileVerdict::Allowed, |rules| {
+            rules.files().evaluate_when(operation, is_active)
+        });
         let taint =
             matching_rule(&self.watched.taint, operation).filter(|_| verdict != Verdict::Denied);
         let is_audited = matching_rule(&self.watched.audit, operation).is_some();
@@ -101,7 +102,7 @@ impl Evaluator {
         let (FileOp::Rename { from, to, .. } | FileOp::Link { from, to, .. }) = operation else {
             return None;
         };
-        self.watched.taint.rule_left_by_move(from, to).map(String::from)
+        self.watched.taint.rule_escaped_by_move(from, to).map(String::from)
     }
 
     /// Whether the enforced rules allow appending to `path`, but no other write.
@@ -146,7 +147,7 @@ impl Evaluator {
 
     /// The resolved `audit` and `taint` file rules, and the paths by which the guest knows its
     /// volumes.
-    pub fn watched(&self) -> &Watched {
+    pub fn watched(&self) -> &AuditContext {
         &self.watched
     }
 }
@@ -159,7 +160,7 @@ fn matching_rule<'a>(rules: &'a FileAccess, operation: FileOp<'_>) -> Option<&'a
     let rule_on = |path, rights| rules.rule_for(path, rights, &|_| true).map(|(_, rule)| rule);
     // Creating or removing a file needs rights on its directory, but a rule may name the file
     // itself.
-    operation.needs().find_map(|(path, rights)| {
+    operation.required_rights().find_map(|(path, rights)| {
         rule_on(path, rights).or_else(|| rule_on(operation.path(), rights))
     })
 }

@@ -41,7 +41,7 @@ impl RuleSet {
         Self {
             files,
             network_before_taint: NetAccess::of(policy),
-            network_after_taint: NetAccess::once_tainted(policy),
+            network_after_taint: NetAccess::after_taint(policy),
         }
     }
 
@@ -69,6 +69,6 @@ impl RuleSet {
             operation == NetOp::Listen && self.network_before_taint.allow.iter().any(allowed_bind)
         };
         let rules = self.network(tainted && !was_bound_at_startup());
-        rules.judge_resolved(operation, protocol, address, names)
+        rules.evaluate_resolved(operation, protocol, address, names)
     }
 }

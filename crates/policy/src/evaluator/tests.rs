@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{Decision, Evaluator, NetCall, Verdict};
 use crate::document::{self, Format};
 use crate::rule::{HostName, Protocol};
-use crate::{FileAccess, FileKind, FileOp, FileVerdict, NetOp, Policy, Rights, Watched, When};
+use crate::{AuditContext, FileAccess, FileKind, FileOp, FileVerdict, NetOp, Policy, Rights, When};
 
 /// File rules that each grant rights on a directory, and whose text is that directory's path.
 fn file_rules(rules: &[(&str, Rights, When)]) -> FileAccess {
@@ -20,13 +20,13 @@ fn readable(directory: &str) -> FileAccess {
     file_rules(&[(directory, Rights::READ, When::Always)])
 }
 
-fn file_evaluator(files: FileAccess, watched: Watched) -> Evaluator {
+fn file_evaluator(files: FileAccess, watched: AuditContext) -> Evaluator {
     Evaluator::new(&Policy::default(), files, watched)
 }
 
 fn network_evaluator(yaml: &str) -> Evaluator {
     let policy = document::parse("test", yaml, Format::Yaml, None).unwrap();
-    Evaluator::new(&policy, FileAccess::default(), Watched::default())
+    Evaluator::new(&policy, FileAccess::default(), AuditContext::default())
 }
 
 fn open(evaluator: &Evaluator, path: &str, rights: Rights) -> Decision<FileVerdict> {
@@ -39,7 +39,7 @@ fn tcp(operation: NetOp, address: &str) -> NetCall<'static> {
 
 #[test]
 fn an_open_is_denied_with_the_right_that_no_rule_grants() {
-    let evaluator = file_evaluator(readable("/data"), Watched::default());
+    let evaluator = file_evaluator(readable("/data"), AuditContext::default());
     let allowed = open(&evaluator, "/data/file", Rights::READ);
     assert_eq!((allowed.verdict, allowed.is_notable()), (Verdict::Allowed, false));
 
@@ -53,7 +53,7 @@ fn an_open_is_denied_with_the_right_that_no_rule_grants() {
 fn an_exception_overrides_an_allow_rule() {
     let mut files = readable("/data");
     files.deny(Path::new("/data/key"), Rights::READ, "the exception".into());
-    let evaluator = file_evaluator(files, Watched::default());
+    let evaluator = file_evaluator(files, AuditContext::default());
     let denied = open(&evaluator, "/data/key", Rights::READ);
     assert_eq!(denied.verdict, Verdict::Denied);
     assert_eq!(denied.why, FileVerdict::Excepted("the exception".into()));
@@ -62,7 +62,7 @@ fn an_exception_overrides_an_allow_rule() {
 
 #[test]
 fn audit_mode_records_the_tasks_rules_and_still_enforces_the_ceiling() {
-    let watched = Watched { trial: Some(readable("/data/in")), ..Watched::default() };
+    let watched = AuditContext { trial: Some(readable("/data/in")), ..AuditContext::default() };
     let evaluator = file_evaluator(readable("/data"), watched);
     let verdict = |path| open(&evaluator, path, Rights::READ).verdict;
     assert!(evaluator.is_audit_mode());
@@ -74,7 +74,7 @@ fn audit_mode_records_the_tasks_rules_and_still_enforces_the_ceiling() {
 #[test]
 fn a_startup_file_rule_applies_only_while_it_is_active() {
     let files = file_rules(&[("/config", Rights::READ, When::Startup)]);
-    let evaluator = file_evaluator(files, Watched::default());
+    let evaluator = file_evaluator(files, AuditContext::default());
     let read = FileOp::Use { path: Path::new("/config/file"), rights: Rights::READ };
     assert_eq!(evaluator.evaluate_file(read, &|_| true).verdict, Verdict::Allowed);
     let after_taint = |when| when != When::Startup;
@@ -83,7 +83,8 @@ fn a_startup_file_rule_applies_only_while_it_is_active() {
 
 #[test]
 fn only_an_open_that_goes_ahead_taints_and_an_audit_rule_grants_nothing() {
-    let watched = Watched { audit: readable("/"), taint: readable("/"), ..Watched::default() };
+    let watched =
+        AuditContext { audit: readable("/"), taint: readable("/"), ..AuditContext::default() };
     let evaluator = file_evaluator(readable("/data"), watched);
     let allowed = open(&evaluator, "/data/file", Rights::READ);
     assert_eq!((allowed.verdict, allowed.taint.as_deref()), (Verdict::Allowed, Some("/")));
@@ -94,7 +95,7 @@ fn only_an_open_that_goes_ahead_taints_and_an_audit_rule_grants_nothing() {
 
 #[test]
 fn a_rename_evades_a_taint_rule_only_if_it_leaves_the_rules_directory() {
-    let watched = Watched { taint: readable("/uploads"), ..Watched::default() };
+    let watched = AuditContext { taint: readable("/uploads"), ..AuditContext::default() };
     let evaluator = file_evaluator(FileAccess::default(), watched);
     let rename_to = |to: &str| {
         let (from, to) = (Path::new("/uploads/file"), Path::new(to));

@@ -17,7 +17,6 @@ pub use net::{Action, Address, NetRule, Protocol};
 pub(crate) use syntax::is_policy_name;
 pub use syntax::{Rule, SpannedText, parse_list};
 
-pub use crate::diagnostic::ParseError;
-
 #[allow(deprecated)]
 pub use crate::deprecated::{Fault, Text};
+pub use crate::diagnostic::ParseError;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use wasmlsm_audit::{Event, Inbox, Layer, Op, Recorder, Teller};
+use wasmlsm_audit::{DenialLogger, Event, EventReceiver, Layer, Op, Recorder};
 use wasmlsm_policy::Policy;
 
 use super::kernel::KernelEvents;
@@ -20,22 +20,22 @@ pub struct AuditLoop {
     id: String,
     recorder: Recorder,
     /// Writes each denial to containerd's log.
-    node_logger: Teller,
+    node_logger: DenialLogger,
     /// Writes the denials that the kernel reports to the task's stderr. The gate prints its own
     /// denials there.
-    task_logger: Option<(Teller, File)>,
+    task_logger: Option<(DenialLogger, File)>,
 }
 
 impl AuditLoop {
     pub fn new(id: &str, policy: &Policy, recorder: Recorder, stderr: Option<File>) -> Self {
-        let task_logger = stderr.map(|stderr| (Teller::new(policy), stderr));
-        Self { id: id.into(), recorder, node_logger: Teller::for_node(policy), task_logger }
+        let task_logger = stderr.map(|stderr| (DenialLogger::new(policy), stderr));
+        Self { id: id.into(), recorder, node_logger: DenialLogger::for_node(policy), task_logger }
     }
 
     /// Records events until `stop` becomes readable.
     pub fn run(
         mut self,
-        mut receiver: Inbox,
+        mut receiver: EventReceiver,
         mut kernel: KernelEvents,
         mut trace_socket: TraceSocket,
         stop: &PipeReader,
@@ -45,30 +45,30 @@ impl AuditLoop {
                 .into_iter()
                 .chain(kernel.descriptor())
                 .chain(trace_socket.descriptors());
-            let due = self.recorder.due().into_iter().chain(kernel.due()).min();
+            let due = self.recorder.next_flush_at().into_iter().chain(kernel.due()).min();
             if wait(stop, sources, due.map(|due| due.saturating_duration_since(Instant::now()))) {
                 break;
             }
             let began = Instant::now();
             receiver.read(|event| self.handle(event));
-            kernel.read(receiver.board(), false, |event| self.handle(event));
+            kernel.read(receiver.shared_state(), false, |event| self.handle(event));
             trace_socket.handle_clients(|is_tracing| {
                 // The events from before the switch are recorded first, so that they are not mixed
                 // into the trace.
                 let _ = (0..MAX_READS).all(|_| receiver.read(|event| self.handle(event)));
-                kernel.read(receiver.board(), true, |event| self.handle(event));
+                kernel.read(receiver.shared_state(), true, |event| self.handle(event));
                 kernel.trace(is_tracing)?;
-                let log = self.recorder.create()?.to_owned();
-                self.recorder.forget();
-                receiver.board().set_tracing(is_tracing);
+                let log = self.recorder.create_log()?.to_owned();
+                self.recorder.reset_deduplication();
+                receiver.shared_state().set_tracing(is_tracing);
                 Ok(log)
             });
-            let pause = self.recorder.settle(began);
+            let pause = self.recorder.flush_and_throttle(began);
             if !pause.is_zero() && wait(stop, [], Some(pause)) {
                 break;
             }
         }
-        kernel.read(receiver.board(), true, |event| self.handle(event));
+        kernel.read(receiver.shared_state(), true, |event| self.handle(event));
         receiver.finish(|event| self.handle(event));
         self.node_logger.finish(|line| write_to_shim_log(&self.id, line));
         if let Some((logger, stderr)) = &mut self.task_logger {
@@ -79,13 +79,13 @@ impl AuditLoop {
 
     /// Logs `event` if it is a denial, and appends it to the audit log.
     fn handle(&mut self, event: Event) {
-        self.node_logger.tell(&event, |line| write_to_shim_log(&self.id, line));
+        self.node_logger.log(&event, |line| write_to_shim_log(&self.id, line));
         if let Some((logger, stderr)) =
             self.task_logger.as_mut().filter(|_| event.layer != Some(Layer::Gate))
         {
             let mut lost = if event.op == Op::Drop { event.count } else { 0 };
-            logger.tell(&event, |line| lost += u64::from(!write_to_stderr(stderr, line)));
-            logger.missed(lost);
+            logger.log(&event, |line| lost += u64::from(!write_to_stderr(stderr, line)));
+            logger.count_suppressed(lost);
         }
         self.recorder.record(event);
     }

@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
-use wasmlsm_audit::{Board, Event, Judge, Witness};
+use wasmlsm_audit::{Event, KernelEventMapper, SharedState};
 use wasmlsm_confine::bpf::Availability;
-use wasmlsm_confine::bpf::watch::{Interest, Seen, Sight, Ticket, Watch, Watchers};
+use wasmlsm_confine::bpf::watch::{
+    EventFilter, EventReader, EventSource, KernelEvent, KernelOperation, Subscription,
+};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::files::Confinement;
+use wasmlsm_policy::evaluator::Evaluator;
 use wasmlsm_policy::{BpfMode, NetAccess, Plan, Policy, Rights, Workload};
 
 use crate::oci::bundle::Bundle;
@@ -27,12 +30,12 @@ const MAX_BATCHES: usize = 512;
 pub struct KernelEvents {
     subscribe: Subscribe,
     /// This is `None` if the task can never need the kernel's reports.
-    mapper: Option<Witness>,
+    mapper: Option<KernelEventMapper>,
     reporting: Reporting,
-    watch: Option<(Ticket, Watch)>,
+    watch: Option<(Subscription, EventReader)>,
     /// The reports whose repeats the kernel is counting, each with the event that it was converted
     /// to.
-    repeating: Vec<(Sight, Option<Event>)>,
+    repeating: Vec<(KernelEvent, Option<Event>)>,
     due: Option<Instant>,
 }
 
@@ -52,7 +55,7 @@ enum Reporting {
 
 /// Whether `policy` needs reports about allowed accesses as well as denied ones.
 pub fn needs_allowed_accesses(policy: &Policy) -> bool {
-    policy.records_what_is_allowed() || !policy.taint.is_empty()
+    policy.records_allowed_operations() || !policy.taint.is_empty()
 }
 
 impl KernelEvents {
@@ -69,7 +72,7 @@ impl KernelEvents {
             BpfMode::Auto if is_native => Reporting::Denials,
             BpfMode::Auto | BpfMode::Off => Reporting::Never,
         };
-        let interest = Interest {
+        let interest = EventFilter {
             everything: reporting == Reporting::Everything,
             network: !policy.allow.net.is_empty() || !policy.startup.net.is_empty(),
             ipc: policy.has_ipc_rules(),
@@ -82,8 +85,8 @@ impl KernelEvents {
             is_bpf_off: policy.bpf == BpfMode::Off,
         };
         let mapper = (reporting != Reporting::Never).then(|| {
-            Witness::new(
-                Judge::new(policy, confinement.access.clone(), confinement.watched.clone()),
+            KernelEventMapper::new(
+                Evaluator::new(policy, confinement.access.clone(), confinement.watched.clone()),
                 plan.is_registered(),
             )
         });
@@ -112,7 +115,7 @@ impl KernelEvents {
 
     fn try_open(&mut self) -> Result<Availability> {
         match self.subscribe.clone().run_in_worker()? {
-            Ok(subscription) => self.watch = Some((subscription, Watch::open(subscription)?)),
+            Ok(subscription) => self.watch = Some((subscription, EventReader::open(subscription)?)),
             Err(reason) => return Ok(Err(reason)),
         }
         Ok(Ok(()))
@@ -137,7 +140,7 @@ impl KernelEvents {
             self.subscribe.interest.everything = true;
             self.open().context("tracing a native program needs the kernel's reports")?;
         }
-        self.watch.iter().try_for_each(|(_, watch)| Ok(watch.see_everything(is_tracing)?))
+        self.watch.iter().try_for_each(|(_, watch)| Ok(watch.set_report_allowed(is_tracing)?))
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -151,19 +154,19 @@ impl KernelEvents {
 
     /// Passes one batch of reports to `each`. With `all`, it passes every pending report and every
     /// count of repeats.
-    pub fn read(&mut self, board: &Board, all: bool, mut each: impl FnMut(Event)) {
+    pub fn read(&mut self, board: &SharedState, all: bool, mut each: impl FnMut(Event)) {
         let (Some((_, watch)), Some(mapper)) = (&mut self.watch, &self.mapper) else { return };
-        let mut handle_report = |report: Sight| {
+        let mut handle_report = |report: KernelEvent| {
             let (event, taint) = match &report.seen {
-                Seen::File(file) => mapper.file(
+                KernelOperation::File(file) => mapper.map_file(
                     file.operation(|path| mapper.right_to_append(path)),
                     report.error,
                     board,
                 ),
-                Seen::Net(operation, protocol, address) => {
-                    mapper.address(*operation, *protocol, *address, report.error, board)
+                KernelOperation::Net(operation, protocol, address) => {
+                    mapper.map_address(*operation, *protocol, *address, report.error, board)
                 }
-                Seen::Ipc(kind) => (Witness::ipc(*kind), None),
+                KernelOperation::Ipc(kind) => (KernelEventMapper::map_ipc(*kind), None),
             };
             event.iter().cloned().chain(taint).for_each(&mut each);
             self.repeating.push((report, event));
@@ -194,23 +197,23 @@ impl KernelEvents {
 struct Subscribe {
     init: i32,
     cgroup: PathBuf,
-    interest: Interest,
+    interest: EventFilter,
     is_native: bool,
     is_bpf_off: bool,
 }
 
 impl Job for Subscribe {
-    type Output = Availability<Ticket>;
+    type Output = Availability<Subscription>;
 
     fn execute(self) -> Result<Self::Output> {
         anyhow::ensure!(!self.is_bpf_off, "`bpf=off` turns them off; remove that annotation");
-        let watchers = match Watchers::try_attach(self.interest)? {
+        let watchers = match EventSource::try_attach(self.interest)? {
             Ok(watchers) => watchers,
             Err(reason) => return Ok(Err(reason)),
         };
         let cgroup = Hierarchy::try_find()?
             .context("cgroup v2 is gone")?
-            .identify(self.init, &self.cgroup)?;
-        Ok(Ok(watchers.enlist(cgroup, self.interest.everything)?))
+            .ensure_dedicated(self.init, &self.cgroup)?;
+        Ok(Ok(watchers.subscribe(cgroup, self.interest.everything)?))
     }
 }

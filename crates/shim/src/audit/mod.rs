@@ -22,7 +22,7 @@ use rustix::process::Pid;
 use trace_socket::TraceSocket;
 pub use trace_socket::remove_socket;
 use wasmlsm_audit::log::Writer;
-use wasmlsm_audit::{Event, Inbox, Outlet, Recorder};
+use wasmlsm_audit::{Event, EventReceiver, EventSender, Recorder};
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_policy::node::Storage;
 use wasmlsm_policy::{LogMode, Mode, Plan, Policy};
@@ -32,7 +32,7 @@ use crate::sys::lock;
 
 /// The audit thread of one task. The thread ends when this value is dropped.
 pub struct AuditThread {
-    sender: Outlet,
+    sender: EventSender,
     /// Whether the kernel reports every access of the task's native programs.
     records_native: bool,
     thread: Mutex<Option<(PipeWriter, JoinHandle<()>)>>,
@@ -50,7 +50,7 @@ impl AuditThread {
         let policy = plan.policy();
         // In audit mode a lost event would become a missing rule, so the guest blocks when the pipe
         // is full.
-        let (receiver, sender) = Inbox::open(policy.mode == Mode::Audit)?;
+        let (receiver, sender) = EventReceiver::open(policy.mode == Mode::Audit)?;
         // A pod's pause container does nothing that is worth a thread and a log.
         if bundle.pod() == Some(&bundle.id) {
             return Ok(Self { sender, records_native: false, thread: Mutex::default() });
@@ -63,7 +63,7 @@ impl AuditThread {
             bundle.identity(),
             Event::start(policy, &confinement.watched),
         );
-        if policy.records_what_is_allowed() {
+        if policy.records_allowed_operations() {
             log.create().with_context(|| {
                 format!("cannot write the task's audit log; make room in {}, or name another `dir` under `[logs]`", logs.dir.display())
             })?;
@@ -82,7 +82,7 @@ impl AuditThread {
     }
 
     /// Returns the descriptors through which a Wasm process sends its events.
-    pub fn sender(&self) -> &Outlet {
+    pub fn sender(&self) -> &EventSender {
         &self.sender
     }
 

@@ -12,7 +12,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use wasmlsm_audit::{TRACE_IDENTITY, TRACE_SOCKET, TRACEABLE};
+use wasmlsm_audit::{TRACE_DIRECTORY, TRACE_IDENTITY, TRACE_SOCKET};
 
 use crate::oci::bundle::Bundle;
 
@@ -24,7 +24,7 @@ pub struct TraceSocket {
 }
 
 fn directory_of(bundle: &Bundle) -> PathBuf {
-    Path::new(TRACEABLE).join(format!("{}@{}", bundle.id, bundle.namespace))
+    Path::new(TRACE_DIRECTORY).join(format!("{}@{}", bundle.id, bundle.namespace))
 }
 
 pub fn remove_socket(bundle: &Bundle) -> io::Result<()> {

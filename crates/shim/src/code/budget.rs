@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{
     LinuxCpuBuilder, LinuxMemoryBuilder, LinuxResources, LinuxResourcesBuilder,
 };
-use wasmlsm_policy::node::Compile;
+use wasmlsm_policy::node::CompileBudget;
 
 use crate::cgroups::Cgroup;
 
@@ -20,7 +20,7 @@ const SLOT_PREFIX: &str = "wasmlsm-compile-";
 const PERIOD_MICROS: u32 = 100_000;
 
 /// The `[compile]` limits of the node's configuration.
-pub struct Budget(pub Compile);
+pub struct Budget(pub CompileBudget);
 
 /// Permission to run one compiler. The slot's cgroup is named after the slot, so a cgroup that a
 /// killed shim leaves behind is removed when the slot is next used.

@@ -20,8 +20,8 @@ use anyhow::{Context, Result};
 use budget::Budget;
 use layer::LayerNames;
 use wasmlsm_confine::mount;
-use wasmlsm_confine::node::{self, PolicyFolder};
-use wasmlsm_engine::cache::{self, Cache, Digest, HeldEntry};
+use wasmlsm_confine::node::{self, PolicyDirectory};
+use wasmlsm_engine::cache::{self, Cache, Digest, LockedEntry};
 use wasmlsm_guest::Invocation;
 use wasmlsm_guest::compiler::{MAX_MODULE_SIZE, check_size};
 use wasmlsm_policy::node::Config;
@@ -42,7 +42,7 @@ pub struct CodeStore {
 pub struct CompiledCode {
     /// A read-only mount of the directory that contains the code.
     pub mount: OwnedFd,
-    _entry: Option<HeldEntry>,
+    _entry: Option<LockedEntry>,
 }
 
 impl CodeStore {
@@ -71,23 +71,27 @@ impl CodeStore {
     ) -> Result<CompiledCode> {
         let compile = |module: &[u8]| compile::in_confined_process(module, &self.budget, cancelled);
         let in_memory = |code: &[u8]| {
-            Ok(CompiledCode { mount: mount::detached_with_file(cache::CODE, code)?, _entry: None })
+            Ok(CompiledCode {
+                mount: mount::detached_with_file(cache::CODE_FILE, code)?,
+                _entry: None,
+            })
         };
-        let cached = |entry: HeldEntry| {
+        let cached = |entry: LockedEntry| {
             Ok(CompiledCode {
                 mount: mount::detached_read_only(&entry.path())?,
                 _entry: Some(entry),
             })
         };
         let Some(root) = &self.root else { return in_memory(&compile(&read()?)?) };
-        let cache = Cache::open(root)?.within(self.max_size).cancelled_by(cancelled.clone());
-        if let Some(entry) = cache.hold(digest) {
+        let cache =
+            Cache::open(root)?.with_max_size(self.max_size).with_cancel_flag(cancelled.clone());
+        if let Some(entry) = cache.find_locked(digest) {
             return cached(entry);
         }
         // The file may have changed since it was hashed, so the key is computed again from the
         // bytes that are compiled.
         let module = read()?;
-        cache.hold_or(
+        cache.lock_or_compile_with_fallback(
             &Digest::of(&*module)?,
             || compile(&module),
             cached,
@@ -103,7 +107,7 @@ impl CodeStore {
 /// runtime's `ConfigPath` names is not known here, and the next compile cleans that one.
 pub fn clear_abandoned() -> Result<()> {
     let slots = budget::clear_free_slots();
-    let config = node::load(None, &PolicyFolder::default())?;
+    let config = node::load(None, &PolicyDirectory::default())?;
     Cache::open(&config.cache)?.clear_abandoned();
     slots
 }

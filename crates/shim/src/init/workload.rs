@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::Process;
-use wasmlsm_audit::{Event, Outlet};
+use wasmlsm_audit::{Event, EventSender};
 use wasmlsm_confine::files::{Confinement, Program};
 use wasmlsm_guest::{Confined, Guest, GuestFds, Invocation, NOT_STARTED, Sandbox, exit, signals};
 use wasmlsm_policy::{LogMode, Plan};
@@ -61,7 +61,7 @@ pub fn confine_self(
             let WasmConfig { network, code_directory, event_pipe, shared_state, resolver } = config;
             let fds = GuestFds {
                 code_directory: code_directory.0,
-                events: Outlet { pipe: event_pipe.0, board: shared_state.0 },
+                events: EventSender { pipe: event_pipe.0, board: shared_state.0 },
                 resolver: resolver.map(|resolver| resolver.0),
                 review: None,
             };
@@ -104,6 +104,6 @@ fn enter_working_directory(cwd: &Path) -> Result<()> {
 
 fn warnings_for_stderr(plan: &Plan, confinement: Confinement) -> Vec<String> {
     let Confinement { mut warnings, watched, .. } = confinement;
-    warnings.extend(Event::start(plan.policy(), &watched).announcements());
+    warnings.extend(Event::start(plan.policy(), &watched).start_messages());
     if plan.policy().log == LogMode::Stderr { warnings } else { Vec::new() }
 }

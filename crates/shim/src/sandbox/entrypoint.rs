@@ -8,10 +8,10 @@ use containerd_shimkit::zygote::WireFd;
 use oci_spec::runtime::Process;
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::bpf::{self, Keep};
-use wasmlsm_confine::files::{Entrypoint, Layout, Program, Tree};
+use wasmlsm_confine::files::{Entrypoint, FileTree, Layout, Program};
 use wasmlsm_confine::landlock;
 use wasmlsm_guest::Invocation;
-use wasmlsm_policy::{Plan, Policy, Support, Workload, printable};
+use wasmlsm_policy::{KernelSupport, Plan, Policy, Workload, printable};
 
 use crate::oci;
 use crate::runtime::RootFixups;
@@ -48,17 +48,17 @@ impl ResolveEntrypoint {
     pub(super) fn resolve(
         self,
         root: Option<&RootFixups>,
-    ) -> Result<(Tree, Plan, ResolvedEntrypoint)> {
+    ) -> Result<(FileTree, Plan, ResolvedEntrypoint)> {
         let bpf = if self.policy.wants_bpf() {
             bpf::try_probe(Keep::Outcome)?
         } else {
             Err("it is not in use".into())
         };
-        let support = Support { landlock: landlock::abi(), bpf }
+        let support = KernelSupport { landlock: landlock::abi(), bpf }
             .with_optional_landlock(self.landlock_is_optional);
         let proc = File::open("/proc")?;
         root.map_or(Ok(()), |root| root.apply(self.pidfd.as_fd()))?;
-        let tree = Tree::enter(self.pidfd.as_fd(), proc.into(), self.layout)?;
+        let tree = FileTree::enter(self.pidfd.as_fd(), proc.into(), self.layout)?;
         let invocation = oci::process::invocation(&self.process)?;
         refuse_init_before_wasm(&tree, &invocation)?;
         let (workload, entrypoint) = match tree
@@ -72,7 +72,7 @@ impl ResolveEntrypoint {
     }
 }
 
-fn refuse_init_before_wasm(tree: &Tree, invocation: &Invocation) -> Result<()> {
+fn refuse_init_before_wasm(tree: &FileTree, invocation: &Invocation) -> Result<()> {
     if let [init, dashes, command, ..] = &invocation.arguments[..]
         && INIT_PROGRAMS.contains(&&**init)
         && dashes == "--"

@@ -7,7 +7,7 @@ use containerd_shimkit::zygote::WireFd;
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use wasmlsm_confine::files::{self, Confinement};
-use wasmlsm_engine::Roots;
+use wasmlsm_engine::TlsRoots;
 use wasmlsm_policy::{Plan, printable};
 
 use super::entrypoint::{ResolveEntrypoint, ResolvedEntrypoint};
@@ -47,8 +47,8 @@ impl Job for PrepareSandbox {
             (ResolvedEntrypoint::Native(program), _) => (Some(program), String::new()),
             (ResolvedEntrypoint::Wasm(_), None) => (None, String::new()),
             (ResolvedEntrypoint::Wasm(_), Some(name)) => {
-                let pem = tree.read_named("ca-file", name, MAX_CA_FILE_SIZE)?;
-                let certificates = Roots::certificates_in(&pem)
+                let pem = tree.read_annotation_file("ca-file", name, MAX_CA_FILE_SIZE)?;
+                let certificates = TlsRoots::certificates_in(&pem)
                     .with_context(|| format!("`ca-file={}`", printable(name)))?;
                 (None, certificates)
             }

@@ -9,7 +9,7 @@ use wasmlsm_audit::Identity;
 use wasmlsm_confine::mount_table::Location;
 use wasmlsm_policy::node::Storage;
 use wasmlsm_policy::{Policy, path, printable};
-use wasmlsm_review::{Folder, Guard, Review};
+use wasmlsm_review::{QuotaMonitor, Review, ReviewedDirectory};
 
 use crate::oci::bundle::Bundle;
 use crate::worker::Job;
@@ -25,7 +25,7 @@ fn symlink_path(bundle: &Bundle) -> PathBuf {
 struct CreateReview {
     storage: Storage,
     identity: Identity,
-    directories: Vec<Folder>,
+    directories: Vec<ReviewedDirectory>,
     symlink_path: PathBuf,
 }
 
@@ -51,7 +51,7 @@ pub fn mount_overlays(
     bundle: &Bundle,
     storage: &Storage,
     policy: &Policy,
-) -> Result<(Bundle, Option<Guard>)> {
+) -> Result<(Bundle, Option<QuotaMonitor>)> {
     if policy.reviewed.is_empty() {
         return Ok((bundle.clone(), None));
     }
@@ -74,7 +74,7 @@ pub fn mount_overlays(
     .run_in_worker()?;
     let review = Review::open(&symlink_path)?;
     let (id, cgroup, max_mib) = (bundle.id.clone(), bundle.cgroup.clone(), storage.max_size >> 20);
-    let guard = review.guard(storage, move || {
+    let guard = review.monitor_quota(storage, move || {
         log::error!("task {id}: killed, since the changes held for review exceed {max_mib} MiB; commit or discard some, or raise `max-size` under `[reviews]`");
         if let Err(error) = cgroup.signal_all(Signal::KILL) {
             log::error!("task {id}: cannot kill it: {error:#}");
@@ -83,7 +83,7 @@ pub fn mount_overlays(
     let mut reviewed = bundle.clone();
     let mounts = reviewed.spec.mounts_mut().get_or_insert_default();
     for (index, mount_index) in mount_indices.into_iter().enumerate() {
-        let view = review.view(index);
+        let view = review.mount_point(index);
         review.mount(index, &view)?;
         mounts[mount_index].set_source(Some(view));
     }
@@ -91,7 +91,7 @@ pub fn mount_overlays(
 }
 
 /// Returns the index of the spec's mount at `name`, and the directory that it binds.
-fn find_volume(bundle: &Bundle, name: &Path) -> Result<(usize, Folder)> {
+fn find_volume(bundle: &Bundle, name: &Path) -> Result<(usize, ReviewedDirectory)> {
     let absolute = |path| path::absolute(Path::new("/"), path);
     let mounts = bundle.spec.mounts().as_deref().unwrap_or_default();
     let mount_index =
@@ -120,10 +120,10 @@ fn find_volume(bundle: &Bundle, name: &Path) -> Result<(usize, Folder)> {
             );
         }
     }
-    Ok((mount_index, Folder::new(&absolute(name), &source)?))
+    Ok((mount_index, ReviewedDirectory::new(&absolute(name), &source)?))
 }
 
 /// Unmounts the overlays of a task that has ended, and removes its review if that has no changes.
 pub fn unmount_overlays(bundle: &Bundle) -> Result<()> {
-    Ok(Review::open_if_held(&symlink_path(bundle))?.map_or(Ok(()), |review| review.close())?)
+    Ok(Review::open_if_exists(&symlink_path(bundle))?.map_or(Ok(()), |review| review.close())?)
 }

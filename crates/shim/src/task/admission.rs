@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use prost::Message;
-use wasmlsm_confine::node::{self, PolicyFolder};
+use wasmlsm_confine::node::{self, PolicyDirectory};
 use wasmlsm_policy::node::Config;
 use wasmlsm_policy::{Policy, Request};
 
@@ -31,7 +31,7 @@ pub fn admit(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<(C
         .context("cannot read the runtime's options")?;
     let path =
         options.as_ref().map(|options| Path::new(&options.config_path)).filter(|path| *path != "");
-    let policies = PolicyFolder::default();
+    let policies = PolicyDirectory::default();
     let config = node::load(path, &policies).context("the node's configuration is broken")?;
 
     let request = Request::parse(bundle.annotations(), Some(bundle.process()?.cwd()), &policies)?;

@@ -54,7 +54,7 @@ pub struct Task {
     execs: Mutex<HashMap<String, (Arc<Process>, ProcessSpec)>>,
     sandbox: TaskSandbox,
     /// Keeps the task's review from being committed until init has exited.
-    review_guard: Mutex<Option<wasmlsm_review::Guard>>,
+    review_guard: Mutex<Option<wasmlsm_review::QuotaMonitor>>,
     paused: AtomicBool,
     containerd: Containerd,
     events: EventPublisher,

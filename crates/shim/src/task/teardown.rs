@@ -40,7 +40,7 @@ impl Job for Teardown {
         }
         bundle.cgroup.kill_and_remove()?;
         // The BPF rules of a task are removed only after its cgroup, so they apply until the end.
-        wasmlsm_confine::bpf::collect()?;
+        wasmlsm_confine::bpf::remove_stale_entries()?;
         crate::audit::remove_socket(bundle).context("cannot remove the trace socket")?;
         crate::sandbox::review::unmount_overlays(bundle)?;
         let was_built = bundle.pid_file().try_exists()?;

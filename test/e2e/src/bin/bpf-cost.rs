@@ -10,7 +10,7 @@ use std::time::Instant;
 use wasmlsm_confine::bpf::{self, Registration};
 use wasmlsm_confine::files::MountLimits;
 use wasmlsm_e2e::{Session, node, paths};
-use wasmlsm_policy::{Plan, Policy, Rights, Support, Workload};
+use wasmlsm_policy::{KernelSupport, Plan, Policy, Rights, Workload};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -23,7 +23,8 @@ fn register(
     mount_limits: &[(u64, MountLimits)],
 ) -> Result<(String, u128)> {
     let policy = Policy::from_annotations(annotations.iter().copied(), None)?;
-    let plan = Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) })?;
+    let plan =
+        Plan::new(policy, Workload::Native, &KernelSupport { landlock: Ok(2), bpf: Ok(()) })?;
     let cgroup_path = format!("/sys/fs/cgroup/{name}");
     fs::create_dir(&cgroup_path)?;
     let cgroup = fs::metadata(&cgroup_path)?.ino();

@@ -164,7 +164,7 @@ fn random_attempt(scenario: &Scenario, rng: &mut SeededRng, serial: usize) -> Op
         }
         _ => return None,
     };
-    let verdict = scenario.access.judge(operation);
+    let verdict = scenario.access.evaluate(operation);
     let mut answers = vec!["ok"];
     if verdict != FileVerdict::Allowed {
         answers = vec!["EACCES", "EROFS"];

@@ -48,8 +48,9 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
         assert_eq!(data.read("renamed/key"), "s");
         let run_with_deny =
             |deny| task_with_data(&data, guest, "/data:rw").with("fs-deny", deny).run(&["exit 0"]);
-        run_with_deny("/data/renamed/key:*")
-            .assert_stderr_has("does not hold at a later start if the task renames /data/renamed");
+        run_with_deny("/data/renamed/key:*").assert_stderr_has(
+            "is not enforced at a later start if the task renames /data/renamed",
+        );
         assert_eq!(run_with_deny("/data/renamed:*").stderr, "");
     }
 }

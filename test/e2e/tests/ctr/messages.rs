@@ -79,7 +79,7 @@ fn rules_that_may_surprise_get_a_warning() {
     assert_eq!(outcome.ok(), "ok v");
     outcome
         .assert_stderr_has(
-            "wasmlsm: `fs-allow=/var:ro` takes in the secret volume /var/run/secrets/api",
+            "wasmlsm: `fs-allow=/var:ro` includes the secret volume /var/run/secrets/api",
         )
         .assert_stderr_has(
             "stops working when its volume is updated; write the rule for /config instead",

@@ -201,11 +201,11 @@ impl Attempt {
                 .iter()
                 .any(|rule| !rule.ports.contains(&0) && self.is_matched_by(rule));
         let access = if is_tainted && !still_listens {
-            NetAccess::once_tainted(policy)
+            NetAccess::after_taint(policy)
         } else {
             NetAccess::of(policy)
         };
-        access.judge(self.operation, self.protocol, self.address) == NetVerdict::Allowed
+        access.evaluate(self.operation, self.protocol, self.address) == NetVerdict::Allowed
     }
 
     fn taints(&self, policy: &Policy) -> bool {

@@ -6,7 +6,7 @@ use std::fs;
 use wasmlsm_confine::bpf::{self, Registration};
 use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_e2e::{Guest, Session, Task, eventually, node, run, run_ok};
-use wasmlsm_policy::{Plan, Policy, Support, Workload};
+use wasmlsm_policy::{KernelSupport, Plan, Policy, Workload};
 
 use crate::task;
 
@@ -96,7 +96,7 @@ fn a_cgroup_that_contains_another_process_is_refused_whatever_its_name() {
     let group = "/sys/fs/cgroup/shared";
     let (mut first, mut second) = (Session::on_the_node(), Session::on_the_node());
     let pid = first.value("pid");
-    let identify = || Hierarchy::Unified.identify(pid.parse().unwrap(), "/shared".as_ref());
+    let identify = || Hierarchy::Unified.ensure_dedicated(pid.parse().unwrap(), "/shared".as_ref());
     fs::create_dir(group).unwrap();
     fs::write(format!("{group}/cgroup.procs"), &pid).unwrap();
     identify().unwrap();
@@ -206,8 +206,8 @@ fn a_full_map_refuses_a_task_until_dead_cgroups_are_collected() {
     use std::os::unix::fs::MetadataExt;
     unload_programs();
     let policy = Policy::from_annotations([("wasmlsm.io/bpf", "required")], None).unwrap();
-    let plan =
-        Plan::new(policy, Workload::Native, &Support { landlock: Ok(2), bpf: Ok(()) }).unwrap();
+    let plan = Plan::new(policy, Workload::Native, &KernelSupport { landlock: Ok(2), bpf: Ok(()) })
+        .unwrap();
     let group = |number| format!("/sys/fs/cgroup/filler-{number}");
     let mut count = 0;
     loop {

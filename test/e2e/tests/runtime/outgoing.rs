@@ -176,7 +176,7 @@ fn a_host_name_can_be_denied_only_if_no_address_rule_bypasses_the_deny() {
         .assert_refused("lets the guest reach that host by its address");
     Task::new(Guest::Native)
         .with("net-allow", "connect tcp api.test:80")
-        .assert_refused("a native program looks names up by itself");
+        .assert_refused("a native program resolves host names by itself");
 }
 
 #[test]

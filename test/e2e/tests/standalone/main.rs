@@ -121,7 +121,7 @@ fn rule_paths_are_host_paths_and_the_guest_sees_only_its_preopens() {
         .assert_fails_with("not the guest's");
     as_user(&home, "run absent.wasm").assert_fails_with("cannot run absent.wasm");
     as_user(&home, "run probe.wasm --dir data --fs-deny data/a:*")
-        .assert_fails_with("it takes a mount");
+        .assert_fails_with("it needs a mount");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use wasmlsm_audit::log::Run;
-use wasmlsm_audit::{Event, Identity, Op, Record, TRACE_IDENTITY, TRACE_SOCKET, TRACEABLE};
+use wasmlsm_audit::{Event, Identity, Op, Record, TRACE_DIRECTORY, TRACE_IDENTITY, TRACE_SOCKET};
 use wasmlsm_policy::printable;
 
 use super::printer::{POLL_INTERVAL, PrintOptions};
@@ -42,7 +42,7 @@ fn running_tasks() -> io::Result<Vec<(Identity, PathBuf)>> {
     let is_inaccessible = |error: &io::Error| {
         matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied)
     };
-    let entries = match Path::new(TRACEABLE).read_dir() {
+    let entries = match Path::new(TRACE_DIRECTORY).read_dir() {
         Err(error) if is_inaccessible(&error) => return Ok(Vec::new()),
         entries => entries?,
     };
@@ -61,7 +61,7 @@ fn running_tasks() -> io::Result<Vec<(Identity, PathBuf)>> {
 
 impl Args {
     fn task_directory(&self) -> Result<PathBuf> {
-        let tasks = running_tasks().with_context(|| format!("cannot read {TRACEABLE}"))?;
+        let tasks = running_tasks().with_context(|| format!("cannot read {TRACE_DIRECTORY}"))?;
         match &self.tasks.select(&self.id, tasks)?[..] {
             [] => bail!(
                 "no task `{}` is running under wasmlsm{}; check its id",
@@ -90,9 +90,8 @@ impl Args {
         let mut reply = String::new();
         BufReader::new(&socket).read_line(&mut reply)?;
         let run = match reply.trim_end().split_once(' ') {
-            Some(("ok", log)) => {
-                Run::at(log.into()).context("the shim's reply does not name a valid log")?
-            }
+            Some(("ok", log)) => Run::from_directory(log.into())
+                .context("the shim's reply does not name a valid log")?,
             Some((_, reason)) => bail!("{}", printable(reason)),
             None => bail!(
                 "the task's shim closed the connection; too many clients are tracing the task, or it has exited"

@@ -48,7 +48,7 @@ impl Args {
             );
         }
         let policy = self.input.policy_from(document)?;
-        let policy = policy.stated();
+        let policy = policy.requested();
         if self.json {
             output::print_json(
                 &json!({ "ok": true, "errors": [], "allow": policy.allow.len(), "deny": policy.deny.len(), "rules": policy.rule_count() }),

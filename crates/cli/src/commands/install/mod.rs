@@ -22,8 +22,8 @@ use layout::{ExpectedConfig, InstallPlan, Layout, Target};
 use root::Root;
 use targets::k3s;
 use wasmlsm_confine::landlock;
-use wasmlsm_confine::node::{self, PolicyFolder};
-use wasmlsm_policy::Support;
+use wasmlsm_confine::node::{self, PolicyDirectory};
+use wasmlsm_policy::KernelSupport;
 
 use crate::support::runtime_names::SHIM;
 
@@ -248,12 +248,13 @@ fn check_target(root: &Root, layout: &Layout) -> Result<()> {
 
 /// Refuses to install on a kernel without usable Landlock, unless the node makes Landlock optional.
 fn check_kernel(root: &Root) -> Result<()> {
-    let Err(reason) = (Support { landlock: landlock::abi(), bpf: Ok(()) }).usable_landlock() else {
+    let Err(reason) = (KernelSupport { landlock: landlock::abi(), bpf: Ok(()) }).usable_landlock()
+    else {
         return Ok(());
     };
     let config = node::load(
         Some(&root.resolve(node::CONFIG)),
-        &PolicyFolder(root.resolve(PolicyFolder::default().0)),
+        &PolicyDirectory(root.resolve(PolicyDirectory::default().0)),
     );
     let is_optional = match config {
         Ok(config) => config.landlock_is_optional,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::json;
-use wasmlsm_review::{Change, Kind, Layer, Obstacle};
+use wasmlsm_review::{Change, ChangeKind, Layer, Obstacle};
 
 use super::cleanup::CleanupProcess;
 use super::selection::{ReviewSelector, select_changes, warn_if_incomplete};
@@ -45,10 +45,10 @@ impl Args {
             let obstructed = layer.commit(changes.clone())?;
             let obstructed_keys: HashSet<_> = obstructed
                 .iter()
-                .map(|change| (&change.path, change.kind == Kind::Deleted))
+                .map(|change| (&change.path, change.kind == ChangeKind::Deleted))
                 .collect();
             for change in changes.iter().filter(|change| {
-                !obstructed_keys.contains(&(&change.path, change.kind == Kind::Deleted))
+                !obstructed_keys.contains(&(&change.path, change.kind == ChangeKind::Deleted))
             }) {
                 let change = Change { obstacle: None, ..change.clone() };
                 if self.json {
@@ -97,8 +97,8 @@ fn confirm_changes(layer: &Layer, changes: Vec<Change>) -> Result<Vec<Change>> {
     let mut answer_for_remaining = None;
     for change in changes {
         let blocks_change = |other: &Change| {
-            change.kind != Kind::Deleted
-                && other.kind != Kind::Changed
+            change.kind != ChangeKind::Deleted
+                && other.kind != ChangeKind::Changed
                 && change.path.starts_with(&other.path)
         };
         let mut answer =
@@ -128,8 +128,8 @@ fn confirm_changes(layer: &Layer, changes: Vec<Change>) -> Result<Vec<Change>> {
     let has_kept_entry = |directory: &Change| {
         declined
             .iter()
-            .any(|kept| kept.kind == Kind::Deleted && kept.path.starts_with(&directory.path))
+            .any(|kept| kept.kind == ChangeKind::Deleted && kept.path.starts_with(&directory.path))
     };
-    accepted.retain(|change| change.kind == Kind::Changed || !has_kept_entry(change));
+    accepted.retain(|change| change.kind == ChangeKind::Changed || !has_kept_entry(change));
     Ok(accepted)
 }

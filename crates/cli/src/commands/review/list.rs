@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use serde_json::json;
 use wasmlsm_policy::printable;
-use wasmlsm_review::About;
+use wasmlsm_review::ReviewMetadata;
 
 use super::selection::all_reviews;
 use crate::support::directories::ConfigArg;
@@ -28,7 +28,7 @@ impl Args {
             Vec::new(),
         );
         for review in &reviews {
-            let About { identity, created, folders, .. } = &review.about;
+            let ReviewMetadata { identity, created, folders, .. } = &review.about;
             let id = review_output::shortest_id(&reviews, review);
             let state = if review.is_in_use() {
                 "running"

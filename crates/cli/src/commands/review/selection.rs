@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use wasmlsm_policy::{path, printable};
-use wasmlsm_review::{Change, Kind, Layer, Review};
+use wasmlsm_review::{Change, ChangeKind, Layer, Review};
 
 use crate::support::directories::{ConfigArg, non_root_hint};
 use crate::support::review_output::full_id;
@@ -80,9 +80,9 @@ pub fn select_changes(review: &Review, paths: &[PathBuf]) -> Result<Vec<(Layer, 
             wanted.extend(found);
         }
         let is_needed = |change: &Change, path: &PathBuf| {
-            let is_ancestor =
-                path.starts_with(&change.path) && (change.kind == Kind::New) == change.is_folder;
-            change.path.starts_with(path) || is_ancestor && change.kind != Kind::Changed
+            let is_ancestor = path.starts_with(&change.path)
+                && (change.kind == ChangeKind::New) == change.is_folder;
+            change.path.starts_with(path) || is_ancestor && change.kind != ChangeKind::Changed
         };
         changes
             .retain(|change| paths.is_empty() || wanted.iter().any(|path| is_needed(change, path)));

@@ -162,7 +162,7 @@ impl RootFixups {
         // As under runc, mounts that the node later makes in the bundle must not appear in the
         // container.
         let root = open("/".as_ref(), OFlags::empty())?;
-        Attributes::PRIVATE.set_on(root.as_fd()).context("cannot make the root mount private")?;
+        Attributes::PRIVATE.apply_to(root.as_fd()).context("cannot make the root mount private")?;
         for at in &self.read_only_paths {
             let bind_read_only = || -> std::io::Result<()> {
                 let mount_point = match open(at, OFlags::empty()) {
@@ -170,7 +170,7 @@ impl RootFixups {
                     mount_point => mount_point?,
                 };
                 let copy = mount_api::clone(mount_point.as_fd(), true)?;
-                Attributes::READ_ONLY.set_on(copy.as_fd())?;
+                Attributes::READ_ONLY.apply_to(copy.as_fd())?;
                 mount_api::attach(copy.as_fd(), mount_point.as_fd())
             };
             bind_read_only().with_context(|| failure_to("make a read-only mount of", at))?;
@@ -178,7 +178,7 @@ impl RootFixups {
         for at in &self.read_only_mounts {
             let made = open(at, OFlags::empty())
                 .map_err(Into::into)
-                .and_then(|mount| Attributes::READ_ONLY.set_on(mount.as_fd()));
+                .and_then(|mount| Attributes::READ_ONLY.apply_to(mount.as_fd()));
             made.with_context(|| failure_to("make a read-only mount of", at))?;
         }
         Ok(())
@@ -216,7 +216,7 @@ impl RootFixups {
             let is_directory = open(&mount_point, OFlags::DIRECTORY).is_ok();
             volumes.push((mount_api::clone(staged.as_fd(), true)?, at.clone(), is_directory));
             // If the volume is a shared mount, the unmount would otherwise propagate to the node.
-            Attributes::PRIVATE.set_beneath(staged.as_fd())?;
+            Attributes::PRIVATE.apply_recursively(staged.as_fd())?;
             rustix::mount::unmount(&mount_point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
             let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             rustix::fs::unlinkat(&dev, mount_point.file_name().unwrap_or_default(), flags)?;

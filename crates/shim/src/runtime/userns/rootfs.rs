@@ -43,7 +43,7 @@ impl Job for MountIdmapped {
         let idmapped = |path: &str| -> Result<OwnedFd> {
             let copy = mount_api::clone(File::open(path)?.as_fd(), true)?;
             Attributes::idmap(namespace.as_fd())
-                .set_beneath(copy.as_fd())
+                .apply_recursively(copy.as_fd())
                 .context("cannot make an idmapped mount")?;
             Ok(copy)
         };
@@ -89,7 +89,7 @@ impl Job for MountIdmapped {
             }
         };
         if self.options.iter().any(|option| option == "ro") {
-            Attributes::READ_ONLY.set_on(mount.as_fd())?;
+            Attributes::READ_ONLY.apply_to(mount.as_fd())?;
         }
         Ok(mount.into())
     }

@@ -107,9 +107,9 @@ fn bind(
         };
         let idmap = Attributes::idmap(namespace.as_fd());
         let mapped = if has_option(mount, "ridmap") {
-            idmap.set_beneath(copy.as_fd())
+            idmap.apply_recursively(copy.as_fd())
         } else {
-            idmap.set_on(copy.as_fd())
+            idmap.apply_to(copy.as_fd())
         };
         mapped.context("its file system has no idmapped mounts on this kernel; keep the volume on one that has, such as ext4 or XFS")?;
     }

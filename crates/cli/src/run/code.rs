@@ -1,0 +1,51 @@
+//! Finds or compiles the machine code of the module that `wasmlsm run` is given.
+
+use std::fs;
+use std::io::Seek;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tempfile::TempDir;
+use wasmlsm_engine::cache::{self, Cache, Digest, LockedEntry};
+use wasmlsm_policy::node::Config;
+
+use crate::support::compilation;
+
+/// The lock on a cache entry, or a temporary directory. Either keeps the code from being removed.
+pub type CodeGuards = (Option<LockedEntry>, Option<TempDir>);
+
+/// Returns the directory with the compiled code of `module`. That is its cache entry, or a temporary
+/// directory if the cache cannot be written.
+pub fn find_or_compile(module: &Path, config: &Config) -> Result<(PathBuf, CodeGuards)> {
+    let mut file = compilation::open_module(module)?;
+    let in_temporary_directory = |code: &[u8], reason: &anyhow::Error| {
+        anstream::eprintln!("wasmlsm: the code is kept for this run alone: {reason:#}");
+        let directory = TempDir::with_prefix("wasmlsm-")?;
+        fs::write(directory.path().join(cache::CODE_FILE), code)?;
+        Ok((directory.path().into(), (None, Some(directory))))
+    };
+    let in_cache = |entry: LockedEntry| Ok((entry.path(), (Some(entry), None)));
+    let cache = match Cache::prepare(&config.cache).and_then(|()| Cache::open(&config.cache)) {
+        Ok(cache) => cache.with_max_size(config.cache_size),
+        Err(reason) => {
+            return in_temporary_directory(
+                &compilation::compile(&compilation::read_module(file)?)?,
+                &reason,
+            );
+        }
+    };
+    // A pipe can be read only once, so only a regular file is hashed before it is read.
+    if file.metadata()?.is_file() {
+        if let Some(entry) = cache.find_locked(&Digest::of(&file)?) {
+            return in_cache(entry);
+        }
+        file.rewind()?;
+    }
+    let bytes = compilation::read_module(file)?;
+    cache.lock_or_compile_with_fallback(
+        &Digest::of(&*bytes)?,
+        || compilation::compile(&bytes),
+        in_cache,
+        in_temporary_directory,
+    )
+}

@@ -1,0 +1,43 @@
+//! Resolves a policy's file rules for `wasmlsm run`, which has no mount namespace to prepare.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use wasmlsm_confine::files::{self, Confinement, FileTree, Layout};
+use wasmlsm_policy::node::Config;
+use wasmlsm_policy::{Plan, Preopen};
+
+/// Resolves the rules against this process's files, and builds the Landlock rulesets. The gate also
+/// keeps the guest out of the user's cache, logs and reviews, whatever the rules allow.
+pub fn resolve(
+    plan: &Plan,
+    preopens: &[Preopen],
+    config: &Config,
+) -> Result<(Confinement, Vec<OwnedFd>)> {
+    let init_pid = rustix::process::getpid().as_raw_pid();
+    let layout = Layout { cwd: std::env::current_dir()?, init_pid, ..Layout::default() };
+    let tree = FileTree::in_current_namespace(
+        File::open("/proc").context("cannot open /proc")?.into(),
+        layout,
+    )?;
+    let (mut confinement, rulesets) = files::confine_in_place(&tree, plan, preopens.into())?;
+    let protected = [
+        (&config.cache, "code cache"),
+        (&config.logs.dir, "audit logs"),
+        (&config.reviews.dir, "held reviews"),
+    ];
+    for (directory, name) in protected {
+        let resolved = |ancestor: &Path| {
+            Some(ancestor.canonicalize().ok()?.join(directory.strip_prefix(ancestor).ok()?))
+        };
+        let directory: PathBuf =
+            directory.ancestors().find_map(resolved).unwrap_or_default().iter().collect();
+        if confinement.access.allows_changes_within(&directory) {
+            confinement.warnings.push(format!("a write rule covers the {name} in {}; only the gate keeps the guest out, not the kernel", directory.display()));
+        }
+        confinement.access.protect(&directory, &format!("the protection of the {name}"));
+    }
+    Ok((confinement, rulesets))
+}
