@@ -31,11 +31,11 @@ pub(super) const CANARY_PROGRAM: &str = checked_name!(guard::GuardProgs<'_>, on_
 pub(super) mod map_names {
     use std::mem::offset_of;
 
-    use super::file::FileMaps;
-    use super::guard::GuardMaps;
-    use super::ipc::IpcMaps;
-    use super::net::NetMaps;
-    use super::watch::WatchMaps;
+    use crate::bpf::skeletons::file::FileMaps;
+    use crate::bpf::skeletons::guard::GuardMaps;
+    use crate::bpf::skeletons::ipc::IpcMaps;
+    use crate::bpf::skeletons::net::NetMaps;
+    use crate::bpf::skeletons::watch::WatchMaps;
 
     pub const TASKS: &str = checked_name!(GuardMaps<'_>, tasks);
     pub const NET_POLICIES: &str = checked_name!(NetMaps<'_>, net_policies);
