@@ -7,7 +7,9 @@ use crate::diagnostic::{Source, suggest};
 use crate::document::{self, Format};
 use crate::library::{self, BuiltIn, Library};
 use crate::rule::{ParseError, Rule, RulePath, SpannedText, parse_list};
-use crate::{BpfMode, Diagnostic, Diagnostics, LogMode, Mode, Policy, limits, misleading_allows};
+use crate::{
+    BpfMode, Diagnostic, Diagnostics, LogMode, Mode, Policy, limits, misleading_allows, resources,
+};
 
 /// The prefix of every wasmlsm annotation.
 pub const PREFIX: &str = "wasmlsm.io/";
@@ -19,7 +21,7 @@ pub const POD_NAMESPACE: &str = "io.kubernetes.cri.sandbox-namespace";
 const PAUSE_ANNOTATION: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
 
 /// The annotation keys without their prefix, in the order in which their rules are added.
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 23] = [
     "policy",
     "policy-inline",
     "fs-allow",
@@ -36,6 +38,13 @@ const KEYS: [&str; 16] = [
     "ca-file",
     "fs-review",
     "http-reuse",
+    "http-listen",
+    "http-timeout",
+    "http-concurrency",
+    "http-memory",
+    "http-connections",
+    "http-health",
+    "wasm-stack",
 ];
 
 const MODES: [(&str, Mode); 2] = [("enforce", Mode::Enforce), ("audit", Mode::Audit)];
@@ -165,6 +174,17 @@ impl Policy {
         Ok(Request::parse(annotations, cwd, &BuiltIn)?.merge(true).0)
     }
 
+    /// Sets `wasm-stack` or one of the [`http`](Self::http) settings. `name` is the annotation's
+    /// key without its prefix, and an error refers to the input as `source`.
+    pub fn set_limit(&mut self, name: &str, source: &str, value: &str) -> Result<(), Diagnostics> {
+        let text = SpannedText::new(value);
+        let result = match name {
+            "wasm-stack" => resources::STACK.parse(text).map(|size| self.wasm_stack = Some(size)),
+            _ => self.http.set(name, text),
+        };
+        result.map_err(|error| Diagnostics(vec![error.within(&Source::new(source, value))]))
+    }
+
     /// Applies one annotation, and returns its errors. `name` is its entry in [`KEYS`], and `key`
     /// is the key as it was written.
     fn apply(
@@ -227,7 +247,9 @@ impl Policy {
             "ca-file" => {
                 self.ca_file = Some(value.trim().to_owned()).filter(|path| !path.is_empty())
             }
-            _ => unreachable!("`{name}` is in KEYS and has no arm"),
+            _ => {
+                return self.set_limit(name, key, value).err().map_or(Vec::new(), |errors| errors.0);
+            }
         }
         errors.into_iter().map(|error| error.within(&source)).collect()
     }

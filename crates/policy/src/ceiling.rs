@@ -6,7 +6,7 @@
 use std::fmt::Display;
 
 use crate::rule::{DevNumbers, DevRule, FileRule, IpcRule, NetRule, Protocol};
-use crate::{Ceiling, Policy, Refusal, Rules};
+use crate::{Ceiling, NetOp, Policy, Refusal, Rules};
 
 impl Ceiling {
     /// Makes `policy` a ceiling. Its paths become optional, because one ceiling applies to many
@@ -41,6 +41,17 @@ impl Ceiling {
         {
             if let Some(rule) = rules.iter().find(|rule| !covers_network(allow, deny, rule)) {
                 return refuse(key, rule);
+            }
+        }
+        // The listener needs no rule, so it is checked as the rule that it stands in for.
+        if let Some(address) = policy.http.listen {
+            let rule = NetRule::narrowest_for(NetOp::Listen, Protocol::Tcp, address, &[]);
+            if !covers_network(allow, deny, &rule) {
+                let (cause, _) = self.cause_and_remedy();
+                return Err(Refusal::new(format!(
+                    "`http-listen={address}`: {cause}; choose another address, or ask the node's \
+                     operator to allow `{rule}`"
+                )));
             }
         }
         if let Some(rule) = policy.allow.dev.iter().find(|rule| !covers_device(allow, rule)) {

@@ -35,7 +35,9 @@ mod operation;
 pub mod path;
 mod plan;
 mod policy;
+mod quantity;
 mod refusal;
+mod resources;
 mod rights;
 pub mod rule;
 
@@ -53,4 +55,5 @@ pub use operation::{FileKind, FileOp};
 pub use plan::{Assignment, KernelSupport, Layer, Plan, Workload};
 pub use policy::{BpfMode, Ceiling, LogMode, Mode, Policy, Rules};
 pub use refusal::Refusal;
+pub use resources::{Bounds, DEFAULT_WASM_STACK, HttpLimits};
 pub use rights::Rights;

@@ -7,7 +7,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Serialize};
 
 use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, SpannedText};
-use crate::{Capabilities, When};
+use crate::{Capabilities, HttpLimits, When};
 
 /// The rules and settings that a task's annotations, or one policy document, ask for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +59,12 @@ pub struct Policy {
     pub reviewed: Vec<String>,
     /// How many HTTP requests one Wasm instance serves. `None` means one request.
     pub http_reuse: Option<NonZeroU32>,
+    /// The settings of the task's HTTP server.
+    #[serde(default)]
+    pub http: HttpLimits,
+    /// The size of a Wasm guest's stack, in bytes. `None` means [`crate::DEFAULT_WASM_STACK`].
+    #[serde(default)]
+    pub wasm_stack: Option<u64>,
 }
 
 /// An upper bound that the node's operator sets on the policy of a task.
@@ -242,6 +248,8 @@ impl Policy {
             trial: _,
             reviewed: _,
             http_reuse: _,
+            http: _,
+            wasm_stack: _,
         } = self.clone();
         Self { deny, audit, taint, capabilities, ..Self::default() }
     }
@@ -259,6 +267,8 @@ impl Policy {
             mode,
             reviewed,
             http_reuse,
+            http,
+            wasm_stack,
             name: _,
             allow: _,
             deny: _,
@@ -281,6 +291,8 @@ impl Policy {
             mode,
             reviewed,
             http_reuse,
+            http,
+            wasm_stack,
             ..Self::default()
         }
     }
@@ -309,6 +321,8 @@ impl Policy {
             trial: _,
             reviewed: _,
             http_reuse: _,
+            http: _,
+            wasm_stack: _,
         } = more;
         self.name = name.or(self.name.take());
         self.allow.add(allow);

@@ -61,6 +61,27 @@ pub struct Args {
     /// How many HTTP requests one instance of the guest serves
     #[arg(long, value_name = "N")]
     http_reuse: Option<NonZeroU32>,
+    /// The address on which an HTTP component listens [default: port 8080 of every address]
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    http_listen: Option<String>,
+    /// How long one HTTP request may take, such as `500ms` or `2m`
+    #[arg(long, value_name = "DURATION")]
+    http_timeout: Option<String>,
+    /// The most HTTP requests in flight
+    #[arg(long, value_name = "N")]
+    http_concurrency: Option<String>,
+    /// The most memory of one instance of an HTTP component, such as `256Mi`
+    #[arg(long, value_name = "SIZE")]
+    http_memory: Option<String>,
+    /// The most open HTTP connections
+    #[arg(long, value_name = "N")]
+    http_connections: Option<String>,
+    /// A path that the HTTP server answers itself, such as `/healthz`
+    #[arg(long, value_name = "PATH")]
+    http_health: Option<String>,
+    /// The size of the guest's call stack, such as `8Mi` [default: 512Ki]
+    #[arg(long, value_name = "SIZE")]
+    wasm_stack: Option<String>,
     /// Trust the TLS root certificates in this file in addition to the system's
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
@@ -129,6 +150,7 @@ impl Args {
         }
         limits::check_count(&policy)?;
         (policy.annotated, policy.http_reuse) = (true, self.http_reuse);
+        self.set_limits(&mut policy)?;
         let everything = preopens
             .iter()
             .map(|preopen| FileRule::new(RulePath::of(preopen.path()), Rights::all(), false));
@@ -153,6 +175,25 @@ impl Args {
             .usable_landlock()
             .map_err(|reason| anyhow!("{reason}, or run it with `--no-landlock`"))?;
         Ok(Plan::new(policy, Workload::Wasm, &support)?)
+    }
+
+    /// Applies the flags that size the guest and its HTTP server.
+    fn set_limits(&self, policy: &mut Policy) -> Result<()> {
+        let flags = [
+            ("http-listen", &self.http_listen),
+            ("http-timeout", &self.http_timeout),
+            ("http-concurrency", &self.http_concurrency),
+            ("http-memory", &self.http_memory),
+            ("http-connections", &self.http_connections),
+            ("http-health", &self.http_health),
+            ("wasm-stack", &self.wasm_stack),
+        ];
+        for (name, value) in flags {
+            if let Some(value) = value {
+                policy.set_limit(name, &format!("--{name}"), value)?;
+            }
+        }
+        Ok(())
     }
 
     /// Builds the guest's arguments, environment and working directory. The guest starts in the

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BpfMode, Ceiling, Mode, Policy, Refusal, Request};
+use crate::{Bounds, BpfMode, Ceiling, Mode, Policy, Refusal, Request};
 
 /// The node's `config.toml`, with the policies that it names already loaded.
 #[derive(Debug, Clone)]
@@ -26,6 +26,8 @@ pub struct Config {
     pub(super) native: bool,
     /// Whether tasks may connect to a path-named unix socket that no rule covers.
     pub(super) any_unix_socket: bool,
+    /// The most that a task may have of `wasm-stack` and of each HTTP limit.
+    pub(super) bounds: Bounds,
     /// Whether tasks run without Landlock where the kernel lacks it.
     pub landlock_is_optional: bool,
     /// The directory of the compiled code cache.
@@ -70,6 +72,7 @@ impl Default for Config {
             always_bpf: false,
             native: true,
             any_unix_socket: false,
+            bounds: Bounds::default(),
             landlock_is_optional: false,
             audit_mode: true,
             cache: "/var/cache/wasmlsm".into(),
@@ -107,6 +110,7 @@ impl Config {
             }
             policy.bpf = BpfMode::Required;
         }
+        self.bounds.apply_to(&mut policy.http, &mut policy.wasm_stack)?;
         crate::limits::check_count(&policy)?;
         match policy.mode {
             Mode::Enforce => Ok(policy),

@@ -4,7 +4,7 @@ mod config;
 mod parse;
 
 pub use config::{CompileBudget, Config, Storage};
-pub use parse::parse_size;
 
 #[allow(deprecated)]
 pub use crate::deprecated::{Compile, bytes};
+pub use crate::quantity::parse_size;

@@ -8,10 +8,11 @@ use crate::diagnostic::Source;
 use crate::document::Format;
 use crate::document::tree::{Node, Value};
 use crate::library::{self, Library};
+use crate::quantity::parse_size;
 use crate::rule::{ParseError, SpannedText};
-use crate::{Ceiling, Diagnostic, Diagnostics, Policy};
+use crate::{Bounds, Ceiling, Diagnostic, Diagnostics, Policy};
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "version",
     "default-policy",
     "ceiling",
@@ -22,21 +23,13 @@ const KEYS: [&str; 14] = [
     "landlock",
     "cache",
     "compile",
+    "limits",
     "namespaces",
     "exempt",
     "logs",
     "reviews",
 ];
 const BOOLEANS: [(&str, bool); 2] = [("true", true), ("false", false)];
-const UNITS: [(&str, u64); 7] = [
-    ("", 1),
-    ("K", 1_000),
-    ("M", 1_000_000),
-    ("G", 1_000_000_000),
-    ("KI", 1 << 10),
-    ("MI", 1 << 20),
-    ("GI", 1 << 30),
-];
 /// The lowest memory limit for the compiler, which could not start with less.
 const MIN_COMPILE_MEMORY: u64 = 16 << 20;
 
@@ -93,6 +86,7 @@ impl Parser<'_> {
                     self.storage(value, &mut config.reviews.dir, &mut config.reviews.max_size)
                 }
                 "compile" => self.compile(value, config),
+                "limits" => self.bounds(value, &mut config.bounds),
                 "namespaces" => self.namespaces(value, config),
                 _ => value.items().iter().for_each(|item| self.exemption(item, config)),
             }
@@ -201,6 +195,17 @@ impl Parser<'_> {
         }
     }
 
+    fn bounds(&mut self, table: &Node, bounds: &mut Bounds) {
+        for (name, _, value) in table.entries(&Bounds::KEYS, &mut self.errors) {
+            let text = SpannedText::new(value.scalar().unwrap_or_default());
+            if name == "http-health" {
+                bounds.forbids_health = !self.choice(value, "value", &BOOLEANS);
+            } else if let Err(error) = bounds.set(name, text) {
+                self.errors.push(value.error(error.message, error.help));
+            }
+        }
+    }
+
     fn namespaces(&mut self, table: &Node, config: &mut Config) {
         let Value::Map(namespaces) = &table.value else {
             return self.errors.push(table.error("expected a table", "write `[namespaces.NAME]`"));
@@ -244,14 +249,4 @@ impl Parser<'_> {
 
 fn parse_millicpus(text: &str) -> Option<u32> {
     format!("{:.0}", text.parse::<f64>().ok()? * 1000.0).parse().ok().filter(|count| *count >= 10)
-}
-
-/// Parses a size such as `512MiB` or `2G` into bytes.
-pub fn parse_size(text: &str) -> Option<u64> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.trim().to_ascii_uppercase();
-    let (_, factor) =
-        UNITS.iter().find(|(name, _)| *name == unit.strip_suffix('B').unwrap_or(&unit))?;
-    number.parse::<u64>().ok()?.checked_mul(*factor).filter(|bytes| *bytes < 1 << 62)
 }

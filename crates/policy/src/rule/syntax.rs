@@ -34,6 +34,10 @@ impl<'a> SpannedText<'a> {
         Self { text, start: 0 }.skip(0)
     }
 
+    pub(crate) fn as_str(self) -> &'a str {
+        self.text
+    }
+
     pub(super) fn is_empty(self) -> bool {
         self.text.is_empty()
     }

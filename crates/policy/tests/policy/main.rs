@@ -5,6 +5,7 @@ mod documents;
 mod grammar;
 mod node;
 mod plans;
+mod resources;
 mod round_trip;
 mod verdicts;
 

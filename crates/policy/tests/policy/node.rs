@@ -57,6 +57,24 @@ deny: {net: ['connect any 10.9.0.0/16:*']}";
 }
 
 #[test]
+fn http_listen_must_lie_within_the_ceiling() {
+    let ceiling = "
+allow: {net: ['bind tcp 127.0.0.0/8:9000', 'bind tcp *:9100-9101', 'connect tcp *:*', 'bind udp *:*']}
+deny: {net: ['bind any *:9101']}";
+    for (within, exceeding) in [
+        ("127.0.0.1:9000", "127.0.0.1:9001"),
+        ("localhost:9000", "0.0.0.0:9000"),
+        ("[::ffff:127.0.0.1]:9000", "*:9000"),
+        ("*:9100", "*:9101"),
+    ] {
+        let admitted = admit_under_ceiling(ceiling, "http-listen", within).unwrap();
+        assert!(admitted.allow.net.is_empty(), "the guest itself may bind {within}");
+        let refused = admit_under_ceiling(ceiling, "http-listen", exceeding);
+        crate::assert_refused(refused, "above this node's ceiling `top`; choose another address");
+    }
+}
+
+#[test]
 fn a_task_inherits_the_ceilings_restrictions_but_not_its_name_or_file_grants() {
     let ceiling = "{name: top, capabilities: [kill], allow: {fs: ['/a:ro'], ipc: ['unix db']}, deny: {fs: ['/b:*']}}";
     let policy =
@@ -89,6 +107,9 @@ fn an_invalid_setting_is_reported_with_its_position() {
         ("[compile]\nmemory = 5", "c:2:10: invalid value"),
         ("[compile]\ncpus = -1", "c:2:8"),
         ("[compile]\nconcurrency = 0", "c:2:15"),
+        ("[limits]\nhttp-timeout = 30", "c:2:16: this is not a duration"),
+        ("[limits]\nhttp-concurrency = 0", "c:2:20: this is too small"),
+        ("[limits]\nwasm-stak = '1Mi'", "did you mean `wasm-stack`?"),
         ("[cache]\ndir = 'cache'", "give an absolute path"),
         ("[cache]\nmax-size = 'much'", "c:2:12"),
         ("[logs]\nsize = '1GiB'", "unknown key `size`"),
