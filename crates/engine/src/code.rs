@@ -178,13 +178,13 @@ impl Code {
     }
 
     fn link_module(module: Module) -> Result<Linked> {
-        let linked = wasi::p1::linker(module.engine())?.instantiate_pre(&module);
+        let linked = wasi::module_linker(module.engine())?.instantiate_pre(&module);
         linked.map(Linked::Module).map_err(|error| link_error(&error, "WASI 0.1"))
     }
 
     fn link_component(component: Component) -> Result<Linked> {
-        let linked = wasi::p2::linker(component.engine())?.instantiate_pre(&component);
-        linked.map(Linked::Component).map_err(|error| link_error(&error, "WASI 0.2"))
+        let linked = wasi::component_linker(component.engine())?.instantiate_pre(&component);
+        linked.map(Linked::Component).map_err(|error| link_error(&error, "WASI 0.2 and 0.3"))
     }
 }
 

@@ -13,8 +13,7 @@ use containerd_shim_wasm::sandbox::context::RuntimeContext;
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{self, Val as ComponentVal};
 use wasmtime::{ExternType, InstancePre, Store, Val};
-use wasmtime_wasi::I32Exit;
-use wasmtime_wasi::p2::bindings::CommandPre;
+use wasmtime_wasi::{I32Exit, p2, p3};
 use wasmtime_wasi_http::p2::bindings::ProxyPre;
 
 use crate::code::{Code, DEFAULT_FUNCTION, Linked};
@@ -73,7 +72,7 @@ impl Sandbox for WasmSandbox {
                 return proxy(linked).map(drop);
             }
             Linked::Component(linked) => {
-                if function == DEFAULT_FUNCTION && CommandPre::new(linked.clone()).is_ok() {
+                if function == DEFAULT_FUNCTION && is_command(linked) {
                     return Ok(());
                 }
                 (linked.component().component_type().exports(linked.engine()))
@@ -159,6 +158,28 @@ async fn run_module(
     Ok(0)
 }
 
+/// Whether the component exports `wasi:cli/run` of WASI 0.2 or 0.3.
+fn is_command(linked: &component::InstancePre<ComponentHost>) -> bool {
+    p3::bindings::CommandPre::new(linked.clone()).is_ok()
+        || p2::bindings::CommandPre::new(linked.clone()).is_ok()
+}
+
+/// Calls `wasi:cli/run`. If a component exports both versions, that of WASI 0.3 is the program:
+/// the other is the stub `main` that a toolchain for WASI 0.2 requires.
+async fn run_command(
+    linked: &component::InstancePre<ComponentHost>,
+    store: &mut Store<ComponentHost>,
+) -> wasmtime::Result<Result<(), ()>> {
+    if let Ok(command) = p3::bindings::CommandPre::new(linked.clone()) {
+        let command = command.instantiate_async(&mut *store).await?;
+        return store
+            .run_concurrent(async |store| command.wasi_cli_run().call_run(store).await)
+            .await?;
+    }
+    let command = p2::bindings::CommandPre::new(linked.clone())?;
+    command.instantiate_async(&mut *store).await?.wasi_cli_run().call_run(store).await
+}
+
 async fn run_component(
     linked: &component::InstancePre<ComponentHost>,
     host: ComponentHost,
@@ -169,8 +190,7 @@ async fn run_component(
     // Nothing advances the epoch here, so the deadline is never reached.
     store.0.set_epoch_deadline(1);
     if name == DEFAULT_FUNCTION {
-        let command = CommandPre::new(linked.clone())?.instantiate_async(&mut store.0).await?;
-        return Ok(command.wasi_cli_run().call_run(&mut store.0).await?.is_err().into());
+        return Ok(run_command(linked, &mut store.0).await?.is_err().into());
     }
     let instance = linked.instantiate_async(&mut store.0).await?;
     let Some(function) = instance.get_func(&mut store.0, name) else {

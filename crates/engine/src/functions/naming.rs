@@ -6,13 +6,15 @@ const MAX_NAME_LENGTH: usize = 2048;
 
 /// The prefixes of function names in the standard libraries of Rust, C++, Go and Zig, and in
 /// generated component glue.
-const LIBRARY_PREFIXES: [&str; 16] = [
+const LIBRARY_PREFIXES: [&str; 20] = [
     "std::",
     "core::",
     "alloc::",
     "wasi::",
     "wasip1::",
     "wasip2::",
+    "wasip3::",
+    "wit_bindgen::",
     "rustix::",
     "syscall.",
     "os.",
@@ -23,6 +25,8 @@ const LIBRARY_PREFIXES: [&str; 16] = [
     "fs.",
     "indirect-",
     "adapt-",
+    "filesystem_method_",
+    "wasi_filesystem_types_",
 ];
 /// The C library's functions that access files.
 const LIBC_FUNCTIONS: &str = "creat descriptor_table_insert fdopendir fopen freopen ftruncate futimens \

@@ -10,6 +10,7 @@
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, ResolveFlags, StatxFlags};
 use wasmlsm_audit::DescribeDecision;
@@ -22,7 +23,7 @@ use super::descriptors::{FileGate, PathAt, error_code};
 use super::resolve::ResolvedPath;
 use crate::review::Reservation;
 
-/// The flags of an `open`, in one form for both WASI 0.1 and WASI 0.2.
+/// The flags of an `open`, in one form for every version of WASI.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct OpenRequest {
     /// Whether a symlink in the last component of the path is followed.
@@ -55,7 +56,7 @@ pub(crate) struct FileCall<'a> {
     pub files: &'a FileGate,
     /// Captures the guest's stack. That is slow, so it is done only to evaluate a function rule or
     /// to name the caller in an audit event.
-    pub stack: &'a dyn Fn() -> WasmBacktrace,
+    pub stack: &'a dyn Fn() -> Arc<WasmBacktrace>,
 }
 
 impl FileCall<'_> {

@@ -9,8 +9,8 @@
 //!
 //! 1. **The call arrives.** The guest's libc turns the path into a preopened directory and a
 //!    relative path. A module then calls `path_open` (`wasi/p1.rs`), and a component calls
-//!    `open-at` (`wasi/p2/files.rs`). Both wrappers call [`FileCall::check_open`] before Wasmtime
-//!    sees the call.
+//!    `open-at` (`wasi/p2/files.rs`, `wasi/p3/files.rs`). Each wrapper calls
+//!    [`FileCall::check_open`] before Wasmtime sees the call.
 //! 2. **The path is resolved.** [`FileGate::resolve`] looks up the directory's path, and
 //!    [`resolve::resolve`] walks the rest, following `..` and symlinks as the kernel would. The
 //!    decision is therefore about the file that would be opened, however the guest spelled it.
@@ -47,6 +47,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `state.rs` | [`Gate`], the state that all of a task's checks share |
+//! | `call_lock.rs` | Running file calls one at a time |
 //! | `descriptors.rs`, `resolve.rs` | From a descriptor and a relative path to an absolute path |
 //! | `files.rs` | Decisions on file calls |
 //! | `outcome.rs`, `append_only.rs` | Completing a file call that was allowed |
@@ -56,6 +57,7 @@
 //! | `reporter.rs` | Sending events to the audit recorder and to stderr |
 
 mod append_only;
+mod call_lock;
 mod descriptors;
 mod dns;
 mod files;
@@ -67,9 +69,10 @@ mod resolved_hosts;
 mod state;
 mod taint;
 
+pub(crate) use call_lock::CallGuard;
 pub(crate) use descriptors::FileGate;
 pub(crate) use dns::{Host, LookupError};
-pub(crate) use files::{FileCall, OpenRequest};
+pub(crate) use files::{FileCall, OpenRequest, Permit};
 pub(crate) use outcome::Outcome;
 pub use reporter::Reporter;
 pub use state::Gate;

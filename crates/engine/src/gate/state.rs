@@ -8,6 +8,7 @@ use std::sync::{Arc, Once, OnceLock};
 use wasmlsm_policy::evaluator::Evaluator;
 use wasmlsm_policy::{AuditContext, FileAccess, NetAccess, Policy, Rules};
 
+use super::call_lock::{CallGuard, CallLock};
 use super::reporter::Reporter;
 use super::resolved_hosts::ResolvedHosts;
 use crate::functions::Functions;
@@ -27,7 +28,7 @@ pub struct Gate {
     pub(super) taint_hook: TaintHook,
     /// Keeps a concurrent request from moving a file between a decision and the call that the
     /// decision allows. See [`Self::serializes_file_calls`].
-    file_call_lock: tokio::sync::Mutex<()>,
+    file_call_lock: CallLock,
     pub(super) resolver: Option<Resolver>,
     pub(super) resolved_hosts: ResolvedHosts,
     pub(super) reporter: Reporter,
@@ -106,7 +107,7 @@ impl Gate {
 
     /// Takes the file call lock, if this gate serializes file calls. The caller must keep the guard
     /// from before the decision until the call has returned.
-    pub(crate) async fn lock_file_calls(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+    pub(crate) async fn lock_file_calls(&self) -> Option<CallGuard<'_>> {
         if self.serializes_file_calls() { Some(self.file_call_lock.lock().await) } else { None }
     }
 

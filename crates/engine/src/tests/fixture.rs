@@ -102,8 +102,8 @@ pub fn policy(yaml: &str) -> Policy {
     document::parse("test.yaml", yaml, Format::Yaml, Some(Path::new("/"))).unwrap()
 }
 
-fn empty_stack() -> WasmBacktrace {
-    WasmBacktrace::force_capture(Store::<()>::default())
+fn empty_stack() -> Arc<WasmBacktrace> {
+    WasmBacktrace::force_capture(Store::<()>::default()).into()
 }
 
 /// A file call from `instance`, with no Wasm function on the stack.

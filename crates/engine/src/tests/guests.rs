@@ -85,7 +85,7 @@ const OPENING_COMPONENT: &str = r#"(component
     (func (export "run") (result (result)) (canon lift (core func $main "run"))))"#;
 
 /// An entrypoint that names this function, with no arguments and no environment.
-struct Invocation(&'static str);
+pub(super) struct Invocation(pub &'static str);
 
 impl RuntimeContext for Invocation {
     fn args(&self) -> &[String] {
@@ -108,13 +108,17 @@ fn sandbox(tree: &Fixture, wat: &str, config: GateConfig) -> WasmSandbox {
     std::fs::write(&file, Code::compile(wat.as_bytes()).unwrap().serialize().unwrap()).unwrap();
     // SAFETY: the file contains the output of `serialize`, and nothing changes it.
     let (code, functions) = unsafe { Code::map_for(file.path(), &config.policy) }.unwrap();
-    let guest = GuestContext {
-        gate: Arc::new(tree.gate(GateConfig { functions, ..config })),
+    WasmSandbox::new(code, guest_context(tree, GateConfig { functions, ..config }), None)
+}
+
+/// The surroundings of a guest that has the tree as `/`.
+pub(super) fn guest_context(tree: &Fixture, config: GateConfig) -> GuestContext {
+    GuestContext {
+        gate: Arc::new(tree.gate(config)),
         preopens: vec![Preopen::new(Path::new("/"), &tree.root)],
         cwd: "/".into(),
         roots: TlsRoots::default(),
-    };
-    WasmSandbox::new(code, guest, None)
+    }
 }
 
 fn run(sandbox: &WasmSandbox, function: &'static str) -> i32 {
@@ -125,9 +129,12 @@ fn run(sandbox: &WasmSandbox, function: &'static str) -> i32 {
 
 #[test]
 fn modules_and_components_open_a_file_only_if_a_rule_allows_it() {
-    for (wat, function, denied) in
-        [(OPENING_MODULE, "render", ACCES), (OPENING_COMPONENT, "run", 1)]
-    {
+    let unstable = OPENING_MODULE.replace("wasi_snapshot_preview1", "wasi_unstable");
+    for (wat, function, denied) in [
+        (OPENING_MODULE, "render", ACCES),
+        (&unstable, "render", ACCES),
+        (OPENING_COMPONENT, "run", 1),
+    ] {
         for (allowed, status, events) in [("secret", 0, 0), ("public", denied, 1)] {
             let tree = Fixture::new();
             let files = tree.allow(&[(allowed, Rights::RO)]);
@@ -149,6 +156,27 @@ fn a_function_rule_applies_at_any_depth_and_a_denial_names_the_programs_function
     assert_eq!(run(&sandbox, "render"), ACCES);
     // The innermost function is `open`, which counts as the C library's.
     assert_eq!(tree.events()[0].function.as_deref(), Some("render"));
+}
+
+#[test]
+fn wasi_unstable_keeps_its_own_constants() {
+    // It seeks to the end of the file, which is `whence` 1 here and 2 in WASI 0.1.
+    let wat = r#"(module
+        (import "wasi_unstable" "path_open"
+            (func $open (param i32 i32 i32 i32 i32 i64 i64 i32 i32) (result i32)))
+        (import "wasi_unstable" "fd_seek" (func $seek (param i32 i64 i32 i32) (result i32)))
+        (import "wasi_unstable" "proc_exit" (func $exit (param i32)))
+        (memory (export "memory") 1)
+        (data (i32.const 16) "public/file")
+        (func (export "_start")
+            (drop (call $open (i32.const 3) (i32.const 1) (i32.const 16) (i32.const 11)
+                (i32.const 0) (i64.const 2) (i64.const 0) (i32.const 0) (i32.const 0)))
+            (drop (call $seek (i32.load (i32.const 0)) (i64.const 0) (i32.const 1) (i32.const 8)))
+            (call $exit (i32.load (i32.const 8)))))"#;
+    let tree = Fixture::new();
+    let files = tree.allow(&[("public", Rights::RO)]);
+    let sandbox = sandbox(&tree, wat, GateConfig { files, ..GateConfig::default() });
+    assert_eq!(usize::try_from(run(&sandbox, "_start")), Ok("content".len()));
 }
 
 #[test]

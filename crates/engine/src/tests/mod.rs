@@ -7,6 +7,7 @@ mod code;
 mod files;
 mod fixture;
 mod guests;
+mod imports;
 mod network;
 mod review;
 mod taint;

@@ -75,7 +75,7 @@ pub(crate) struct ModuleHost {
     pub files: FileGate,
 }
 
-/// The store data of a component, which uses WASI 0.2.
+/// The store data of a component, which uses WASI 0.2, 0.3 or both.
 pub(crate) struct ComponentHost {
     pub wasi: WasiCtx,
     pub table: ResourceTable,

@@ -7,10 +7,14 @@
 #[cfg(all(feature = "escape", debug_assertions))]
 mod escape;
 mod host;
+pub(crate) mod linker;
 mod outgoing_http;
+pub(crate) mod p0;
 pub(crate) mod p1;
-pub(crate) mod p2;
+mod p2;
+mod p3;
 mod store;
 
 pub(crate) use host::{ComponentHost, InstanceConfig, ModuleHost};
+pub(crate) use linker::{component_linker, module_linker};
 pub(crate) use store::AbortingStore;

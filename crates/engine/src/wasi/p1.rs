@@ -20,7 +20,7 @@ use wiggle::{GuestMemory, GuestPtr};
 use super::host::ModuleHost;
 use crate::gate::{FileCall, OpenRequest, Outcome};
 
-const MODULE: &str = "wasi_snapshot_preview1";
+pub(super) const MODULE: &str = "wasi_snapshot_preview1";
 const SUCCESS: i32 = Errno::Success as i32;
 
 /// Defines the import `$name`. It evaluates `$check` and, if that fails, returns the error to the
@@ -33,7 +33,7 @@ macro_rules! define_import {
             Box::new(async move {
                 let exported = exported_memory(&mut caller)?;
                 let checked = run_check(|| {
-                    let $call = FileCall { files: &caller.data().files, stack: &|| WasmBacktrace::force_capture(&caller) };
+                    let $call = FileCall { files: &caller.data().files, stack: &|| WasmBacktrace::force_capture(&caller).into() };
                     let $guest = GuestArguments(exported.data(&caller));
                     $check
                 });
@@ -63,14 +63,18 @@ macro_rules! define_checked_import {
 }
 
 /// Returns a linker with all of WASI 0.1 behind the gate.
-#[rustfmt::skip]
-pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
+pub(super) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
     let mut linker = Linker::new(engine);
     p1::add_to_linker_async(&mut linker, |host: &mut ModuleHost| &mut host.wasi)?;
     #[cfg(all(feature = "escape", debug_assertions))]
     super::escape::add_to_module_linker(&mut linker)?;
-    linker.allow_shadowing(true);
+    add_wrappers(linker.allow_shadowing(true))?;
+    Ok(linker)
+}
 
+/// Defines the functions that ask the gate, in place of Wasmtime's.
+#[rustfmt::skip]
+pub(crate) fn add_wrappers(linker: &mut Linker<ModuleHost>) -> Result<()> {
     define_checked_import!(linker, fd_readdir(fd: i32, buffer: i32, length: i32, cookie: i64, used: i32),
         |call, _guest| call.check_list(as_u32(fd)));
     define_checked_import!(linker, fd_filestat_set_size(fd: i32, size: i64),
@@ -131,7 +135,7 @@ pub(crate) fn linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
     });
     // Wasmtime's `proc_exit` traps on a status of 126 or more, which a native program may return.
     linker.func_wrap(MODULE, "proc_exit", |status: i32| -> Result<()> { Err(I32Exit(status & 0xff).into()) })?;
-    Ok(linker)
+    Ok(())
 }
 
 fn exported_memory(caller: &mut Caller<'_, ModuleHost>) -> Result<Memory> {

@@ -9,6 +9,7 @@ use std::process::Command;
 use wasi_preview1_component_adapter_provider as adapters;
 use wasmlsm_e2e::paths;
 use wit_bindgen_core::wit_parser::Resolve;
+use wit_component::ComponentEncoder;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -49,7 +50,12 @@ fn main() -> Result<()> {
     )?;
     let early = [&server[..], &["early.c"]].concat();
     build_component("server", &reactor, &early, adapter, &out.join("early-server.wasm"))?;
-    build_component("server", &reactor, &server, adapter, &out.join("server.wasm"))
+    build_component("server", &reactor, &server, adapter, &out.join("server.wasm"))?;
+
+    let command = ["-nostartfiles", "-Wl,--no-entry", "main.c", "p3/command.c"];
+    build_p3_component("command", &command, &out.join("p3.wasm"))?;
+    let server = ["-mexec-model=reactor", "p3/http_server.c"];
+    build_p3_component("server", &server, &out.join("p3-server.wasm"))
 }
 
 /// Builds the Python component. It is too large for the image of all probes, so it is stored next
@@ -66,7 +72,7 @@ fn build_python_guest() -> Result<()> {
     fs::copy(source.join("app.py"), scratch.path().join("app.py"))?;
     let status = Command::new(tool.join("bin/componentize-py"))
         .args(["--quiet", "--world", "wasi:http/proxy@0.2.12", "--wit-path"])
-        .arg(wasi_interfaces()?)
+        .arg(wasmtime_http_crate()?.join("wit"))
         .args(["componentize", "app", "--output"])
         .arg(tool.join("app.wasm"))
         .env("PYTHONPATH", &tool)
@@ -99,33 +105,70 @@ fn build_component(
     adapter: &[u8],
     program: &Path,
 ) -> Result<()> {
-    let mut resolve = Resolve::default();
-    resolve.push_dir(wasi_interfaces()?)?;
-    let package = resolve.push_file(paths::repository().join("test/guests/worlds.wit"))?;
     // `bindings.h` knows only `client` and `server`, so `escaping-server` is renamed to `server`.
     let rename_world = world.rsplit('-').next().map(String::from);
+    let options = wit_bindgen_c::Opts { rename_world, ..Default::default() };
+    let bindings = generate_bindings("wit", "worlds.wit", world, options)?;
+    let bindings: Vec<_> = bindings.iter().map(String::as_str).collect();
+    compile(compiler, &[sources, &bindings].concat(), program)?;
+    let encoder = ComponentEncoder::default().validate(true).module(&fs::read(program)?)?;
+    Ok(fs::write(program, encoder.adapter("wasi_snapshot_preview1", adapter)?.encode()?)?)
+}
+
+/// Builds the probe for WASI 0.3. It needs no adapter, because `p3/libc_imports.c` provides what the
+/// C library imports.
+fn build_p3_component(world: &str, arguments: &[&str], program: &Path) -> Result<()> {
+    let short_names = [
+        ("filesystem/types", "filesystem"),
+        ("http/types", "http"),
+        ("sockets/types", "sockets"),
+        ("sockets/ip-name-lookup", "lookup"),
+    ];
+    let mut options = wit_bindgen_c::Opts {
+        rename_world: Some("p3".into()),
+        rename: short_names
+            .map(|(name, short)| (format!("wasi:{name}@0.3.0"), short.into()))
+            .into(),
+        ..Default::default()
+    };
+    // These functions use the asynchronous ABI. The others block, which is simpler in C.
+    options.async_.push("wasi:filesystem/types@0.3.0#[method]descriptor.open-at");
+    options.async_.push("wasi:http/client@0.3.0#send");
+    options.async_.push("wasi:http/handler@0.3.0#handle");
+    options.async_.push("-all");
+    let bindings = generate_bindings("src/p3/wit", "p3/worlds.wit", world, options)?;
+    let bindings: Vec<_> = bindings.iter().map(String::as_str).collect();
+    let shared = ["p3/libc_imports.c", "p3/sockets.c", "p3/http_client.c"];
+    compile(&WASI, &[arguments, &COMMON, &shared, &bindings].concat(), program)?;
+    let encoder = ComponentEncoder::default().validate(true);
+    Ok(fs::write(program, encoder.module(&fs::read(program)?)?.encode()?)?)
+}
+
+/// Writes the C bindings for `world`, and returns the files to compile. `interfaces` is the WIT
+/// directory in Wasmtime's crate, and `worlds` the WIT file in `test/guests`.
+fn generate_bindings(
+    interfaces: &str,
+    worlds: &str,
+    world: &str,
+    options: wit_bindgen_c::Opts,
+) -> Result<Vec<String>> {
+    let mut resolve = Resolve::default();
+    resolve.push_dir(wasmtime_http_crate()?.join(interfaces))?;
+    let package = resolve.push_file(paths::repository().join("test/guests").join(worlds))?;
     let world = resolve.select_world(&[package], Some(world))?;
     let mut files = wit_bindgen_core::Files::default();
-    wit_bindgen_c::Opts { rename_world, ..Default::default() }.build().generate(
-        &mut resolve,
-        world,
-        &mut files,
-    )?;
+    options.build().generate(&mut resolve, world, &mut files)?;
     let mut bindings = Vec::new();
     for (name, contents) in files.iter() {
         let path = paths::guests().join(name);
         fs::write(&path, contents)?;
         bindings.extend((!name.ends_with(".h")).then(|| path.display().to_string()));
     }
-    let bindings: Vec<_> = bindings.iter().map(String::as_str).collect();
-    compile(compiler, &[sources, &bindings].concat(), program)?;
-    let encoder =
-        wit_component::ComponentEncoder::default().validate(true).module(&fs::read(program)?)?;
-    Ok(fs::write(program, encoder.adapter("wasi_snapshot_preview1", adapter)?.encode()?)?)
+    Ok(bindings)
 }
 
-/// Returns the directory of the WASI WIT files that come with Wasmtime.
-fn wasi_interfaces() -> Result<PathBuf> {
+/// Returns the directory of the `wasmtime-wasi-http` crate, which has the WIT files of WASI.
+fn wasmtime_http_crate() -> Result<PathBuf> {
     let metadata = Command::new(env!("CARGO"))
         .args(["metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"])
         .current_dir(paths::repository())
@@ -139,5 +182,5 @@ fn wasi_interfaces() -> Result<PathBuf> {
     let manifest = package
         .and_then(|package| package["manifest_path"].as_str())
         .ok_or("no wasmtime-wasi-http")?;
-    Ok(Path::new(manifest).with_file_name("wit"))
+    Ok(Path::new(manifest).with_file_name(""))
 }

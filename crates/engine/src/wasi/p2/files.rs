@@ -19,9 +19,7 @@ use super::reserving_stream::ReservingStream;
 use crate::gate::{FileCall, OpenRequest, Outcome};
 use crate::wasi::host::ComponentHost;
 
-/// The interface version must be the one that Wasmtime defines. [`add_to_linker`] checks that, and
-/// fails for every component if it is not.
-const TYPES: &str = "wasi:filesystem/types@0.2.12";
+pub(in crate::wasi) const TYPES: &str = "wasi:filesystem/types@0.2.12";
 const PREOPENS: &str = "wasi:filesystem/preopens@0.2.12";
 
 type Fd = Resource<Descriptor>;
@@ -29,7 +27,10 @@ type Store<'a> = StoreContextMut<'a, ComponentHost>;
 
 /// Runs `check` with the instance's gate state and a way to capture its stack.
 fn ask_gate<T>(store: &Store<'_>, check: impl FnOnce(FileCall<'_>) -> T) -> T {
-    check(FileCall { files: &store.data().files, stack: &|| WasmBacktrace::force_capture(store) })
+    check(FileCall {
+        files: &store.data().files,
+        stack: &|| WasmBacktrace::force_capture(store).into(),
+    })
 }
 
 fn outcome<T>(result: &FsResult<T>) -> Outcome {
@@ -80,13 +81,7 @@ macro_rules! define_checked_methods {
 /// The remaining functions either use a descriptor whose `open` was checked, or read metadata,
 /// which Landlock does not restrict either.
 pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
-    // Wrappers defined under another version would silently go unused, and the guest would bypass
-    // the gate. Redefining a function fails only if Wasmtime has defined it under this version.
-    let mut types = linker.allow_shadowing(false).instance(TYPES)?;
-    let is_defined = types.func_wrap("filesystem-error-code", |_, ()| Ok(())).is_err();
-    wasmtime::ensure!(is_defined, "Wasmtime does not define {TYPES}");
-
-    let mut types = linker.allow_shadowing(true).instance(TYPES)?;
+    let mut types = linker.instance(TYPES)?;
     define_checked_methods! { types,
         read_directory(fd: Fd), |call| call.check_list(fd.rep());
         set_size(fd: Fd, size: u64), |call| call.check_resize(fd.rep());

@@ -1,0 +1,53 @@
+//! Builds the two linkers, which hold everything that a guest can import.
+
+use wasmtime::{Engine, Linker, Result, component};
+
+use super::host::{ComponentHost, ModuleHost};
+use super::{p0, p1, p2, p3};
+
+/// Returns the linker for core modules: WASI 0.1 and `wasi_unstable`, behind the gate.
+pub(crate) fn module_linker(engine: &Engine) -> Result<Linker<ModuleHost>> {
+    let mut linker = p1::linker(engine)?;
+    p0::add_to_linker(&mut linker)?;
+    Ok(linker)
+}
+
+/// Returns the linker for components: WASI 0.2 and 0.3 with `wasi:http`, behind the gate.
+///
+/// One component may import both versions, as a Rust program does whose standard library uses 0.2.
+pub(crate) fn component_linker(engine: &Engine) -> Result<component::Linker<ComponentHost>> {
+    let mut linker = component::Linker::new(engine);
+    wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    wasmtime_wasi_http::p2::add_only_http_to_linker_async(&mut linker)?;
+    wasmtime_wasi::p3::add_to_linker(&mut linker)?;
+    wasmtime_wasi_http::p3::add_to_linker(&mut linker)?;
+    #[cfg(all(feature = "escape", debug_assertions))]
+    super::escape::add_to_component_linker(&mut linker)?;
+
+    // Wrappers defined under another version than Wasmtime's would silently go unused, and the
+    // guest would bypass the gate.
+    for interface in [p2::FILESYSTEM_TYPES, p3::FILESYSTEM_TYPES] {
+        let is_defined = defines(&mut linker, interface, "[method]descriptor.open-at")?;
+        wasmtime::ensure!(is_defined, "Wasmtime does not define {interface}");
+    }
+    add_component_wrappers(&mut linker)?;
+    Ok(linker)
+}
+
+/// Defines the functions that ask the gate, in place of Wasmtime's.
+pub(crate) fn add_component_wrappers(linker: &mut component::Linker<ComponentHost>) -> Result<()> {
+    linker.allow_shadowing(true);
+    p2::add_wrappers(linker)?;
+    p3::add_wrappers(linker)
+}
+
+/// Whether `linker` has `function`. A component linker can only be asked by defining the function
+/// again, so after the answer `false` it holds a useless one under that name.
+pub(crate) fn defines(
+    linker: &mut component::Linker<ComponentHost>,
+    interface: &str,
+    function: &str,
+) -> Result<bool> {
+    let mut instance = linker.allow_shadowing(false).instance(interface)?;
+    Ok(instance.func_wrap(function, |_, ()| Ok(())).is_err())
+}
