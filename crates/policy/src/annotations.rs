@@ -248,7 +248,10 @@ impl Policy {
                 self.ca_file = Some(value.trim().to_owned()).filter(|path| !path.is_empty())
             }
             _ => {
-                return self.set_limit(name, key, value).err().map_or(Vec::new(), |errors| errors.0);
+                return self
+                    .set_limit(name, key, value)
+                    .err()
+                    .map_or(Vec::new(), |errors| errors.0);
             }
         }
         errors.into_iter().map(|error| error.within(&source)).collect()

@@ -28,6 +28,6 @@ pub use rng::SeededRng;
 pub use run::{Outcome, command, eventually, run, run_ok};
 pub use server::Server;
 pub use session::Session;
-pub use task::{Guest, RUNTIME, Task};
+pub use task::{Guest, Guests, RUNTIME, Task};
 pub use terminal::Terminal;
 pub use tree::TempTree;

@@ -39,9 +39,14 @@ pub fn reports_denials() -> bool {
     has_bpf() || landlock_abi() >= 11
 }
 
+/// Returns whether the tests run under `hack/soak`.
+pub fn is_soak() -> bool {
+    std::env::var_os("WASMLSM_TEST_SOAK").is_some()
+}
+
 /// Returns an iteration count: `long` under `hack/soak`, and `short` otherwise.
 pub fn scaled(short: usize, long: usize) -> usize {
-    if std::env::var_os("WASMLSM_TEST_SOAK").is_some() { long } else { short }
+    if is_soak() { long } else { short }
 }
 
 /// Returns the major version of the containerd under test.

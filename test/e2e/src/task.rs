@@ -10,29 +10,51 @@ use crate::{Outcome, Session, command, node, run, run_ok};
 /// The name under which containerd knows the wasmlsm runtime.
 pub const RUNTIME: &str = "io.containerd.wasmlsm.v1";
 
-/// A build of the probe: a Wasm module, a Wasm component or a native program.
+/// A build of the probe: a Wasm module, a component for WASI 0.2 or for WASI 0.3, or a native program.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Guest {
     Module,
     Component,
+    P3,
     Native,
 }
 
 impl Guest {
-    /// All three builds.
-    pub const ALL: [Self; 3] = [Self::Module, Self::Component, Self::Native];
+    /// Every build.
+    pub const ALL: Guests = Guests(&[Self::Module, Self::Component, Self::P3, Self::Native]);
     /// The Wasm builds. Their calls pass through the gate, which is the policy check in front of
     /// each WASI call.
-    pub const WASM: [Self; 2] = [Self::Module, Self::Component];
+    pub const WASM: Guests = Guests(&[Self::Module, Self::Component, Self::P3]);
+    /// The Wasm builds that can use the network.
+    pub const COMPONENTS: Guests = Guests(&[Self::Component, Self::P3]);
 
     /// Returns the path of this build in the image.
     pub fn path(self) -> &'static str {
         match self {
             Self::Module => "/probe.wasm",
             Self::Component => "/component.wasm",
+            Self::P3 => "/p3.wasm",
             Self::Native => "/probe",
         }
+    }
+}
+
+/// Builds of the probe for a test to loop over.
+///
+/// Kernels with the BPF LSM run under slow emulation. There the WASI 0.2 component stands in for
+/// the WASI 0.3 one, which makes the same system calls, except under `hack/soak`.
+#[derive(Debug, Clone, Copy)]
+pub struct Guests(pub &'static [Guest]);
+
+impl IntoIterator for Guests {
+    type Item = Guest;
+    type IntoIter = std::vec::IntoIter<Guest>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        let mut guests = self.0.to_vec();
+        guests.retain(|guest| *guest != Guest::P3 || !node::has_bpf() || node::is_soak());
+        guests.into_iter()
     }
 }
 

@@ -25,7 +25,7 @@ impl TempTree {
     /// system.
     pub fn with_guests(items: &str) -> Self {
         let tree = Self::new(items);
-        for name in ["probe", "probe.wasm", "component.wasm"] {
+        for name in ["probe", "probe.wasm", "component.wasm", "p3.wasm"] {
             fs::copy(paths::guests().join(name), tree.path(name)).unwrap();
         }
         tree

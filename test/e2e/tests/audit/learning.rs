@@ -69,7 +69,7 @@ fn assert_learned_policy_is_minimal(work: impl Fn(&str, &str) -> (String, String
 
 #[test]
 fn a_learned_policy_allows_the_same_work_and_has_no_unneeded_right() {
-    for guest in recordable_guests() {
+    for &guest in recordable_guests() {
         let mut work = vec![
             "read /data/in/a",
             "create /data/out/made x",

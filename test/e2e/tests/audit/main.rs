@@ -13,8 +13,12 @@ fn task_with_data(data: &TempTree, guest: Guest) -> Task {
     Task::new(guest).mount(data.root(), "/data")
 }
 
-/// Returns two guests whose operations this kernel can fully record. Kernels with the BPF LSM run
-/// under slow emulation, so there the module also stands in for the component.
-fn recordable_guests() -> [Guest; 2] {
-    [Guest::Module, if node::has_bpf() { Guest::Native } else { Guest::Component }]
+/// Returns the guests whose operations this kernel can fully record. Kernels with the BPF LSM run
+/// under slow emulation, so there the module also stands in for the components.
+fn recordable_guests() -> &'static [Guest] {
+    if node::has_bpf() {
+        &[Guest::Module, Guest::Native]
+    } else {
+        &[Guest::Module, Guest::Component, Guest::P3]
+    }
 }

@@ -10,7 +10,7 @@ use crate::{recordable_guests, task_with_data};
 
 #[test]
 fn a_denial_is_recorded_with_its_rules_and_its_count_and_outlives_the_task() {
-    for guest in recordable_guests() {
+    for &guest in recordable_guests() {
         let data = TempTree::new("a=1 b=2 watched=3");
         let policy =
             "{allow: {fs: ['/data/a:R', '/data/watched:R']}, audit: {fs: '/data/watched:R'}}";
@@ -68,7 +68,7 @@ fn audit_mode_allows_and_records_but_still_enforces_the_ceiling() {
     let ceiling = "{allow: {fs: ['/data/in:ro', '/data/out:rw']}, deny: {fs: '/data/in/key:*'}}";
     let _node =
         node::configure(&[("config.toml", "ceiling = 'top'"), ("policies/top.yaml", ceiling)]);
-    for guest in recordable_guests() {
+    for &guest in recordable_guests() {
         let data = TempTree::new("in/a=1 in/b=2 in/key=s out/ other=3");
         let task = task_with_data(&data, guest)
             .with("mode", "audit")
@@ -105,7 +105,7 @@ fn a_node_can_forbid_audit_mode() {
 
 #[test]
 fn a_trace_records_what_is_allowed_for_a_while_and_loosens_nothing() {
-    for guest in recordable_guests() {
+    for &guest in recordable_guests() {
         let data = TempTree::new("a=1 b=2 c=3");
         let mut probe =
             task_with_data(&data, guest).with("fs-allow", "/data/a:R; /data/c:R").start();

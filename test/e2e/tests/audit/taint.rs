@@ -12,7 +12,7 @@ taint: {fs: ['/data/input:R']}";
 
 #[test]
 fn startup_rules_end_at_the_taint_for_every_process_and_an_open_file_stays_open() {
-    for guest in recordable_guests() {
+    for &guest in recordable_guests() {
         let data = TempTree::new("key=secret input=1 a=2 state/");
         let task = task_with_data(&data, guest).with("policy-inline", BY_FILE);
         let mut probe = task.start();
@@ -46,19 +46,21 @@ fn startup_rules_end_at_the_taint_for_every_process_and_an_open_file_stays_open(
 fn a_server_reads_its_key_binds_and_then_cannot_open_the_key() {
     let policy = "{allow: {net: 'bind tcp *:9000'}, startup: {fs: '/data/key:R', net: 'connect tcp 127.0.0.1:9'}, taint: {net: 'bind tcp *:*'}}";
     let data = TempTree::new("key=secret");
-    let task = task_with_data(&data, recordable_guests()[1]).with("policy-inline", policy);
-    let mut probe = task.start();
-    probe.expect(
-        "connect tcp 127.0.0.1:9 -> ECONNREFUSED
+    for &guest in &recordable_guests()[1..] {
+        let task = task_with_data(&data, guest).with("policy-inline", policy);
+        let mut probe = task.start();
+        probe.expect(
+            "connect tcp 127.0.0.1:9 -> ECONNREFUSED
          bind tcp 0.0.0.0:9001 -> denied
          read /data/key -> ok secret
          listen tcp 0.0.0.0:9000 -> ok
          read /data/key -> denied
          connect tcp 127.0.0.1:9 -> denied
          listen tcp 0.0.0.0:9000 -> ok",
-    );
-    probe.finish().ok();
-    records::find(&task.id, json!({ "op": "taint", "address": "0.0.0.0:9000" }));
+        );
+        probe.finish().ok();
+        records::find(&task.id, json!({ "op": "taint", "address": "0.0.0.0:9000" }));
+    }
 }
 
 #[test]
@@ -89,7 +91,7 @@ fn unenforceable_or_unending_startup_rules_are_refused() {
     task_with_data(&data, Guest::Module)
         .with("policy-inline", "startup: {fs: '/data/key:R'}")
         .assert_refused("add a `taint` rule");
-    for guest in recordable_guests() {
+    for &guest in recordable_guests() {
         task_with_data(&data, guest)
             .with("policy-inline", "{startup: {fs: '/data/key:R'}, taint: {fs: '?/data/late:R'}}")
             .assert_refused("add a `taint` rule that matches");

@@ -223,3 +223,8 @@ fn a_module_is_allowed_exactly_what_the_evaluator_allows() {
 fn a_component_is_allowed_exactly_what_the_evaluator_allows() {
     compare_with_the_evaluator(Guest::Component);
 }
+
+#[test]
+fn a_wasi_0_3_component_is_allowed_exactly_what_the_evaluator_allows() {
+    compare_with_the_evaluator(Guest::P3);
+}

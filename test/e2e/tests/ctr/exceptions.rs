@@ -57,7 +57,7 @@ fn a_denied_file_stays_denied_when_its_parent_is_renamed_and_cannot_be_linked_or
 
 #[test]
 fn a_deny_applies_for_a_wasm_guest_to_a_file_that_appears_later() {
-    for guest in [Guest::Module, Guest::Component] {
+    for guest in Guest::WASM {
         let data = TempTree::new("sub/open=o old.key=s real/ link->real dangling->target");
         let denies = "?/data/.env:*; /data/*.key:*; ?/data/sub/key:*; ?/data/link/key:*; \
                       ?/data/dangling:*; ?/data/new/conf:write; ?/data/sub/**/.git:*";

@@ -97,6 +97,7 @@ fn the_exit_status_is_the_guests_own_and_a_trap_is_134_with_a_backtrace() {
             );
         }
     }
+    assert_eq!(Task::new(Guest::P3).run(&["exit 7"]).status, 7);
     // A WASI 0.2 component can exit only with success or failure.
     assert_eq!(Task::new(Guest::Component).run(&["exit 7"]).status, 1);
     for guest in Guest::WASM {

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use wasmlsm_e2e::{Guest, Task, node};
+use wasmlsm_e2e::{Guest, Guests, Task, node};
 
 fn host_network_task(guest: Guest) -> Task {
     Task::new(guest).flags("--net-host").with("bpf", "off")
@@ -12,7 +12,7 @@ fn host_network_task(guest: Guest) -> Task {
 fn with_no_network_rule_there_is_no_network() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let open = listener.local_addr().unwrap();
-    for guest in [Guest::Component, Guest::Native] {
+    for guest in Guests(&[Guest::Component, Guest::P3, Guest::Native]) {
         let table = |verdict| {
             format!(
                 "connect tcp {open} -> {verdict} \n send udp {open} -> {verdict} \n listen tcp 127.0.0.1:7001 -> {verdict}"
@@ -30,15 +30,16 @@ fn with_no_network_rule_there_is_no_network() {
 fn a_wasm_guest_is_restricted_to_exact_addresses_and_ports() {
     let _listeners = ["0.0.0.0:7010", "0.0.0.0:7011", "[::1]:7012"]
         .map(|address| TcpListener::bind(address).unwrap());
-    let mut probe = host_network_task(Guest::Component)
+    for guest in Guest::COMPONENTS {
+        let mut probe = host_network_task(guest)
         .with(
             "net-allow",
             "connect tcp 127.0.0.0/24:7010; connect any [::1]:7012-7013; bind tcp 127.0.0.1:7020",
         )
         .with("net-deny", "connect tcp 127.0.0.9:*")
         .start();
-    probe.expect(
-        "connect tcp 127.0.0.1:7010 -> ok
+        probe.expect(
+            "connect tcp 127.0.0.1:7010 -> ok
          connect tcp 127.0.0.1:7011 -> EACCES
          connect tcp 127.0.1.1:7010 -> EACCES
          connect tcp 127.0.0.8:7010 -> ok
@@ -53,11 +54,12 @@ fn a_wasm_guest_is_restricted_to_exact_addresses_and_ports() {
          bind udp 127.0.0.1:7020 -> EACCES
          lookup 127.0.0.1 -> ok 127.0.0.1
          lookup localhost -> EACCES",
-    );
-    probe
+        );
+        probe
         .finish()
         .assert_stderr_has("denied connecting to tcp 127.0.0.1:7011; allow with net-allow=connect tcp 127.0.0.1:7011")
         .assert_stderr_has("`net-deny=connect tcp 127.0.0.9:*` forbids it");
+    }
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! A task sees its own changes, which are held for review after it has exited.
 
 use serde_json::Value;
-use wasmlsm_e2e::{Guest, Task, TempTree, node, run_ok};
+use wasmlsm_e2e::{Guest, Guests, Task, TempTree, node, run_ok};
 
 use crate::{reviewed, snapshot, wasmlsm};
 
 #[test]
 fn the_task_sees_its_changes_under_its_rules_and_the_original_is_untouched_until_a_commit() {
-    for guest in [Guest::Module, Guest::Native] {
+    for guest in Guests(&[Guest::Module, Guest::P3, Guest::Native]) {
         let data = TempTree::new("out/changed=old out/gone=1 out/same=2 in/a=3");
         let before = snapshot(data.root());
         let task = Task::new(guest).mount(data.root(), "/data").with("fs-review", "/data");

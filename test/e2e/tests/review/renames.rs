@@ -4,13 +4,13 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::XattrFlags;
-use wasmlsm_e2e::{Guest, TempTree, run_ok};
+use wasmlsm_e2e::{Guest, Guests, TempTree, run_ok};
 
 use crate::{reviewed, snapshot, wasmlsm};
 
 #[test]
 fn a_renamed_directory_is_committed_without_copying_its_files() {
-    for guest in [Guest::Module, Guest::Native] {
+    for guest in Guests(&[Guest::Module, Guest::P3, Guest::Native]) {
         let data = TempTree::new("old/a=1 old/inner/b=2 old/gone=3");
         let inode = data.path("old/inner/b").metadata().unwrap().ino();
         let task = reviewed(&data, guest);
@@ -50,7 +50,7 @@ fn a_moved_file_that_changed_outside_stays_where_it_is() {
 
 #[test]
 fn paths_longer_than_path_max_are_reviewed_and_those_past_the_limit_are_refused() {
-    for guest in [Guest::Module, Guest::Native] {
+    for guest in Guests(&[Guest::Module, Guest::P3, Guest::Native]) {
         let data = TempTree::new("");
         let leaves = || run_ok(&format!("find {} -name leaf -printf %s", data.root().display()));
         // The first task's deep tree is part of the second task's original directory.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use wasmlsm_e2e::{Guest, Task, TempTree, eventually, node, run_ok};
+use wasmlsm_e2e::{Guest, Guests, Task, TempTree, eventually, node, run_ok};
 
 use crate::{reviewed, wasmlsm};
 
@@ -20,7 +20,7 @@ fn names_in(store: &TempTree) -> String {
 fn no_task_can_write_past_the_limit_and_one_that_tries_is_killed() {
     let (data, store) = (TempTree::new(""), TempTree::new(""));
     let _node = limit_to(&store, "4MiB");
-    for guest in [Guest::Module, Guest::Native] {
+    for guest in Guests(&[Guest::Module, Guest::P3, Guest::Native]) {
         let mut probe = reviewed(&data, guest).start();
         let id = probe.expect("fill /data/small 1 -> ok").id.clone();
         probe.send("fill /data/large 256");

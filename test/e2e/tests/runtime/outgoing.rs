@@ -113,7 +113,11 @@ static FILES: LazyLock<TempTree> = LazyLock::new(|| {
 });
 
 fn client(rules: &str) -> Task {
-    let task = Task::new(Guest::Component).mount_read_only(FILES.path("hosts"), "/etc/hosts");
+    client_of(Guest::Component, rules)
+}
+
+fn client_of(guest: Guest, rules: &str) -> Task {
+    let task = Task::new(guest).mount_read_only(FILES.path("hosts"), "/etc/hosts");
     let task = task
         .mount_read_only(FILES.path("resolv.conf"), "/etc/resolv.conf")
         .mount_read_only(FILES.root(), "/files");
@@ -122,9 +126,10 @@ fn client(rules: &str) -> Task {
 
 #[test]
 fn a_host_name_rule_allows_the_lookup_and_its_addresses_on_that_port() {
-    let mut probe = client("connect tcp api.test:80; connect tcp *.wild.test:80; connect tcp listed.example:80; connect tcp short:80; connect tcp absent.example.:80").start();
-    probe.expect(
-        "connect tcp 127.0.0.2:80 -> EACCES
+    for guest in Guest::COMPONENTS {
+        let mut probe = client_of(guest, "connect tcp api.test:80; connect tcp *.wild.test:80; connect tcp listed.example:80; connect tcp short:80; connect tcp absent.example.:80").start();
+        probe.expect(
+            "connect tcp 127.0.0.2:80 -> EACCES
          lookup API.test. -> ok 127.0.0.2
          connect tcp 127.0.0.2:80 -> ok
          connect tcp 127.0.0.2:81 -> EACCES
@@ -139,31 +144,37 @@ fn a_host_name_rule_allows_the_lookup_and_its_addresses_on_that_port() {
          read /etc/resolv.conf -> denied
          read /etc/hosts -> denied
          send udp 127.0.0.53:53 -> EACCES",
-    );
-    probe
-        .finish()
-        .assert_stderr_has(
-            "denied looking up secret.test; allow with net-allow=connect tcp secret.test:PORT",
-        )
-        .assert_stderr_has("net-allow=connect tcp api.test:81");
-    let queries = DNS_QUERIES.lock().unwrap();
-    assert!(
-        queries.contains(&"short.corp.test".into())
-            && !queries.iter().any(|name| name.contains("secret"))
-    );
+        );
+        probe
+            .finish()
+            .assert_stderr_has(
+                "denied looking up secret.test; allow with net-allow=connect tcp secret.test:PORT",
+            )
+            .assert_stderr_has("net-allow=connect tcp api.test:81");
+        let queries = DNS_QUERIES.lock().unwrap();
+        assert!(
+            queries.contains(&"short.corp.test".into())
+                && !queries.iter().any(|name| name.contains("secret"))
+        );
+    }
 }
 
 #[test]
 fn a_star_allows_any_lookup_an_address_allows_none_and_denies_apply_after_resolution() {
-    client("connect tcp *:80").with("net-deny", "connect any 127.0.0.9:*").start().expect(
-        "get http any.test -> ok 200 hello
+    for guest in Guest::COMPONENTS {
+        client_of(guest, "connect tcp *:80")
+            .with("net-deny", "connect any 127.0.0.9:*")
+            .start()
+            .expect(
+                "get http any.test -> ok 200 hello
          get http inner.test -> EACCES
          lookup inner.test -> ok 127.0.0.9
          connect tcp 127.0.0.9:80 -> EACCES
          get http any.test:81 -> EACCES",
-    );
-    client("connect tcp 127.0.0.2:80").start().expect("get http 127.0.0.2 -> ok 200 hello \n get http api.test -> EACCES \n get http 127.0.0.3 -> EACCES");
-    client("").start().expect("get http 127.0.0.2 -> EACCES");
+            );
+        client_of(guest, "connect tcp 127.0.0.2:80").start().expect("get http 127.0.0.2 -> ok 200 hello \n get http api.test -> EACCES \n get http 127.0.0.3 -> EACCES");
+        client_of(guest, "").start().expect("get http 127.0.0.2 -> EACCES");
+    }
 }
 
 #[test]
@@ -195,8 +206,10 @@ fn the_images_hosts_file_is_ignored_for_lookups() {
 #[test]
 fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_host_name() {
     const RULES: &str = "connect tcp api.test:443; connect tcp other.test:443";
-    client(RULES).start().expect("get https api.test -> EPERM");
-    client(RULES).with("ca-file", "/files/ca.pem").start().expect("get https api.test -> ok 200 <HTML \n get https other.test -> EPERM \n read /files/ca.pem -> denied");
+    for guest in Guest::COMPONENTS {
+        client_of(guest, RULES).start().expect("get https api.test -> EPERM");
+        client_of(guest, RULES).with("ca-file", "/files/ca.pem").start().expect("get https api.test -> ok 200 <HTML \n get https other.test -> EPERM \n read /files/ca.pem -> denied");
+    }
     client(RULES)
         .with("ca-file", "/files/ca.key")
         .assert_refused("it is not a list of certificates");
@@ -243,21 +256,23 @@ fn the_body_of_an_outgoing_request_is_complete_only_if_the_guest_finishes_it() {
 fn a_response_that_ends_early_is_an_error_to_the_guest() {
     node::ensure_ready();
     let upstream = TcpListener::bind("127.0.0.1:7202").unwrap();
-    let task = Task::new(Guest::Component).flags("--net-host");
-    let mut probe = task.with("net-allow", "connect tcp 127.0.0.1:7202").start();
-    for (rest, answer) in [
-        ("content-length: 5\r\n\r\nhello", "ok 200 hello"),
-        ("content-length: 9\r\n\r\nhello", "EINVAL"),
-        ("transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n", "ok 200 hello"),
-        ("transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n", "EINVAL"),
-    ] {
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                let (mut stream, _) = upstream.accept().unwrap();
-                assert!(read_until(&mut stream, "\r\n\r\n"));
-                stream.write_all(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes()).unwrap();
+    for guest in Guest::COMPONENTS {
+        let task = Task::new(guest).flags("--net-host");
+        let mut probe = task.with("net-allow", "connect tcp 127.0.0.1:7202").start();
+        for (rest, answer) in [
+            ("content-length: 5\r\n\r\nhello", "ok 200 hello"),
+            ("content-length: 9\r\n\r\nhello", "EINVAL"),
+            ("transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n", "ok 200 hello"),
+            ("transfer-encoding: chunked\r\n\r\n5\r\nhello\r\n", "EINVAL"),
+        ] {
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    let (mut stream, _) = upstream.accept().unwrap();
+                    assert!(read_until(&mut stream, "\r\n\r\n"));
+                    stream.write_all(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes()).unwrap();
+                });
+                assert_eq!(probe.request("get http 127.0.0.1:7202 all"), answer, "{rest}");
             });
-            assert_eq!(probe.request("get http 127.0.0.1:7202 all"), answer, "{rest}");
-        });
+        }
     }
 }

@@ -12,7 +12,7 @@ use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, ResolveFlags};
 use wasmlsm_e2e::{SeededRng, Session, TempTree, command, node, run_ok};
 
 use crate::model::{Expected, Model, Node, RULES};
-use crate::{as_user, home};
+use crate::{MODULES, as_user, home};
 
 const TOP_DIRECTORIES: [&str; 4] = ["rw", "ro", "make", "none"];
 
@@ -20,7 +20,7 @@ const TOP_DIRECTORIES: [&str; 4] = ["rw", "ro", "make", "none"];
 fn a_padded_path_is_checked_as_the_file_that_it_names() {
     let home = home();
     home.add("d/x/ d/keep=1 out/x/ out/gone=1");
-    for module in ["probe.wasm", "component.wasm"] {
+    for module in MODULES {
         for padding in [0, 2042, 2043, 2044, 5000] {
             home.add("out/gone=1");
             let [keep, gone] = [("d", "keep"), ("out", "gone")]
@@ -44,7 +44,7 @@ fn a_path_that_cannot_be_resolved_gets_the_matching_errno() {
     let too_long = format!("unlink+data/{}a", "./".repeat(9000));
     let work =
         "read+data/a/x unlink+data/absent/x read+data/loop read+data/absolute read+data/../../x";
-    for module in ["probe.wasm", "component.wasm"] {
+    for module in MODULES {
         let line = format!("run {module} --dir . --no-landlock -- {work} {too_long} read+data/a");
         let answers = "ENOTDIR\nENOENT\nELOOP\nEPERM\nEPERM\nENAMETOOLONG\nok 1";
         assert_eq!(as_user(&home, &line).ok(), answers);
@@ -141,11 +141,11 @@ fn is_unusual(path: &str) -> bool {
 fn on_long_padded_and_symlinked_paths_the_gate_agrees_with_a_reference_model() {
     let home = TempTree::with_guests("");
     let mut counts = BTreeMap::<_, usize>::new();
-    for seed in 0..node::scaled(8, 200) as u64 {
+    for (seed, module) in (0..).zip(MODULES.iter().cycle().take(node::scaled(9, 200))) {
         let (mut rng, mut model, place) =
             (SeededRng::new(seed), initial_model(), TempTree::new(""));
         write_tree(&place.path("tree"), &model);
-        let module = home.path(if seed % 2 == 0 { "probe.wasm" } else { "component.wasm" });
+        let module = home.path(module);
         let mut client =
             command(["wasmlsm", "run", "--no-landlock", "--mapdir", "tree:/", "--fs-allow", RULES]);
         client.arg(module).current_dir(place.root()).env("HOME", home.root());

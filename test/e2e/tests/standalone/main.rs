@@ -8,6 +8,9 @@ use std::fs;
 
 use wasmlsm_e2e::{Outcome, TempTree, Terminal, node, paths, run, run_ok};
 
+/// The probe for WASI 0.1, 0.2 and 0.3.
+const MODULES: [&str; 3] = ["probe.wasm", "component.wasm", "p3.wasm"];
+
 /// Creates a home directory for user 1000. It has a copy of `wasmlsm`, because that user may be
 /// unable to reach the build directory.
 fn home() -> TempTree {
@@ -92,6 +95,7 @@ fn under_a_learned_policy_each_call_has_the_same_result_as_in_audit_mode() {
     for (module, work, answers) in [
         ("probe.wasm", failing, "EEXIST\nENOENT\nENOENT\nEEXIST\nENOENT"),
         ("component.wasm", failing, "EEXIST\nENOENT\nENOENT\nEEXIST\nENOENT"),
+        ("p3.wasm", failing, "EEXIST\nENOENT\nENOENT\nEEXIST\nENOENT"),
         ("probe.wasm", "touch+data/folder", "ok"),
     ] {
         let probe = |flags| as_user(&home, &format!("run {module} --dir data {flags} -- {work}"));
@@ -104,7 +108,7 @@ fn under_a_learned_policy_each_call_has_the_same_result_as_in_audit_mode() {
 #[test]
 fn rule_paths_are_host_paths_and_the_guest_sees_only_its_preopens() {
     let home = home();
-    for module in ["probe.wasm", "component.wasm"] {
+    for module in MODULES {
         let flags = "--dir data --mapdir out:/results --fs-allow data/a:R --fs-allow out:W,MReg";
         let work =
             "read+data/a read+data/b create+/results/new+x mkdir+/results/d read+/etc/passwd";
@@ -168,13 +172,15 @@ fn network_rules_are_enforced() {
     let home = home();
     let work =
         "connect+tcp+127.0.0.1:9 connect+tcp+127.0.0.1:10 lookup+localhost lookup+other.test";
-    let outcome = as_user(
-        &home,
-        &format!(
-            "run component.wasm --net-allow connect+tcp+127.0.0.1:9;connect+tcp+localhost:1 -- {work}"
-        ),
-    );
-    assert_eq!(outcome.ok(), "ECONNREFUSED\nEACCES\nok 127.0.0.1\nEACCES");
+    for module in ["component.wasm", "p3.wasm"] {
+        let outcome = as_user(
+            &home,
+            &format!(
+                "run {module} --net-allow connect+tcp+127.0.0.1:9;connect+tcp+localhost:1 -- {work}"
+            ),
+        );
+        assert_eq!(outcome.ok(), "ECONNREFUSED\nEACCES\nok 127.0.0.1\nEACCES");
+    }
 }
 
 #[test]

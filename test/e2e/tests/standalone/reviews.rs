@@ -7,9 +7,7 @@ use std::path::PathBuf;
 
 use wasmlsm_e2e::{Outcome, TempTree, run, run_ok};
 
-use crate::{as_user, home};
-
-const MODULES: [&str; 2] = ["probe.wasm", "component.wasm"];
+use crate::{MODULES, as_user, home};
 
 fn review(home: &TempTree, module: &str, name: &str, work: &str) -> Outcome {
     let flags = format!("--dir data --fs-allow data:rw --review --name {name}");
