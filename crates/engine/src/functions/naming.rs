@@ -6,7 +6,7 @@ const MAX_NAME_LENGTH: usize = 2048;
 
 /// The prefixes of function names in the standard libraries of Rust, C++, Go and Zig, and in
 /// generated component glue.
-const LIBRARY_PREFIXES: [&str; 20] = [
+const LIBRARY_PREFIXES: [&str; 21] = [
     "std::",
     "core::",
     "alloc::",
@@ -15,6 +15,7 @@ const LIBRARY_PREFIXES: [&str; 20] = [
     "wasip2::",
     "wasip3::",
     "wit_bindgen::",
+    "futures_util::",
     "rustix::",
     "syscall.",
     "os.",
@@ -28,6 +29,8 @@ const LIBRARY_PREFIXES: [&str; 20] = [
     "filesystem_method_",
     "wasi_filesystem_types_",
 ];
+/// The module that `wit_bindgen::generate!` writes into a Rust program's own crate.
+const GENERATED_MODULE: &str = "::wasi::filesystem::types::";
 /// The C library's functions that access files.
 const LIBC_FUNCTIONS: &str = "creat descriptor_table_insert fdopendir fopen freopen ftruncate futimens \
     link linkat mkdir mkdirat mkstemp open openat opendir opendirat pwrite readdir remove rename \
@@ -77,6 +80,8 @@ pub(super) fn is_library(module: Option<&str>, name: &str) -> bool {
         // exported.
         || name.bytes().all(|byte| byte.is_ascii_digit())
         || LIBRARY_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        // What follows `::<` are type arguments, which the program's own functions can have too.
+        || name.split("::<").next().is_some_and(|path| path.contains(GENERATED_MODULE))
         || LIBC_FUNCTIONS.split(' ').chain(ADAPTER_FUNCTIONS.split(' ')).any(|function| function == name)
 }
 
@@ -107,6 +112,13 @@ mod tests {
             assert!(!is_library(None, name), "{name}");
         }
         assert!(is_library(Some("wit-component:shim"), "open_config"));
+    }
+
+    #[test]
+    fn bindings_that_are_generated_into_the_programs_crate_count_as_a_library() {
+        let descriptor = "app::wasi::filesystem::types::Descriptor";
+        assert!(is_library(None, &format!("<{descriptor}>::open_at::{{closure#0}}")));
+        assert!(!is_library(None, &format!("app::load::<{descriptor}>::{{closure#0}}")));
     }
 
     #[test]
