@@ -1,27 +1,25 @@
 //! Compiles, serializes and maps Wasm code, and links it against the WASI functions that the gate
 //! checks.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
 use wasmlsm_policy::{Mode, Policy};
-use wasmparser::Payload;
+use wasmparser::{Parser, Payload};
 use wasmtime::component::{self, Component};
-use wasmtime::{Config, Engine, InstancePre, Module, Precompiled};
+use wasmtime::{Engine, InstancePre, Module, Precompiled};
 
+use crate::address_space::MemoryLayout;
 use crate::functions::{FunctionTable, Functions};
-use crate::server;
+use crate::problems::{self, Problem};
 use crate::wasi::{self, ComponentHost, ModuleHost};
+use crate::{config, load};
 
 /// The function that runwasi runs if the entrypoint has no `#function` suffix.
 pub(crate) const DEFAULT_FUNCTION: &str = "_start";
 
-/// A backtrace limit that exceeds the number of frames that fit on a guest's stack. A function rule
-/// applies at any depth, so its backtraces must not be cut short.
-const MAX_BACKTRACE_FRAMES: Option<NonZeroUsize> = NonZeroUsize::new(1 << 16);
 const HTTP_HANDLER: &str = "wasi:http/incoming-handler@";
 
 /// A compiled module or component whose imports have all been resolved.
@@ -38,28 +36,11 @@ pub(crate) enum Linked {
     Component(component::InstancePre<ComponentHost>),
 }
 
-/// Creates an engine with one of the two configurations. Code that was compiled with a
-/// configuration can be loaded with the same configuration in any other process.
-///
-/// Only an HTTP server's code is interruptible, because the epoch checks slow code down.
-pub(crate) fn engine(interruptible: bool) -> Result<Engine> {
-    Ok(Engine::new(&config(interruptible))?)
-}
-
-fn config(interruptible: bool) -> Config {
-    let mut config = Config::new();
-    // By default an environment variable controls this, and the compiled code must not depend on
-    // the environment.
-    config.wasm_backtrace_details(wasmtime::WasmBacktraceDetails::Disable);
-    config.epoch_interruption(interruptible);
-    config
-}
-
 /// Whether the outermost component exports an HTTP handler. Exports of nested components do not
 /// count.
 fn exports_http_handler(component: &[u8]) -> bool {
     let mut depth = 0;
-    wasmparser::Parser::new(0).parse_all(component).map_while(Result::ok).any(|payload| {
+    Parser::new(0).parse_all(component).map_while(Result::ok).any(|payload| {
         match payload {
             Payload::Version { .. } => depth += 1,
             Payload::End(_) => depth -= 1,
@@ -76,27 +57,33 @@ fn exports_http_handler(component: &[u8]) -> bool {
 }
 
 impl Code {
-    /// Compiles a module or a component, in the binary or the text format.
+    /// Compiles a module or a component, in the binary or the text format. If it cannot run here,
+    /// the error gives all the reasons.
     pub fn compile(bytes: &[u8]) -> Result<Self> {
-        if Engine::detect_precompiled(bytes).is_some() {
-            bail!(
-                "it is precompiled native code, which cannot be verified; put the `.wasm` file that \
-                 it was compiled from in the image"
-            );
-        }
-        let invalid = |error: &dyn std::fmt::Display| {
-            let cause = format!("{error:#}").split_whitespace().collect::<Vec<_>>().join(" ");
-            anyhow!("it is not valid WebAssembly ({cause}); build or copy it again")
-        };
-        let binary = wat::parse_bytes(bytes).map_err(|error| invalid(&error))?;
-        let engine = engine(exports_http_handler(&binary))?;
-        // Byte 6 is the "layer" field of the header, which is 0 for a module and 1 for a component.
-        let linked = if binary.get(6) == Some(&1) {
-            Self::link_component(Component::from_binary(&engine, &binary).map_err(|e| invalid(&e))?)
+        Self::compile_for(bytes, MemoryLayout::default())
+    }
+
+    /// Does the same as [`Self::compile`], for a process whose memories must have `layout`.
+    pub fn compile_for(bytes: &[u8], layout: MemoryLayout) -> Result<Self> {
+        let binary = problems::to_binary(bytes).map_err(|problem| anyhow!("{problem}"))?;
+        Self::compile_binary(&binary, layout).or_else(|error| {
+            let problems = problems::find(&binary)?;
+            ensure!(problems.is_empty(), Problem::summary(&problems));
+            Err(anyhow!("Wasmtime cannot compile it ({})", problems::one_line(&error)))
+        })
+    }
+
+    fn compile_binary(binary: &[u8], layout: MemoryLayout) -> Result<Self> {
+        let engine = Engine::new(&config::for_compiling(layout, exports_http_handler(binary)))?;
+        // Compiling can take minutes, which are wasted on code that cannot be linked.
+        let can_link = problems::in_imports(&engine, binary).map_or(true, |found| found.is_empty());
+        ensure!(can_link, "it cannot be linked");
+        let linked = if Parser::is_component(binary) {
+            Self::link_component(Component::from_binary(&engine, binary)?)
         } else {
-            Self::link_module(Module::from_binary(&engine, &binary).map_err(|e| invalid(&e))?)
+            Self::link_module(Module::from_binary(&engine, binary)?)
         };
-        Ok(Self { linked: linked?, function_table: Arc::new(FunctionTable::parse(&binary)) })
+        Ok(Self { linked: linked?, function_table: Arc::new(FunctionTable::parse(binary)) })
     }
 
     /// Returns the contents of the file that [`Self::map`] loads.
@@ -128,33 +115,18 @@ impl Code {
     /// The requirements of [`Self::map`] apply.
     pub unsafe fn map_for(path: &Path, policy: &Policy) -> Result<(Self, Functions)> {
         let has_function_rules = !policy.requested().functions.is_empty();
-        let config = |interruptible| {
-            let mut config = config(interruptible);
-            if has_function_rules {
-                config.wasm_backtrace_max_frames(MAX_BACKTRACE_FRAMES);
-            }
-            config
-        };
-        // SAFETY: the caller guarantees that the file is unchanged output of `serialize`. Wasmtime
-        // returns an error if the file was compiled with another configuration.
-        let component =
-            |config| unsafe { Component::deserialize_file(&Engine::new(&config)?, path) };
         let linked = match Engine::detect_precompiled_file(path)?
             .context("the file is not code that Wasmtime compiled")?
         {
-            // SAFETY: the caller guarantees that the file is unchanged output of `serialize`.
-            Precompiled::Module => Self::link_module(unsafe {
-                Module::deserialize_file(&Engine::new(&config(false))?, path)
-            }?),
+            Precompiled::Module => {
+                // SAFETY: the caller guarantees that the file is unchanged output of `serialize`.
+                let map = |engine: &Engine| unsafe { Module::deserialize_file(engine, path) };
+                Self::link_module(load::module(map, policy)?)
+            }
             Precompiled::Component => {
-                // Only an HTTP server fails to load as non-interruptible. It is loaded once to
-                // learn what its instances need, and then again with a pool of that size.
-                Self::link_component(component(config(false)).or_else(|_| {
-                    let unpooled = component(config(true))?;
-                    let pooled = server::with_instance_pool(config(true), &unpooled)
-                        .and_then(|config| component(config).ok());
-                    wasmtime::Result::<_>::Ok(pooled.unwrap_or(unpooled))
-                })?)
+                // SAFETY: the caller guarantees that the file is unchanged output of `serialize`.
+                let map = |engine: &Engine| unsafe { Component::deserialize_file(engine, path) };
+                Self::link_component(load::component(map, policy)?)
             }
         };
         let table = if has_function_rules || policy.mode == Mode::Audit {
@@ -178,18 +150,11 @@ impl Code {
     }
 
     fn link_module(module: Module) -> Result<Linked> {
-        let linked = wasi::module_linker(module.engine())?.instantiate_pre(&module);
-        linked.map(Linked::Module).map_err(|error| link_error(&error, "WASI 0.1"))
+        Ok(Linked::Module(wasi::module_linker(module.engine())?.instantiate_pre(&module)?))
     }
 
     fn link_component(component: Component) -> Result<Linked> {
-        let linked = wasi::component_linker(component.engine())?.instantiate_pre(&component);
-        linked.map(Linked::Component).map_err(|error| link_error(&error, "WASI 0.2 and 0.3"))
+        let linker = wasi::component_linker(component.engine())?;
+        Ok(Linked::Component(linker.instantiate_pre(&component)?))
     }
-}
-
-fn link_error(error: &wasmtime::Error, wasi_version: &str) -> anyhow::Error {
-    anyhow!(
-        "it has an import that wasmlsm does not provide ({error:#}); build it to import only {wasi_version}"
-    )
 }

@@ -11,20 +11,29 @@ use serde_json::json;
 use sha2::{Digest as _, Sha256};
 use wasmtime::Engine;
 
-use crate::code::{self, Code};
+use crate::address_space::MemoryLayout;
+use crate::code::Code;
+use crate::config;
 use crate::digest::Digest;
 
 /// Compiles Wasm for this machine, and rejects code whose imports wasmlsm does not provide.
 #[derive(Debug, Clone)]
 pub struct WasmCompiler {
     engines: [Engine; 2],
+    layout: MemoryLayout,
     key: OnceLock<String>,
 }
 
 impl WasmCompiler {
     /// Creates a compiler with the Wasmtime version and settings of this build.
     pub fn new() -> Result<Self> {
-        Ok(Self { engines: [code::engine(false)?, code::engine(true)?], key: OnceLock::new() })
+        Self::for_layout(MemoryLayout::default())
+    }
+
+    /// Creates a compiler for the processes whose memories must have `layout`.
+    pub fn for_layout(layout: MemoryLayout) -> Result<Self> {
+        let engine = |interruptible| Engine::new(&config::for_compiling(layout, interruptible));
+        Ok(Self { engines: [engine(false)?, engine(true)?], layout, key: OnceLock::new() })
     }
 
     /// A short digest of [`Compiler::cache_key`]. The name of each cache entry starts with it.
@@ -46,7 +55,8 @@ impl Compiler for WasmCompiler {
     }
 
     async fn compile(&self, layers: &[WasmLayer]) -> Result<Vec<Option<Vec<u8>>>> {
-        layers.iter().map(|layer| Code::compile(&layer.layer)?.serialize().map(Some)).collect()
+        let compile = |layer: &WasmLayer| Code::compile_for(&layer.layer, self.layout)?.serialize();
+        layers.iter().map(|layer| compile(layer).map(Some)).collect()
     }
 }
 
@@ -121,5 +131,6 @@ mod tests {
         let mut other = WasmCompiler::new().unwrap();
         other.engines.reverse();
         assert_ne!(other.key(), compiler.key());
+        assert_ne!(WasmCompiler::for_layout(MemoryLayout::Compact).unwrap().key(), compiler.key());
     }
 }

@@ -12,19 +12,25 @@
 //! | `wasi`, `tls` | The guest's | Provide WASI, and ask the gate before each call |
 //! | `gate`, `functions` | The guest's | Decide on each call, and report it |
 //! | [`lookup`], [`review`] | The guest's | Request host name lookups and disk space from outside |
-//! | `code` | The compiler's and the guest's | Compile, map and link Wasm |
+//! | `code`, `load` | The compiler's and the guest's | Compile, map and link Wasm |
+//! | `config`, `address_space` | The compiler's and the guest's | Choose Wasmtime's settings |
+//! | [`problems`] | The compiler's | Say why a module cannot run |
 //! | `compiler`, [`progress`] | The compiler's | Implement runwasi's `Compiler` |
 //! | [`cache`], `digest` | The shim, or `wasmlsm` | Store compiled code |
 
+mod address_space;
 pub mod cache;
 mod code;
 mod compiler;
+mod config;
 mod context;
 mod deprecated;
 mod digest;
 mod functions;
 mod gate;
+mod load;
 pub mod lookup;
+pub mod problems;
 pub mod progress;
 pub mod review;
 mod sandbox;
@@ -34,6 +40,7 @@ mod tests;
 mod tls;
 mod wasi;
 
+pub use address_space::MemoryLayout;
 pub use code::Code;
 pub use compiler::{WasmCompiler, compile_with};
 pub use context::GuestContext;
@@ -41,6 +48,7 @@ pub use context::GuestContext;
 pub use deprecated::{Roots, World};
 pub use functions::Functions;
 pub use gate::{Gate, Reporter};
+pub use problems::{Problem, ProblemKind};
 pub use sandbox::{TRAP_STATUS, WasmSandbox};
 pub use server::Listener;
 pub use tls::TlsRoots;

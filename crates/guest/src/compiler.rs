@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
-use wasmlsm_engine::{WasmCompiler, compile_with};
+use wasmlsm_engine::{MemoryLayout, WasmCompiler, compile_with, problems};
 use wasmlsm_policy::printable;
 
 #[allow(deprecated)]
@@ -27,10 +27,40 @@ pub const CANCELLED: &str = "its compile was cancelled";
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_CODE_SIZE: u64 = 4 << 30;
 const COMPILE_TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_ERROR_LENGTH: usize = 2000;
+const MAX_ERROR_LENGTH: usize = 10 << 10;
+/// The environment variable that tells the compiler its [`Job`].
+const JOB_VARIABLE: &str = "WASMLSM_COMPILER_JOB";
 /// The compiler writes this byte to its stderr each time it has compiled one percent of the
 /// functions.
 const PROGRESS_BYTE: u8 = 0x01;
+
+/// What the compiler process does with its module.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Job {
+    /// Write the code for a process whose memories have this layout.
+    Compile(MemoryLayout),
+    /// Write the module's [problems](wasmlsm_engine::Problem) as a JSON list, and compile nothing.
+    Check,
+}
+
+impl Job {
+    const ALL: [Self; 3] =
+        [Self::Compile(MemoryLayout::Reserved), Self::Compile(MemoryLayout::Compact), Self::Check];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Compile(MemoryLayout::Reserved) => "compile",
+            Self::Compile(MemoryLayout::Compact) => "compile-compact",
+            Self::Check => "check",
+        }
+    }
+
+    fn of_this_process() -> Result<Self> {
+        let name = std::env::var(JOB_VARIABLE).unwrap_or("compile".into());
+        let job = Self::ALL.into_iter().find(|job| job.name() == name);
+        job.with_context(|| format!("{JOB_VARIABLE} names no job of the compiler; unset it"))
+    }
+}
 
 /// Refuses a module whose size in `bytes` is over the limit.
 pub fn check_size(bytes: u64) -> Result<()> {
@@ -54,16 +84,28 @@ pub fn main() -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut module = Vec::new();
     io::stdin().read_to_end(&mut module)?;
-    wasmlsm_engine::progress::watch(&module, || drop(io::stderr().write(&[PROGRESS_BYTE])));
+    let output = match Job::of_this_process()? {
+        Job::Compile(layout) => {
+            wasmlsm_engine::progress::watch(&module, || drop(io::stderr().write(&[PROGRESS_BYTE])));
+            compile_with(&WasmCompiler::for_layout(layout)?, module)?
+        }
+        Job::Check => serde_json::to_vec(&problems::find(&module)?)?,
+    };
     let mut stdout = io::stdout();
-    stdout.write_all(&compile_with(&WasmCompiler::new()?, module)?)?;
+    stdout.write_all(&output)?;
     Ok(stdout.flush()?)
 }
 
 /// Returns the command that runs this program as the compiler, with that number of `threads`.
 pub fn command(threads: usize) -> Command {
+    command_for(Job::Compile(MemoryLayout::default()), threads)
+}
+
+/// Does the same as [`command`], for any `job`.
+pub fn command_for(job: Job, threads: usize) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg(ACTION).env_clear().env("RAYON_NUM_THREADS", threads.to_string()).current_dir("/");
+    command.env(JOB_VARIABLE, job.name());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use tempfile::TempDir;
+use wasmlsm_engine::MemoryLayout;
 use wasmlsm_engine::cache::{self, Cache, Digest, LockedEntry};
+use wasmlsm_guest::compiler::Job;
 use wasmlsm_policy::node::Config;
 
 use crate::support::compilation;
@@ -18,6 +20,8 @@ pub type CodeGuards = (Option<LockedEntry>, Option<TempDir>);
 /// directory if the cache cannot be written.
 pub fn find_or_compile(module: &Path, config: &Config) -> Result<(PathBuf, CodeGuards)> {
     let mut file = compilation::open_module(module)?;
+    let layout = MemoryLayout::of_this_process();
+    let compile = |module: &[u8]| compilation::run_compiler(module, Job::Compile(layout));
     let in_temporary_directory = |code: &[u8], reason: &anyhow::Error| {
         anstream::eprintln!("wasmlsm: the code is kept for this run alone: {reason:#}");
         let directory = TempDir::with_prefix("wasmlsm-")?;
@@ -25,13 +29,12 @@ pub fn find_or_compile(module: &Path, config: &Config) -> Result<(PathBuf, CodeG
         Ok((directory.path().into(), (None, Some(directory))))
     };
     let in_cache = |entry: LockedEntry| Ok((entry.path(), (Some(entry), None)));
-    let cache = match Cache::prepare(&config.cache).and_then(|()| Cache::open(&config.cache)) {
+    let cache = match Cache::prepare(&config.cache)
+        .and_then(|()| Cache::open_for(&config.cache, layout))
+    {
         Ok(cache) => cache.with_max_size(config.cache_size),
         Err(reason) => {
-            return in_temporary_directory(
-                &compilation::compile(&compilation::read_module(file)?)?,
-                &reason,
-            );
+            return in_temporary_directory(&compile(&compilation::read_module(file)?)?, &reason);
         }
     };
     // A pipe can be read only once, so only a regular file is hashed before it is read.
@@ -44,7 +47,7 @@ pub fn find_or_compile(module: &Path, config: &Config) -> Result<(PathBuf, CodeG
     let bytes = compilation::read_module(file)?;
     cache.lock_or_compile_with_fallback(
         &Digest::of(&*bytes)?,
-        || compilation::compile(&bytes),
+        || compile(&bytes),
         in_cache,
         in_temporary_directory,
     )

@@ -9,7 +9,8 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{Pid, PidfdFlags};
-use wasmlsm_guest::compiler::{self, MAX_MODULE_SIZE};
+use wasmlsm_engine::MemoryLayout;
+use wasmlsm_guest::compiler::{self, Job, MAX_MODULE_SIZE};
 
 /// The `argv[0]` with which this program starts a copy of itself as the compiler.
 pub const COMPILER_ARG0: &str = "wasmlsm-compiler";
@@ -24,7 +25,7 @@ pub fn open_module(path: &Path) -> Result<File> {
 }
 
 /// Reads a module. The size is checked again, because a pipe's size is not known in advance.
-pub fn read_module(file: File) -> Result<Vec<u8>> {
+pub fn read_module(file: impl Read) -> Result<Vec<u8>> {
     let mut module = Vec::new();
     file.take(MAX_MODULE_SIZE + 1).read_to_end(&mut module)?;
     compiler::check_size(module.len() as u64).map(|()| module)
@@ -35,10 +36,15 @@ pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)
 }
 
-/// Compiles `module` in a child process, and shows a progress bar if stderr is a terminal.
+/// Compiles `module` for a process that has no limit on its address space.
 pub fn compile(module: &[u8]) -> Result<Vec<u8>> {
+    run_compiler(module, Job::Compile(MemoryLayout::default()))
+}
+
+/// Has a child process do `job` with `module`, and shows a progress bar if stderr is a terminal.
+pub fn run_compiler(module: &[u8], job: Job) -> Result<Vec<u8>> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let child = compiler::command(threads)
+    let child = compiler::command_for(job, threads)
         .arg0(COMPILER_ARG0)
         .spawn()
         .context("cannot start the compiler")?;

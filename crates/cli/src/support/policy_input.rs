@@ -19,8 +19,8 @@ const MAX_FILE_SIZE: u64 = 16 << 20;
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("rules").required(true))]
 pub struct PolicyInput {
-    /// A policy document in YAML, JSON or TOML (`check` also accepts a Kubernetes manifest), or `-`
-    /// for stdin
+    /// A policy document in YAML, JSON or TOML (`check` also accepts a Kubernetes manifest, or a
+    /// Wasm module or component), or `-` for stdin
     #[arg(group = "rules")]
     file: Option<PathBuf>,
     /// An annotation, as you would pass it to a container client. The `wasmlsm.io/` prefix is
@@ -45,6 +45,11 @@ impl PolicyInput {
     pub fn load_node(&self) -> Result<NodeSettings> {
         let policies = self.policies.clone().map(PolicyDirectory).unwrap_or_default();
         Ok(NodeSettings { config: node::load(self.config.as_deref(), &policies)?, policies })
+    }
+
+    /// Returns the file argument, or `None` if annotations were given.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
     }
 
     /// Returns the path and the text of the file argument, or `None` if annotations were given.

@@ -9,6 +9,7 @@ mod kubernetes;
 mod learn;
 mod limits;
 mod manual;
+mod modules;
 mod pack;
 mod policy;
 

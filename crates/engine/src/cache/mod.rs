@@ -27,6 +27,7 @@ use entry::{evict, is_intact, store};
 use files::{none_if_missing, remove};
 use staging::{STAGING_EXTENSION, clear_abandoned, lock_staging_directory};
 
+use crate::address_space::MemoryLayout;
 use crate::compiler::WasmCompiler;
 #[allow(deprecated)]
 pub use crate::deprecated::{CODE, HeldEntry};
@@ -87,9 +88,14 @@ impl Cache {
 
     /// Opens the cache at `root`, which [`Self::prepare`] must have checked.
     pub fn open(root: &Path) -> Result<Self> {
+        Self::open_for(root, MemoryLayout::default())
+    }
+
+    /// Does the same as [`Self::open`], to find and add the code for memories with `layout`.
+    pub fn open_for(root: &Path, layout: MemoryLayout) -> Result<Self> {
         Ok(Self {
             directory: root.join(LAYOUT_VERSION),
-            compiler: WasmCompiler::new()?,
+            compiler: WasmCompiler::for_layout(layout)?,
             max_size: u64::MAX,
             cancelled: None,
         })
@@ -114,15 +120,19 @@ impl Cache {
     /// Lists every entry, the least recently used first.
     pub fn list(&self) -> io::Result<Vec<Entry>> {
         let mut entries = Vec::new();
+        let compilers = MemoryLayout::ALL.into_iter().map(WasmCompiler::for_layout);
+        let compilers = compilers.collect::<Result<Vec<_>>>().map_err(io::Error::other)?;
         for dir_entry in none_if_missing(self.directory.read_dir())?.into_iter().flatten() {
             let directory = dir_entry?.path();
             let name = directory.file_name().and_then(|name| name.to_str()?.split_once('-'));
+            let is_of_this_build =
+                name.is_some_and(|(key, _)| compilers.iter().any(|compiler| compiler.key() == key));
             let digest = name.and_then(|(_, hex)| Digest::from_oci(&format!("sha256:{hex}")));
             let Some(digest) = digest else { continue };
             let Some(metadata) = none_if_missing(directory.symlink_metadata())? else { continue };
             let size =
                 none_if_missing(directory.join(CODE_FILE).metadata())?.map_or(0, |code| code.len());
-            let is_usable = directory == self.entry_path(&digest) && is_intact(&directory);
+            let is_usable = is_of_this_build && is_intact(&directory);
             entries.push(Entry { used: metadata.modified()?, directory, digest, size, is_usable });
         }
         entries.sort_by_key(|entry| entry.used);

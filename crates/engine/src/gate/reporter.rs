@@ -58,8 +58,13 @@ fn print_failure(summary: &str, error: &wasmtime::Error) {
         .unwrap_or_default();
     let backtrace: String =
         backtrace.lines().take(MAX_BACKTRACE_LINES).flat_map(|line| [line, "\n"]).collect();
-    let _ = io::stderr()
-        .write_all(format!("wasmlsm: {summary}: {}\n{backtrace}", error.root_cause()).as_bytes());
+    let remedy = match error.downcast_ref() {
+        Some(wasmtime::Trap::StackOverflow) => "; raise `wasm-stack` if its recursion has an end",
+        _ => "",
+    };
+    let _ = io::stderr().write_all(
+        format!("wasmlsm: {summary}: {}{remedy}\n{backtrace}", error.root_cause()).as_bytes(),
+    );
 }
 
 impl Reporter {

@@ -180,6 +180,29 @@ fn wasi_unstable_keeps_its_own_constants() {
 }
 
 #[test]
+fn wasm_stack_sets_how_deep_a_guest_recurses_and_function_rules_reach_that_deep() {
+    let deep = "(func $deep (param i32) (if (local.get 0)
+        (then (call $deep (i32.sub (local.get 0) (i32.const 1)))) (else (call $render))))";
+    let wat = format!(
+        r#"{} {deep} (func $outer (export "outer") (call $deep (i32.const 100000)))
+            (func (export "other") (call $deep (i32.const 100000))))"#,
+        OPENING_MODULE.strip_suffix(')').unwrap()
+    );
+    let statuses = |wasm_stack| {
+        let tree = Fixture::new();
+        let mut policy = policy(r#"functions: {outer: {fs: ["/secret:R"]}}"#);
+        policy.wasm_stack = wasm_stack;
+        let mut config = GateConfig { policy, ..GateConfig::default() };
+        let secret = tree.path("secret");
+        config.files.allow_when(&secret, FileKind::Dir, Rights::READ, When::Function(0), "rule");
+        let sandbox = sandbox(&tree, &wat, config);
+        ["outer", "other"].map(|function| run(&sandbox, function))
+    };
+    assert_eq!(statuses(None), [TRAP_STATUS; 2]);
+    assert_eq!(statuses(Some(16 << 20)), [0, ACCES]);
+}
+
+#[test]
 fn the_exit_status_is_that_of_a_native_program() {
     let wat = r#"(module
         (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))

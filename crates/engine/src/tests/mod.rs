@@ -9,5 +9,6 @@ mod fixture;
 mod guests;
 mod imports;
 mod network;
+mod problems;
 mod review;
 mod taint;

@@ -34,6 +34,12 @@ pub(crate) fn component_linker(engine: &Engine) -> Result<component::Linker<Comp
     Ok(linker)
 }
 
+/// The exact versions of WASI that [`component_linker`] defines.
+pub(crate) fn component_versions() -> impl Iterator<Item = &'static str> {
+    let interfaces = [p2::FILESYSTEM_TYPES, p3::FILESYSTEM_TYPES];
+    interfaces.into_iter().filter_map(|name| Some(name.split_once('@')?.1))
+}
+
 /// Defines the functions that ask the gate, in place of Wasmtime's.
 pub(crate) fn add_component_wrappers(linker: &mut component::Linker<ComponentHost>) -> Result<()> {
     linker.allow_shadowing(true);

@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Pid, Resource, Rlimit};
-use wasmlsm_guest::compiler::{self, CompilerKilled};
+use wasmlsm_engine::MemoryLayout;
+use wasmlsm_guest::compiler::{self, CompilerKilled, Job};
 
 use super::budget::Budget;
 use crate::sys::reaper::{self, ExitMonitor};
@@ -13,6 +14,7 @@ use crate::sys::reaper::{self, ExitMonitor};
 /// Compiles `module` in a confined process. Setting `cancelled` kills that process.
 pub fn in_confined_process(
     module: &[u8],
+    layout: MemoryLayout,
     budget: &Budget,
     cancelled: &AtomicBool,
 ) -> Result<Vec<u8>> {
@@ -21,7 +23,8 @@ pub fn in_confined_process(
     let threads = std::thread::available_parallelism()
         .map_or(1, usize::from)
         .min(usize::try_from(budget.0.millicpus.div_ceil(1000))?);
-    let spawned = reaper::spawn(compiler::command(threads).arg0(crate::containerd::BINARY_NAME))
+    let mut command = compiler::command_for(Job::Compile(layout), threads);
+    let spawned = reaper::spawn(command.arg0(crate::containerd::BINARY_NAME))
         .context("cannot start the compiler")?;
     let pid = Pid::from_child(&spawned.0);
     // The compiler has inherited the shim's low OOM score, but it should be the first process that

@@ -21,6 +21,7 @@ use budget::Budget;
 use layer::LayerNames;
 use wasmlsm_confine::mount;
 use wasmlsm_confine::node::{self, PolicyDirectory};
+use wasmlsm_engine::MemoryLayout;
 use wasmlsm_engine::cache::{self, Cache, Digest, LockedEntry};
 use wasmlsm_guest::Invocation;
 use wasmlsm_guest::compiler::{MAX_MODULE_SIZE, check_size};
@@ -66,10 +67,12 @@ impl CodeStore {
     fn code(
         &self,
         digest: &Digest,
+        layout: MemoryLayout,
         read: impl FnOnce() -> Result<Vec<u8>>,
         cancelled: &Arc<AtomicBool>,
     ) -> Result<CompiledCode> {
-        let compile = |module: &[u8]| compile::in_confined_process(module, &self.budget, cancelled);
+        let compile =
+            |module: &[u8]| compile::in_confined_process(module, layout, &self.budget, cancelled);
         let in_memory = |code: &[u8]| {
             Ok(CompiledCode {
                 mount: mount::detached_with_file(cache::CODE_FILE, code)?,
@@ -83,8 +86,9 @@ impl CodeStore {
             })
         };
         let Some(root) = &self.root else { return in_memory(&compile(&read()?)?) };
-        let cache =
-            Cache::open(root)?.with_max_size(self.max_size).with_cancel_flag(cancelled.clone());
+        let cache = Cache::open_for(root, layout)?
+            .with_max_size(self.max_size)
+            .with_cancel_flag(cancelled.clone());
         if let Some(entry) = cache.find_locked(digest) {
             return cached(entry);
         }
@@ -131,19 +135,25 @@ impl CodeSource {
         invocation: &Invocation,
         file: Option<File>,
         is_init: bool,
+        layout: MemoryLayout,
         cancelled: &Arc<AtomicBool>,
     ) -> Result<CompiledCode> {
         let code = match file {
-            Some(file) => self.compile_file(file, cancelled),
+            Some(file) => self.compile_file(file, layout, cancelled),
             None => self
                 .layer_names
                 .resolve(&self.image, invocation, is_init)
-                .and_then(|layer| self.compile_layer(layer, cancelled)),
+                .and_then(|layer| self.compile_layer(layer, layout, cancelled)),
         };
         code.with_context(|| format!("cannot run {}", printable(invocation.file())))
     }
 
-    fn compile_file(&self, mut file: File, cancelled: &Arc<AtomicBool>) -> Result<CompiledCode> {
+    fn compile_file(
+        &self,
+        mut file: File,
+        layout: MemoryLayout,
+        cancelled: &Arc<AtomicBool>,
+    ) -> Result<CompiledCode> {
         check_size(file.metadata()?.len())?;
         let digest = Digest::of((&file).take(MAX_MODULE_SIZE))?;
         let read = || {
@@ -152,13 +162,18 @@ impl CodeSource {
             file.take(MAX_MODULE_SIZE).read_to_end(&mut module)?;
             Ok(module)
         };
-        self.store.code(&digest, read, cancelled)
+        self.store.code(&digest, layout, read, cancelled)
     }
 
-    fn compile_layer(&self, layer: &Layer, cancelled: &Arc<AtomicBool>) -> Result<CompiledCode> {
+    fn compile_layer(
+        &self,
+        layer: &Layer,
+        layout: MemoryLayout,
+        cancelled: &Arc<AtomicBool>,
+    ) -> Result<CompiledCode> {
         check_size(layer.blob.size())?;
         let digest = Digest::from_oci(layer.blob.digest().as_ref())
             .context("its layer has no SHA-256 digest")?;
-        self.store.code(&digest, || self.image.read(layer, MAX_MODULE_SIZE), cancelled)
+        self.store.code(&digest, layout, || self.image.read(layer, MAX_MODULE_SIZE), cancelled)
     }
 }

@@ -66,6 +66,14 @@ impl PendingProcess {
         Ok(self.pidfd.0.try_clone()?)
     }
 
+    /// The process's soft `RLIMIT_AS`, which may come from its spec, from init's or from the shim.
+    /// Unlike `prlimit`, `/proc` shows it for another user's process without a capability.
+    pub fn address_space_limit(&self) -> Result<Option<u64>> {
+        let limits = std::fs::read_to_string(format!("/proc/{}/limits", self.pid))?;
+        let values = limits.lines().find_map(|line| line.strip_prefix("Max address space"));
+        Ok(values.and_then(|values| values.split_whitespace().next()?.parse().ok()))
+    }
+
     pub fn thread_count(&self) -> Result<usize> {
         Ok(std::fs::read_dir(format!("/proc/{}/task", self.pid))?.count())
     }

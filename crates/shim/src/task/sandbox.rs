@@ -12,6 +12,7 @@ use containerd_shimkit::zygote::WireFd;
 use oci_spec::runtime::Process;
 use rustix::process::Pid;
 use wasmlsm_confine::files::Confinement;
+use wasmlsm_engine::MemoryLayout;
 use wasmlsm_guest::NetworkConfig;
 use wasmlsm_policy::{NetAccess, Plan};
 
@@ -63,7 +64,8 @@ impl TaskSandbox {
             ResolvedEntrypoint::Wasm(file) => {
                 let (invocation, file) =
                     (oci::process::invocation(spec)?, file.map(WireFd::into_inner));
-                code = self.code.code(&invocation, file, is_init, cancelled)?;
+                let layout = MemoryLayout::for_limit(process.address_space_limit()?);
+                code = self.code.code(&invocation, file, is_init, layout, cancelled)?;
                 Workload::Wasm(self.wasm_config(bundle, process.pid, &plan, &code)?)
             }
         };

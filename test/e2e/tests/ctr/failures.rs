@@ -54,6 +54,25 @@ fn a_bad_module_fails_create() {
 }
 
 #[test]
+fn create_and_wasmlsm_run_give_every_reason_that_wasmlsm_check_lists() {
+    let data = TempTree::new("");
+    let text = r#"(module (import "wasi" "thread-spawn" (func (param i32) (result i32)))
+        (import "env" "a" (func)) (import "wasi_snapshot_preview1" "fd_write" (func))
+        (memory 1 1 shared) (func (export "_start") try catch_all end))"#;
+    let created = module(&data, "app.wat", text).run(&[]);
+    let wasmlsm =
+        |action| wasmlsm_e2e::run(["wasmlsm", action, data.path("app.wat").to_str().unwrap()]);
+    let (checked, ran) = (wasmlsm("check").stderr, wasmlsm("run"));
+    assert_eq!(checked.lines().count(), 10, "{checked}");
+    for line in checked.lines() {
+        let (_, text) = line.split_once("app.wat: ").or(line.split_once("help: ")).unwrap();
+        created.assert_fails_with(text);
+        ran.assert_fails_with(text);
+    }
+    node::assert_clean();
+}
+
+#[test]
 fn a_precompiled_file_is_refused() {
     Task::new(Guest::Module).run(&["exit 0"]).ok();
     let entry = node::cache_entries().pop_first().unwrap();

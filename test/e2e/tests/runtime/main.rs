@@ -3,6 +3,7 @@
 mod config;
 mod exec;
 mod hooks;
+mod limits;
 mod outgoing;
 mod resources;
 mod server;

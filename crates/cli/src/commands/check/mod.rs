@@ -1,6 +1,8 @@
-//! `wasmlsm check`: validates a policy document, annotations, or the pods of a Kubernetes manifest.
+//! `wasmlsm check`: validates a policy document, annotations, the pods of a Kubernetes manifest, or
+//! a Wasm module.
 
 mod kubernetes;
+pub mod module;
 
 use anyhow::Result;
 use serde_json::json;
@@ -35,6 +37,9 @@ impl Args {
     }
 
     fn check(&self) -> Result<bool> {
+        if let Some(path) = self.input.file().filter(|path| module::is_wasm(path)) {
+            return module::check(path, self.json);
+        }
         let document = self.input.document()?;
         if let Some((path, text)) =
             document.as_ref().filter(|(_, text)| kubernetes::is_manifest(text))
