@@ -88,6 +88,41 @@ OPERATION(stat) {
     return stat(first, &status);
 }
 
+// Outputs the size of a file and the second of its last modification.
+OPERATION(status) {
+    struct stat status;
+    if (stat(first, &status))
+        return -1;
+    return OUTPUT("%lld %lld", (long long)status.st_size, (long long)status.st_mtime);
+}
+
+// read_at PATH OFFSET: outputs a few bytes from that offset.
+OPERATION(read_at) {
+    int file = open(first, O_RDONLY);
+    int length = file < 0 ? -1 : pread(file, output, 15, atoll(second));
+    if (length < 0)
+        return -1;
+    output[length] = 0;
+    return close(file);
+}
+
+OPERATION(readlink) {
+    int length = readlink(first, output, sizeof(output) - 1);
+    return length < 0 ? -1 : (output[length] = 0);
+}
+
+// Removes the files of a directory while it lists them, and outputs their number.
+OPERATION(empty) {
+    DIR *directory = opendir(first);
+    if (!directory)
+        return -1;
+    int removed = 0;
+    for (struct dirent *entry; (entry = readdir(directory));)
+        removed += entry->d_type == DT_REG && !unlinkat(dirfd(directory), entry->d_name, 0);
+    closedir(directory);
+    return OUTPUT("%d", removed);
+}
+
 OPERATION(mkdir) {
     return mkdir(first, 0777);
 }

@@ -15,7 +15,8 @@ int main(int argc, char **argv) {
     // `cabi_realloc`.
     extern void __wasm_call_ctors(void);
     __wasm_call_ctors();
-    if (getenv("PWD") && strcmp(getenv("PWD"), "/"))
+    // With NO_CHDIR the probe behaves like most programs, which never tell libc where they start.
+    if (getenv("PWD") && strcmp(getenv("PWD"), "/") && !getenv("NO_CHDIR"))
         chdir(getenv("PWD"));
 #endif
     static char line[1 << 16];

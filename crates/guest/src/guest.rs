@@ -110,7 +110,8 @@ impl Guest {
             );
         }
 
-        let (preopens, cwd) = (confinement.preopens.clone(), invocation.cwd.clone());
+        let cwd = invocation.cwd.clone();
+        let preopens = confinement.preopens_for(cwd.as_ref());
         let roots = TlsRoots::new(network.roots.into());
         if let Some(socket) = review {
             gate.reserve_from(socket);

@@ -14,6 +14,9 @@ pub use crate::deprecated::KERNEL_FOLDERS;
 /// that names them, not through a rule on `/`.
 pub const KERNEL_DIRECTORIES: [&str; 2] = ["/proc", "/sys"];
 
+/// The paths by which rules name a task's own streams, in the order of their descriptors.
+pub const STANDARD_STREAMS: [&str; 3] = ["/dev/stdin", "/dev/stdout", "/dev/stderr"];
+
 /// The maximum length of a rule's path, which is also Linux's limit for a path.
 pub const MAX_PATH_BYTES: usize = 4095;
 
@@ -23,6 +26,16 @@ pub(crate) const UNKNOWN_CWD: &str = "/\0/\0/\0/\0/\0/\0/\0/\0";
 
 /// The maximum number of symlinks to follow in one path. Linux has the same limit.
 const MAX_SYMLINKS: usize = 40;
+
+/// The index in [`STANDARD_STREAMS`] of the stream that `path` names. Stdout, for example, is also
+/// called `/dev/fd/1` and `/proc/self/fd/1`.
+pub fn standard_stream(path: &Path) -> Option<usize> {
+    let number = path.strip_prefix("/dev/fd").or(path.strip_prefix("/proc/self/fd"));
+    match number {
+        Ok(number) => ["0", "1", "2"].iter().position(|name| number == Path::new(name)),
+        Err(_) => STANDARD_STREAMS.iter().position(|name| path == Path::new(name)),
+    }
+}
 
 /// Joins `path` to `base`, and removes `.` and `..` lexically, so that no symlink can influence the
 /// result.

@@ -309,8 +309,11 @@ int IMPORT(fd_readdir)(int fd, uint8_t *buffer, size_t size, uint64_t cookie, si
 }
 
 static __wasi_filestat_t file_status(filesystem_descriptor_stat_t *status) {
-    return (__wasi_filestat_t){
-        .filetype = file_type(status->type), .nlink = status->link_count, .size = status->size};
+    return (__wasi_filestat_t){.filetype = file_type(status->type),
+                               .nlink = status->link_count,
+                               .size = status->size,
+                               .mtim =
+                                   status->data_modification_timestamp.val.seconds * 1000000000};
 }
 
 int IMPORT(fd_filestat_get)(int fd, __wasi_filestat_t *out) {

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use wasmlsm_policy::{Ceiling, FileAccess, Rights, Workload};
+use wasmlsm_policy::{Ceiling, FileAccess, FileKind, Rights, Workload};
 
-use super::grants::{Grants, sealed_directories, targets};
+use super::grants::{Grants, sealed_directories, standard_stream, targets};
 use super::tree::FileTree;
 use crate::{Error, Result};
 
@@ -28,6 +28,11 @@ impl<'a> ResolvedCeiling<'a> {
         }
         let mut granted = Vec::new();
         for rule in &ceiling.policy.allow.fs {
+            if let Some(path) = standard_stream(tree, rule) {
+                as_written.allow(path, FileKind::Fifo, rule.rights());
+                resolved.allow(path, FileKind::Fifo, rule.rights());
+                continue;
+            }
             // A rule that cannot be resolved in this container grants nothing here.
             for (written, found) in targets(tree, rule, "", &sealed).unwrap_or_default() {
                 as_written.allow(&written, found.kind, rule.rights());
@@ -53,7 +58,7 @@ impl<'a> ResolvedCeiling<'a> {
 
     /// Fails if any grant exceeds the ceiling.
     pub fn check(&self, grants: &Grants) -> Result<()> {
-        for grant in &grants.list {
+        for grant in grants.list.iter().chain(&grants.streams) {
             let excess = grant.rights - self.max_rights(&grant.written, &grant.path);
             if !excess.is_empty() {
                 let (cause, remedy) = self.ceiling.cause_and_remedy();

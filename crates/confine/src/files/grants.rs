@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use wasmlsm_policy::path::{self, STANDARD_STREAMS};
 use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{FileAccess, FileKind, Policy, Preopen, Rights, When, Workload};
 
@@ -30,6 +31,9 @@ pub(super) struct Grant {
 #[derive(Debug, Default)]
 pub(super) struct Grants {
     pub list: Vec<Grant>,
+    /// The grants on the task's own stdin, stdout and stderr. They name no file that a mount or a
+    /// Landlock rule could apply to, so they are not in `list`.
+    pub streams: Vec<Grant>,
     pub access: FileAccess,
     /// The paths at which exceptions start.
     pub exceptions: Vec<PathBuf>,
@@ -60,6 +64,14 @@ impl Grants {
         }
         for (when, rule) in policy.file_grants() {
             let item = format!("`{}={rule}`", policy.file_key(when));
+            if let Some(path) = standard_stream(tree, rule) {
+                let kind = FileKind::Fifo;
+                let rights = rule.rights() & max_rights(path, path) & kind.rights();
+                grants.access.allow_when(path, kind, rights, when, item.trim_matches('`'));
+                let (written, path) = (path.into(), path.into());
+                grants.streams.push(Grant { item, written, path, kind, rights, when });
+                continue;
+            }
             for (written, found) in targets(tree, rule, &item, &sealed)? {
                 let rights = rule.rights() & max_rights(&written, &found.path);
                 grants.allow(tree, &item, written, found, (rights, when))?;
@@ -234,6 +246,13 @@ impl Grants {
 /// Wasm guest, and none for a native program.
 pub(super) fn sealed_directories(tree: &FileTree, workload: Workload) -> Vec<&Path> {
     if workload == Workload::Wasm { tree.kernel_mounts() } else { Vec::new() }
+}
+
+/// If `rule` names one of the task's own streams, returns that stream's symlink in `/dev`. A volume
+/// that is mounted over the symlink is an ordinary file.
+pub(super) fn standard_stream(tree: &FileTree, rule: &FileRule) -> Option<&'static Path> {
+    let index = path::standard_stream(&rule.path.absolute(&tree.layout.cwd))?;
+    Some(Path::new(STANDARD_STREAMS[index])).filter(|path| path.is_symlink())
 }
 
 /// Finds the files that `rule` applies to, each with its written path. Wildcards do not match the

@@ -15,6 +15,7 @@ mod glob;
 mod grants;
 mod implicit;
 mod mounts;
+mod preopens;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -67,6 +68,12 @@ impl Confinement {
             joined.access.stop_inheritance(directory.as_ref());
         }
         joined
+    }
+
+    /// The preopens of a Wasm guest whose working directory is `cwd`.
+    pub fn preopens_for(&self, cwd: &Path) -> Vec<Preopen> {
+        let working_directory = preopens::working_directory(&self.preopens, cwd);
+        self.preopens.iter().cloned().chain(working_directory).collect()
     }
 
     /// The warnings for a native program that joins a Wasm task. The gate does not check such a
@@ -191,9 +198,10 @@ pub fn confine_in_place(
         );
         return Err(Error::refused(format!("`fs-deny={rule}`"), cause, remedy));
     }
+    let devices = preopens::devices(tree, policy, &preopens);
     let resolve = |policy| {
         let mut grants = Grants::resolve(tree, policy, plan.workload(), |_, _| Rights::all())?;
-        if preopens.iter().any(|preopen| {
+        if preopens.iter().chain(&devices).any(|preopen| {
             Path::new("/dev/null").starts_with(preopen.path()) || preopen.path().starts_with("/dev")
         }) {
             implicit::allow_devices(tree, plan, &mut grants)?;
@@ -211,7 +219,7 @@ pub fn confine_in_place(
         if access.allows_changes_within(preopen.path()) { preopen } else { preopen.read_only() }
     };
     let confinement = Confinement {
-        preopens: preopens.into_iter().map(restrict_preopen).collect(),
+        preopens: preopens.into_iter().map(restrict_preopen).chain(devices).collect(),
         access,
         warnings,
         mount_limits: Vec::new(),

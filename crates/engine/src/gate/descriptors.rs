@@ -3,17 +3,18 @@
 //! WASI names a file by a directory descriptor and a relative path, while rules name absolute
 //! paths. This table connects the two.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use wasmlsm_audit::{Event, Op, Verdict};
-use wasmlsm_policy::FileKind;
+use wasmlsm_policy::{FileKind, Preopen};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
 use super::resolve::{self, DirectoryCache, ResolveError, ResolvedPath};
+use super::standard_streams::StandardStream;
 use super::state::Gate;
 
 /// A directory descriptor and a path relative to it, as `openat` takes them.
@@ -24,6 +25,10 @@ pub(crate) type PathAt<'a> = (u32, &'a str);
 pub(crate) struct FileGate {
     pub(super) gate: Arc<Gate>,
     descriptors: HashMap<u32, OpenDescriptor>,
+    /// Those of the descriptors that are preopens.
+    preopens: HashMap<u32, OpenPreopen>,
+    /// Whether the guest's libc has been told the working directory.
+    pub(super) has_called_chdir: Cell<bool>,
     /// Present only if the instance is alone in its process and the kernel enforces the same rules
     /// as the gate. The kernel then catches any call that a stale entry lets through.
     directory_cache: Option<RefCell<DirectoryCache>>,
@@ -38,6 +43,15 @@ pub(super) struct OpenDescriptor {
     /// is the sole enforcer, to detect that another process has since moved the directory away from
     /// `path`.
     identity: Option<Result<(u64, u64), Errno>>,
+    /// The stream that the descriptor stands for, if the guest has opened one by its path.
+    pub stream: Option<StandardStream>,
+}
+
+#[derive(Debug)]
+struct OpenPreopen {
+    /// The absolute path by which the guest knows the directory.
+    name: PathBuf,
+    is_working_directory: bool,
 }
 
 fn device_and_inode(path: &Path) -> Result<(u64, u64), Errno> {
@@ -53,28 +67,44 @@ impl FileGate {
     /// `is_only_instance` says that no other instance runs in this process.
     pub fn new(gate: Arc<Gate>, is_only_instance: bool) -> Self {
         let directory_cache = (is_only_instance && !gate.is_sole_enforcer).then(RefCell::default);
-        Self { gate, descriptors: HashMap::new(), directory_cache }
+        let (descriptors, preopens, has_called_chdir) = Default::default();
+        Self { gate, descriptors, preopens, has_called_chdir, directory_cache }
     }
 
-    pub fn record_preopen(&mut self, fd: u32, path: &Path) {
-        self.record_open(fd, path.into(), FileKind::Dir);
+    /// Records that `fd` is `preopen`, for a guest whose working directory is `cwd`.
+    pub fn record_preopen(&mut self, fd: u32, preopen: &Preopen, cwd: &str) {
+        self.record_open(fd, preopen.path().into(), FileKind::Dir);
+        let name = wasmlsm_policy::path::absolute(cwd.as_ref(), preopen.name().as_ref());
+        let is_working_directory = preopen.name() == "." && name != Path::new("/");
+        self.preopens.insert(fd, OpenPreopen { name, is_working_directory });
     }
 
     pub fn record_open(&mut self, fd: u32, path: PathBuf, kind: FileKind) {
         let identity =
             (self.gate.is_sole_enforcer && kind == FileKind::Dir).then(|| device_and_inode(&path));
-        self.descriptors.insert(fd, OpenDescriptor { path, kind, identity });
+        self.descriptors.insert(fd, OpenDescriptor { path, kind, identity, stream: None });
+    }
+
+    /// Records the `stream` that the open descriptor `fd` stands for.
+    pub(super) fn record_stream(&mut self, fd: u32, stream: Option<StandardStream>) {
+        self.descriptors.entry(fd).and_modify(|descriptor| descriptor.stream = stream);
+    }
+
+    /// The stream that `fd` stands for, if the guest has opened one by its path.
+    pub fn standard_stream(&self, fd: u32) -> Option<StandardStream> {
+        self.descriptors.get(&fd)?.stream
     }
 
     pub fn record_close(&mut self, fd: u32) {
         self.descriptors.remove(&fd);
+        self.preopens.remove(&fd);
     }
 
     pub fn record_renumber(&mut self, from: u32, to: u32) {
-        match self.descriptors.remove(&from) {
-            Some(descriptor) => drop(self.descriptors.insert(to, descriptor)),
-            None => self.record_close(to),
-        }
+        let (descriptor, preopen) = (self.descriptors.remove(&from), self.preopens.remove(&from));
+        self.record_close(to);
+        self.descriptors.extend(descriptor.map(|descriptor| (to, descriptor)));
+        self.preopens.extend(preopen.map(|preopen| (to, preopen)));
     }
 
     /// Updates the descriptors at or beneath `from` after the guest has renamed it to `to`.
@@ -98,42 +128,54 @@ impl FileGate {
         self.descriptors.get(&fd).ok_or(ErrorCode::BadDescriptor)
     }
 
-    /// Returns a descriptor for `/`, unless the guest has closed them all.
-    pub fn root_fd(&self) -> Option<u32> {
-        self.descriptors
-            .iter()
-            .find(|(_, descriptor)| descriptor.path.parent().is_none())
-            .map(|(fd, _)| *fd)
+    /// The path by which the guest knows `fd`, if that is a preopen.
+    pub(super) fn preopen_name(&self, fd: u32) -> Option<&Path> {
+        Some(&self.preopens.get(&fd)?.name)
+    }
+
+    /// The preopens that the guest still has open, with the paths by which it knows them.
+    pub(super) fn preopen_names(&self) -> impl Iterator<Item = (u32, &Path)> {
+        self.preopens.iter().map(|(fd, preopen)| (*fd, &*preopen.name))
+    }
+
+    /// The preopens that the guest still has open, with their real paths.
+    pub(super) fn preopen_paths(&self) -> impl Iterator<Item = (u32, &Path)> {
+        self.preopens.keys().filter_map(|fd| Some((*fd, &*self.descriptors.get(fd)?.path)))
+    }
+
+    /// Whether `fd` is the preopen of a working directory other than `/`.
+    pub(super) fn is_working_directory(&self, fd: u32) -> bool {
+        self.preopens.get(&fd).is_some_and(|preopen| preopen.is_working_directory)
     }
 
     /// Resolves a path beneath an open directory. An error is returned to the guest as the result
     /// of its call.
-    pub(super) fn resolve(
+    pub(super) fn resolve(&self, at: PathAt<'_>, follow: bool) -> Result<ResolvedPath, ErrorCode> {
+        self.try_resolve(at, follow).map_err(|error| match error {
+            ResolveError::Os(errno) => error_code(errno),
+            ResolveError::LeavesBase { .. } => ErrorCode::NotPermitted,
+        })
+    }
+
+    /// Does the same as [`Self::resolve`], but says where a path that leaves its directory goes.
+    pub(super) fn try_resolve(
         &self,
         (fd, name): PathAt<'_>,
         follow: bool,
-    ) -> Result<ResolvedPath, ErrorCode> {
-        let base = self.descriptor(fd)?;
+    ) -> Result<ResolvedPath, ResolveError> {
+        let base = self.descriptors.get(&fd).ok_or(Errno::BADF)?;
         if base.kind != FileKind::Dir {
-            return Err(ErrorCode::NotDirectory);
+            return Err(Errno::NOTDIR.into());
         }
         if let Some(identity) = base.identity
-            && identity.map_err(error_code)? != device_and_inode(&base.path).map_err(error_code)?
+            && identity? != device_and_inode(&base.path)?
         {
-            return Err(ErrorCode::NoEntry);
+            return Err(Errno::NOENT.into());
         }
-        let resolved = match &self.directory_cache {
+        match &self.directory_cache {
             Some(cache) => cache.borrow_mut().resolve(&base.path, name, follow),
             None => resolve::resolve(&base.path, name, follow),
-        };
-        resolved.map_err(|error| match error {
-            ResolveError::Os(errno) => error_code(errno),
-            ResolveError::AbsoluteSymlink(path) => {
-                let reason = "WASI does not follow a symlink with an absolute target";
-                self.report_denial(Op::Follow, &path, reason);
-                ErrorCode::NotPermitted
-            }
-        })
+        }
     }
 
     /// Reports a denial that no rule of the policy caused, with `reason` as its explanation.

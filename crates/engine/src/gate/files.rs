@@ -21,6 +21,7 @@ use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
 use super::descriptors::{FileGate, PathAt, error_code};
 use super::resolve::ResolvedPath;
+use super::standard_streams::StandardStream;
 use crate::review::Reservation;
 
 /// The flags of an `open`, in one form for every version of WASI.
@@ -39,6 +40,17 @@ pub(crate) struct OpenRequest {
     pub append: bool,
 }
 
+impl OpenRequest {
+    /// An exclusive `open` never follows a symlink in the last component.
+    pub(super) fn follows_symlink(self) -> bool {
+        self.follow && !self.exclusive
+    }
+
+    pub(super) fn writes(self) -> bool {
+        self.write || self.create || self.truncate
+    }
+}
+
 /// Proof that the policy allows one WASI call.
 #[derive(Debug)]
 pub(crate) struct Permit {
@@ -47,8 +59,16 @@ pub(crate) struct Permit {
     pub path: PathBuf,
     /// The destination, if the call is a rename.
     pub moves_to: Option<PathBuf>,
+    /// Set if the call opens one of the guest's own streams, and no file.
+    pub(super) stream: Option<StandardStream>,
     /// Under review, the disk space that is reserved until the call has returned.
     _reservation: Option<Reservation>,
+}
+
+impl Permit {
+    fn new(op: Op, path: &Path, reservation: Option<Reservation>) -> Self {
+        Self { op, path: path.into(), moves_to: None, stream: None, _reservation: reservation }
+    }
 }
 
 /// One file call that is waiting for the gate's decision.
@@ -66,11 +86,15 @@ impl FileCall<'_> {
         at: PathAt<'_>,
         request: OpenRequest,
     ) -> Result<(Permit, FileKind), ErrorCode> {
-        let ResolvedPath { path, kind } =
-            self.files.resolve(at, request.follow && !request.exclusive)?;
+        // Linux refuses to create a name that ends in a slash, whether or not it exists.
+        if request.create && at.1.ends_with('/') {
+            self.files.resolve(without_trailing_slashes(at), false)?;
+            return Err(ErrorCode::IsDirectory);
+        }
+        let ResolvedPath { path, kind, stream } =
+            self.files.resolve(at, request.follows_symlink())?;
         // This matches Wasmtime, which opens a file for reading unless it is asked to write only.
-        let (reads, writes) =
-            (request.read || !request.write, request.write || request.create || request.truncate);
+        let (reads, writes) = (request.read || !request.write, request.writes());
         let mut rights = if reads { Rights::READ } else { Rights::empty() };
         if writes {
             let appends = request.append && !request.truncate;
@@ -95,7 +119,16 @@ impl FileCall<'_> {
                 FileOp::Use { path: &path, rights }
             }
         };
-        Ok((self.permit(operation)?, kind.unwrap_or(FileKind::Regular)))
+        let permit = match stream {
+            None => self.permit(operation)?,
+            // A stream works in one direction only, so the rights for that one must be checked.
+            Some(StandardStream::Stdin) if !reads => return Err(ErrorCode::Unsupported),
+            Some(StandardStream::Stdout | StandardStream::Stderr) if !writes => {
+                return Err(ErrorCode::Unsupported);
+            }
+            Some(_) => Permit { stream, ..Permit::new(self.decide(operation)?, &path, None) },
+        };
+        Ok((permit, kind.unwrap_or(FileKind::Regular)))
     }
 
     /// Checks a call that needs `rights` on an open descriptor. Such a call creates no directory
@@ -103,7 +136,7 @@ impl FileCall<'_> {
     fn check_descriptor(&self, fd: u32, rights: Rights) -> Result<Permit, ErrorCode> {
         let path = &self.files.descriptor(fd)?.path;
         let op = self.decide(FileOp::Use { path, rights })?;
-        Ok(Permit { op, path: path.clone(), moves_to: None, _reservation: None })
+        Ok(Permit::new(op, path, None))
     }
 
     pub fn check_list(&self, fd: u32) -> Result<Permit, ErrorCode> {
@@ -134,7 +167,8 @@ impl FileCall<'_> {
         fd: u32,
         bytes: impl FnOnce() -> u64,
     ) -> Result<Option<Reservation>, ErrorCode> {
-        let review = self.files.gate.review().filter(|_| self.files.descriptor(fd).is_ok());
+        let is_file = || self.files.descriptor(fd).is_ok_and(|file| file.stream.is_none());
+        let review = self.files.gate.review().filter(|_| is_file());
         review.map(|review| review.reserve_write(bytes())).transpose()
     }
 
@@ -196,14 +230,14 @@ impl FileCall<'_> {
         at: PathAt<'_>,
         follow: bool,
     ) -> Result<(PathBuf, FileKind), ErrorCode> {
-        let ResolvedPath { path, kind } = self.files.resolve(at, follow)?;
+        let ResolvedPath { path, kind, .. } = self.files.resolve(at, follow)?;
         Ok((path, kind.ok_or(ErrorCode::NoEntry)?))
     }
 
     /// Resolves the path of a file that the call will create, and that must not exist yet.
     fn resolve_new(&self, at: PathAt<'_>) -> Result<PathBuf, ErrorCode> {
         match self.files.resolve(at, false)? {
-            ResolvedPath { path, kind: None } => Ok(path),
+            ResolvedPath { path, kind: None, .. } => Ok(path),
             ResolvedPath { kind: Some(_), .. } => Err(ErrorCode::Exist),
         }
     }
@@ -230,8 +264,8 @@ impl FileCall<'_> {
 
     /// Issues a permit if the policy allows `operation` and, under review, there is space for it.
     fn permit(&self, operation: FileOp<'_>) -> Result<Permit, ErrorCode> {
-        let (op, _reservation) = (self.decide(operation)?, self.reserve_change(operation)?);
-        Ok(Permit { op, path: operation.path().into(), moves_to: None, _reservation })
+        let (op, reservation) = (self.decide(operation)?, self.reserve_change(operation)?);
+        Ok(Permit::new(op, operation.path(), reservation))
     }
 
     /// Under review, reserves the disk space that the overlay may take for `operation`.
@@ -301,7 +335,7 @@ fn parent(path: &Path) -> &Path {
 
 /// Strips trailing slashes, because `mkdir` and `rename` act on the last component itself even if
 /// it is a symlink followed by a slash.
-fn without_trailing_slashes((fd, name): PathAt<'_>) -> PathAt<'_> {
+pub(super) fn without_trailing_slashes((fd, name): PathAt<'_>) -> PathAt<'_> {
     (fd, if name.starts_with('/') { name } else { name.trim_end_matches('/') })
 }
 

@@ -8,12 +8,13 @@
 //! Suppose that a guest opens `/etc/shadow` for reading, and that no rule allows it.
 //!
 //! 1. **The call arrives.** The guest's libc turns the path into a preopened directory and a
-//!    relative path. A module then calls `path_open` (`wasi/p1.rs`), and a component calls
+//!    relative path. A module then calls `path_open` (`wasi/p1/mod.rs`), and a component calls
 //!    `open-at` (`wasi/p2/files.rs`, `wasi/p3/files.rs`). Each wrapper calls
 //!    [`FileCall::check_open`] before Wasmtime sees the call.
 //! 2. **The path is resolved.** [`FileGate::resolve`] looks up the directory's path, and
 //!    [`resolve::resolve`] walks the rest, following `..` and symlinks as the kernel would. The
 //!    decision is therefore about the file that would be opened, however the guest spelled it.
+//!    A path that leads into another preopen is first rewritten to start there (`route.rs`).
 //! 3. **The policy decides.** `check_open` works out the rights that the open needs, here `READ`.
 //!    [`FileCall::decide`] passes the path and the rights to the policy evaluator, along with which
 //!    conditional rules are in effect: startup rules until the task is tainted, and function rules
@@ -49,30 +50,39 @@
 //! | `state.rs` | [`Gate`], the state that all of a task's checks share |
 //! | `call_lock.rs` | Running file calls one at a time |
 //! | `descriptors.rs`, `resolve.rs` | From a descriptor and a relative path to an absolute path |
+//! | `route.rs`, `working_directory.rs` | Choosing the preopen at which a path starts |
 //! | `files.rs` | Decisions on file calls |
-//! | `outcome.rs`, `append_only.rs` | Completing a file call that was allowed |
+//! | `outcome.rs`, `listing.rs`, `special_files.rs` | Completing a file call that was allowed |
+//! | `standard_streams.rs` | `/dev/stdout` and its kin |
 //! | `network.rs` | Decisions on sockets and addresses |
 //! | `dns.rs`, `resolved_hosts.rs` | Decisions on host name lookups, and their results |
 //! | `taint.rs` | Ending the startup rules |
 //! | `reporter.rs` | Sending events to the audit recorder and to stderr |
 
-mod append_only;
 mod call_lock;
 mod descriptors;
 mod dns;
 mod files;
+mod listing;
 mod network;
 mod outcome;
 mod reporter;
 mod resolve;
 mod resolved_hosts;
+mod route;
+mod special_files;
+mod standard_streams;
 mod state;
 mod taint;
+mod working_directory;
 
 pub(crate) use call_lock::CallGuard;
-pub(crate) use descriptors::FileGate;
+pub(crate) use descriptors::{FileGate, PathAt};
 pub(crate) use dns::{Host, LookupError};
 pub(crate) use files::{FileCall, OpenRequest, Permit};
+pub(crate) use listing::{DirectoryEntry, Listing, guest_inode};
 pub(crate) use outcome::Outcome;
 pub use reporter::Reporter;
+pub(crate) use route::Route;
+pub(crate) use standard_streams::StandardStream;
 pub use state::Gate;

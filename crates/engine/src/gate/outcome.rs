@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use wasmlsm_audit::Op;
+use wasmlsm_policy::FileKind;
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
 use super::descriptors::FileGate;
@@ -40,6 +41,8 @@ impl FileGate {
                 "the file rules allow it, so check its owner and mode, whether it was replaced \
                  after the task started, and `dev-deny`",
             ),
+            // A read fails for other reasons, such as opening a socket or running out of descriptors.
+            (Outcome::IoError, _) if matches!(permit.op, Op::Read | Op::List) => {}
             (Outcome::IoError, _) if is_on_read_only_mount(path) => {
                 self.report_denial(
                     permit.op,
@@ -56,6 +59,12 @@ impl FileGate {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Records the descriptor that the `open` of `permit` has returned.
+    pub fn finish_open(&mut self, fd: u32, permit: Permit, kind: FileKind) {
+        self.record_open(fd, permit.path, kind);
+        self.record_stream(fd, permit.stream);
     }
 
     /// If a rename failed because its directory is in the lower layer of a review, has the

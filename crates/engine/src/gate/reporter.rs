@@ -183,7 +183,7 @@ impl Reporter {
 
     /// Prints `line` if the policy logs to stderr. Errors are ignored, because a closed stderr must
     /// not stop the guest.
-    fn print(&self, line: &str) {
+    pub(super) fn print(&self, line: &str) {
         if self.to_stderr {
             let _ = io::stderr().write_all(format!("wasmlsm: {line}\n").as_bytes());
         }

@@ -13,8 +13,10 @@ use rustix::io::Errno;
 use wasmlsm_longpath::MAX_PATH;
 use wasmlsm_policy::FileKind;
 
+use super::standard_streams::StandardStream;
+
 /// The most symlinks that one path may go through. Linux has the same limit.
-const MAX_SYMLINKS: usize = 40;
+pub(super) const MAX_SYMLINKS: usize = 40;
 /// How long a directory stays in the [`DirectoryCache`]. A process can wait about this long for a
 /// CPU between a decision and its call, so the cache does not add a longer race than already
 /// exists.
@@ -28,13 +30,21 @@ pub(super) struct ResolvedPath {
     pub path: PathBuf,
     /// The kind of file at `path`, or `None` if there is no such file.
     pub kind: Option<FileKind>,
+    /// Set if the path names one of the guest's own streams. `path` is then that stream's symlink
+    /// in `/dev`.
+    pub stream: Option<StandardStream>,
 }
 
 /// The reason why a path cannot be resolved.
 #[derive(Debug)]
 pub(super) enum ResolveError {
-    /// The path goes through this symlink, whose target is absolute. WASI does not follow those.
-    AbsoluteSymlink(PathBuf),
+    /// The path leaves the directory at which it starts, so Wasmtime would refuse it.
+    LeavesBase {
+        /// The unresolved part of the path. It is absolute, or starts with the `..` that leads out.
+        rest: OsString,
+        /// The last symlink that was followed on the way.
+        symlink: Option<PathBuf>,
+    },
     /// Any other failure, with the errno that the guest gets.
     Os(Errno),
 }
@@ -88,7 +98,7 @@ impl DirectoryCache {
         if self.directories.contains(directory) {
             let kind = kind_of(&path)?;
             if !follow || kind != Some(FileKind::Symlink) {
-                return Ok(ResolvedPath { path, kind });
+                return Ok(ResolvedPath { path, kind, stream: None });
             }
         }
         let resolved = resolve(base, name, follow)?;
@@ -104,11 +114,10 @@ impl DirectoryCache {
 /// `follow` says whether a symlink in the last component is followed. A symlink with a slash after
 /// it is always followed.
 pub(super) fn resolve(base: &Path, name: &str, follow: bool) -> Result<ResolvedPath, ResolveError> {
-    // Wasmtime returns `EPERM` for a path that escapes its base directory.
-    let escapes_base = Errno::PERM;
     match name {
         "" => return Err(Errno::NOENT.into()),
-        _ if name.starts_with('/') => return Err(escapes_base.into()),
+        // This is Wasmtime's error for an absolute path.
+        _ if name.starts_with('/') => return Err(Errno::PERM.into()),
         _ if name.len() > MAX_PATH => return Err(Errno::NAMETOOLONG.into()),
         _ => {}
     }
@@ -118,13 +127,20 @@ pub(super) fn resolve(base: &Path, name: &str, follow: bool) -> Result<ResolvedP
     };
     let (mut pending, mut symlinks) = (reversed_components(name.as_ref()), 0);
     let (mut path, mut kind) = (base.to_owned(), Some(FileKind::Dir));
+    let mut symlink = None;
     while let Some(component) = pending.pop() {
         if kind.ok_or(Errno::NOENT)? != FileKind::Dir {
             return Err(Errno::NOTDIR.into());
         }
+        if follow && let Some(stream) = standard_stream(&path, &component, &pending) {
+            let path = stream.path().into();
+            return Ok(ResolvedPath { path, kind: Some(FileKind::Fifo), stream: Some(stream) });
+        }
         match component.as_bytes() {
             b"" | b"." => {}
-            b".." if path == base => return Err(escapes_base.into()),
+            b".." if path == base => {
+                return Err(ResolveError::LeavesBase { rest: join(component, &pending), symlink });
+            }
             b".." => drop(path.pop()),
             _ => {
                 path.push(component);
@@ -137,15 +153,35 @@ pub(super) fn resolve(base: &Path, name: &str, follow: bool) -> Result<ResolvedP
                 return Err(Errno::LOOP.into());
             }
             let target = wasmlsm_longpath::read_link(&path)?;
+            symlink = Some(path.clone());
             if target.is_absolute() {
-                return Err(ResolveError::AbsoluteSymlink(path));
+                let rest = join(target.into(), &pending);
+                return Err(ResolveError::LeavesBase { rest, symlink });
             }
             pending.extend(reversed_components(target.as_os_str()));
             path.pop();
             kind = Some(FileKind::Dir);
         }
     }
-    Ok(ResolvedPath { path, kind })
+    Ok(ResolvedPath { path, kind, stream: None })
+}
+
+/// Appends the `pending` components, which are in reverse order, to `path`.
+fn join(mut path: OsString, pending: &[OsString]) -> OsString {
+    for component in pending.iter().rev() {
+        path.extend([OsStr::new("/"), component]);
+    }
+    path
+}
+
+/// The stream that a path names, if it continues from `directory` with `next` and then `pending`.
+fn standard_stream(directory: &Path, next: &OsStr, pending: &[OsString]) -> Option<StandardStream> {
+    let may_be_stream = matches!(directory.as_os_str().as_bytes(), b"/dev" | b"/proc")
+        && pending.len() <= 2
+        && pending.first().is_none_or(|last| !last.is_empty() && last != ".");
+    may_be_stream
+        .then(|| join(directory.join(next).into(), pending))
+        .and_then(|path| StandardStream::named_by(path.as_ref()))
 }
 
 #[cfg(test)]

@@ -80,12 +80,16 @@ fn a_path_that_cannot_be_resolved_gets_the_kernels_error_and_is_not_a_denial() {
 }
 
 #[test]
-fn an_absolute_symlink_is_not_followed_but_can_be_removed() {
+fn an_absolute_symlink_is_judged_by_its_target_and_can_be_removed() {
     let tree = Fixture::new();
     symlink(tree.path("public/file"), tree.path("public/absolute")).unwrap();
+    symlink(tree.path("secret/key"), tree.path("public/to-key")).unwrap();
+    symlink(tree.root.parent().unwrap(), tree.path("public/outside")).unwrap();
     let instance = tree.instance(tree.allow(&[("public", Rights::RW)]));
-    assert_eq!(open(&instance, "public/absolute", READ), Err(ErrorCode::NotPermitted));
+    assert_eq!(open(&instance, "public/absolute", READ), Ok(tree.path("public/file")));
+    assert_eq!(open(&instance, "public/outside", READ), Err(ErrorCode::NotPermitted));
     assert_eq!(tree.events()[0].op, Op::Follow);
+    assert_eq!(open(&instance, "public/to-key", READ), Err(ErrorCode::Access));
     let permit = call(&instance).check_remove((ROOT_FD, "public/absolute")).unwrap();
     assert_eq!(permit.path, tree.path("public/absolute"));
 }

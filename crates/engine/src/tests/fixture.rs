@@ -8,7 +8,7 @@ use tempfile::{NamedTempFile, TempDir};
 use wasmlsm_audit::Event;
 use wasmlsm_policy::document::{self, Format};
 use wasmlsm_policy::evaluator::Evaluator;
-use wasmlsm_policy::{AuditContext, FileAccess, FileKind, LogMode, Policy, Rights};
+use wasmlsm_policy::{AuditContext, FileAccess, FileKind, LogMode, Policy, Preopen, Rights};
 use wasmtime::{Store, WasmBacktrace};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
@@ -82,7 +82,7 @@ impl Fixture {
     /// The gate state of an instance that has the tree open as [`ROOT_FD`].
     pub fn preopen(&self, gate: impl Into<Arc<Gate>>) -> FileGate {
         let mut instance = FileGate::new(gate.into(), true);
-        instance.record_preopen(ROOT_FD, &self.root);
+        instance.record_preopen(ROOT_FD, &Preopen::new(Path::new("/"), &self.root), "/");
         instance
     }
 
@@ -113,7 +113,7 @@ pub fn call(instance: &FileGate) -> FileCall<'_> {
 
 /// Checks an open beneath [`ROOT_FD`], and returns the path that the permit is for.
 pub fn open(instance: &FileGate, path: &str, request: OpenRequest) -> Result<PathBuf, ErrorCode> {
-    call(instance).check_open((ROOT_FD, path), request).map(|(permit, _)| permit.path)
+    call(instance).route_and_check_open((ROOT_FD, path), request).map(|(_, permit, _)| permit.path)
 }
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {

@@ -11,4 +11,5 @@ mod imports;
 mod network;
 mod problems;
 mod review;
+mod routes;
 mod taint;

@@ -1,5 +1,6 @@
 //! The host state of one instance: its WASI context, its preopens and its view of the gate.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -15,7 +16,7 @@ use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
 use super::outgoing_http::HttpSender;
 use crate::context::GuestContext;
-use crate::gate::{FileGate, Gate};
+use crate::gate::{DirectoryEntry, FileGate, Gate};
 
 /// The descriptor number of the first preopen, which follows stdin, stdout and stderr.
 const FIRST_PREOPEN: u32 = 3;
@@ -73,6 +74,8 @@ impl wasmtime::ResourceLimiter for MemoryBudget {
 pub(crate) struct ModuleHost {
     pub wasi: WasiP1Ctx,
     pub files: FileGate,
+    /// The entries of each directory that the guest is listing, by descriptor.
+    pub listings: HashMap<u32, Vec<DirectoryEntry>>,
 }
 
 /// The store data of a component, which uses WASI 0.2, 0.3 or both.
@@ -94,9 +97,9 @@ impl ModuleHost {
         let opened = add_preopens(&mut wasi, guest)?;
         let mut files = FileGate::new(guest.gate.clone(), config.is_only_instance);
         for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
-            files.record_preopen(fd, guest.preopens[index].path());
+            files.record_preopen(fd, &guest.preopens[index], &guest.cwd);
         }
-        Ok(Self { wasi: wasi.build_p1(), files })
+        Ok(Self { wasi: wasi.build_p1(), files, listings: HashMap::new() })
     }
 }
 
@@ -170,8 +173,12 @@ fn add_preopens(wasi: &mut WasiCtxBuilder, guest: &GuestContext) -> Result<Vec<u
     let mut opened = Vec::new();
     for (index, preopen) in guest.preopens.iter().enumerate() {
         // The task's user cannot reach this volume, not even through `/`, so it is left out.
-        if preopen.path().metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
-        {
+        // So is a server's working directory, once it has been removed.
+        let is_left_out = |error: std::io::Error| {
+            error.kind() == ErrorKind::PermissionDenied
+                || (error.kind() == ErrorKind::NotFound && preopen.name() == ".")
+        };
+        if preopen.path().metadata().is_err_and(is_left_out) {
             continue;
         }
         // Most preopens are read-write in Wasmtime, because the gate and the kernel enforce which

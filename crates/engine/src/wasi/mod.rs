@@ -13,6 +13,7 @@ pub(crate) mod p0;
 pub(crate) mod p1;
 mod p2;
 mod p3;
+mod routing;
 mod store;
 
 pub(crate) use host::{ComponentHost, InstanceConfig, ModuleHost};

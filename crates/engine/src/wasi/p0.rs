@@ -26,5 +26,5 @@ pub(super) fn add_to_linker(linker: &mut Linker<ModuleHost>) -> Result<()> {
     for name in ALIASES.split(' ') {
         linker.allow_shadowing(true).alias(p1::MODULE, name, MODULE, name)?;
     }
-    Ok(())
+    p1::add_unstable_stat(linker, MODULE)
 }

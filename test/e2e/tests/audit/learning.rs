@@ -139,12 +139,16 @@ mod slow {
             let task = Task::from_entrypoint("/tool/app.wasm")
                 .mount_read_only(paths::tool("python"), "/tool")
                 .mount(data.root(), "/data");
-            Server::start(&task.flags("--cpus 0.1 --memory-limit 67108864").with(key, value), 8080)
+            Server::start(
+                &task.flags("--cpus 0.1 --memory-limit 67108864 --cwd /data").with(key, value),
+                8080,
+            )
         };
         let policy = assert_learned_policy_is_minimal(|key, value| {
             let server = serve(key, value);
             let results = (server.session.id.clone(), server.body("") + &server.body("data/page"));
             assert!(key != "mode" || results.1 == "hellowelcome", "{results:?}");
+            assert_eq!(server.body("relative/page"), server.body("data/page"));
             assert_eq!(server.stop().status, 143);
             results
         });

@@ -8,6 +8,7 @@ mod escapes;
 mod evaluator;
 mod exceptions;
 mod failures;
+mod files;
 mod long_paths;
 mod messages;
 mod network;

@@ -1,5 +1,6 @@
 //! Tests of `wasmlsm run`, mostly as a user who is not root.
 
+mod files;
 mod gate;
 mod model;
 mod reviews;

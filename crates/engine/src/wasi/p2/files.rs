@@ -7,7 +7,9 @@
 use wasmlsm_policy::FileKind;
 use wasmtime::component::{Linker, Resource};
 use wasmtime::{Result, StoreContextMut, WasmBacktrace};
+use wasmtime_wasi::cli::WasiCliView;
 use wasmtime_wasi::filesystem::WasiFilesystemView;
+use wasmtime_wasi::p2::bindings::cli::{stderr, stdin, stdout};
 use wasmtime_wasi::p2::bindings::filesystem::preopens;
 use wasmtime_wasi::p2::bindings::filesystem::types::{
     Descriptor, DescriptorFlags, ErrorCode, Host, HostDescriptor, NewTimestamp, OpenFlags,
@@ -16,8 +18,9 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
 use wasmtime_wasi::p2::{DynOutputStream, FsError, FsResult};
 
 use super::reserving_stream::ReservingStream;
-use crate::gate::{FileCall, OpenRequest, Outcome};
+use crate::gate::{FileCall, OpenRequest, Outcome, StandardStream};
 use crate::wasi::host::ComponentHost;
+use crate::wasi::routing;
 
 pub(in crate::wasi) const TYPES: &str = "wasi:filesystem/types@0.2.12";
 const PREOPENS: &str = "wasi:filesystem/preopens@0.2.12";
@@ -58,7 +61,8 @@ fn to_guest_result<T>(
 macro_rules! define_checked_methods {
     ($instance:ident, $($name:ident($($arg:ident: $type:ty),*), |$call:ident| $check:expr;)*) => {$(
         let name = format!("[method]descriptor.{}", stringify!($name).replace('_', "-"));
-        $instance.func_wrap_async(&name, |mut store: Store<'_>, ($($arg,)*): ($($type,)*)| {
+        #[allow(unused_mut, reason = "routing overwrites only a descriptor and its path")]
+        $instance.func_wrap_async(&name, |mut store: Store<'_>, ($(mut $arg,)*): ($($type,)*)| {
             Box::new(async move {
                 let gate = store.data().guest.gate.clone();
                 let _guard = gate.lock_file_calls().await;
@@ -76,26 +80,53 @@ macro_rules! define_checked_methods {
     )*};
 }
 
-/// Replaces the `wasi:filesystem` functions that need a check.
+/// Defines methods of `descriptor` that read the metadata of a path, as calls to Wasmtime's
+/// implementation after `$route`. They need no rule, because Landlock does not restrict them either.
+macro_rules! define_metadata_methods {
+    ($instance:ident, $($name:ident($($arg:ident: $type:ty),*), |$call:ident| $route:expr;)*) => {$(
+        let name = format!("[method]descriptor.{}", stringify!($name).replace('_', "-"));
+        #[allow(unused_mut, reason = "routing overwrites only a descriptor and its path")]
+        $instance.func_wrap_async(&name, |mut store: Store<'_>, ($(mut $arg,)*): ($($type,)*)| {
+            Box::new(async move {
+                let (routed, host) = (ask_gate(&store, |$call| $route), store.data_mut());
+                let result = match routed {
+                    Ok(()) => host.filesystem().$name($($arg),*).await,
+                    Err(code) => Err(code.into()),
+                };
+                to_guest_result(host, result)
+            })
+        })?;
+    )*};
+}
+
+/// Replaces the `wasi:filesystem` functions that take a path or need a check.
 ///
-/// The remaining functions either use a descriptor whose `open` was checked, or read metadata,
-/// which Landlock does not restrict either.
+/// The remaining functions use a descriptor whose `open` was checked.
 pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
     let mut types = linker.instance(TYPES)?;
     define_checked_methods! { types,
-        read_directory(fd: Fd), |call| call.check_list(fd.rep());
         set_size(fd: Fd, size: u64), |call| call.check_resize(fd.rep());
         set_times(fd: Fd, accessed: NewTimestamp, modified: NewTimestamp),
             |call| call.check_set_times(fd.rep(), None);
         set_times_at(fd: Fd, lookup: PathFlags, path: String, accessed: NewTimestamp, modified: NewTimestamp),
-            |call| call.check_set_times(fd.rep(), Some((&path, lookup.contains(PathFlags::SYMLINK_FOLLOW))));
-        create_directory_at(fd: Fd, path: String), |call| call.check_create((fd.rep(), &path), FileKind::Dir);
-        symlink_at(fd: Fd, target: String, path: String), |call| call.check_create((fd.rep(), &path), FileKind::Symlink);
-        unlink_file_at(fd: Fd, path: String), |call| call.check_remove((fd.rep(), &path));
-        remove_directory_at(fd: Fd, path: String), |call| call.check_remove((fd.rep(), &path));
+            |call| routing::set_times(&call, &mut fd, &mut path, follows_symlink(lookup));
+        create_directory_at(fd: Fd, path: String),
+            |call| call.check_create(routing::entry(&call, &mut fd, &mut path)?, FileKind::Dir);
+        symlink_at(fd: Fd, target: String, path: String),
+            |call| call.check_create(routing::entry(&call, &mut fd, &mut path)?, FileKind::Symlink);
+        unlink_file_at(fd: Fd, path: String), |call| routing::remove(&call, &mut fd, &mut path);
+        remove_directory_at(fd: Fd, path: String), |call| routing::remove(&call, &mut fd, &mut path);
         link_at(fd: Fd, lookup: PathFlags, path: String, to_fd: Fd, to: String),
-            |call| call.check_hard_link((fd.rep(), &path), (to_fd.rep(), &to));
+            |call| call.check_hard_link(routing::entry(&call, &mut fd, &mut path)?, routing::entry(&call, &mut to_fd, &mut to)?);
     }
+    define_metadata_methods! { types,
+        stat_at(fd: Fd, lookup: PathFlags, path: String),
+            |call| routing::metadata(&call, &mut fd, &mut path, follows_symlink(lookup));
+        metadata_hash_at(fd: Fd, lookup: PathFlags, path: String),
+            |call| routing::metadata(&call, &mut fd, &mut path, follows_symlink(lookup));
+        readlink_at(fd: Fd, path: String), |call| routing::metadata(&call, &mut fd, &mut path, false);
+    }
+    super::listing::add_to_linker(&mut types)?;
     types.func_wrap_async("[method]descriptor.open-at", |mut store: Store<'_>, arguments| {
         Box::new(async move {
             let result = open_at(&mut store, arguments).await;
@@ -115,22 +146,26 @@ pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
         })
     })?;
     types.func_wrap(
-        "[method]descriptor.write-via-stream",
+        "[method]descriptor.read-via-stream",
         |mut store: Store<'_>, (fd, offset): (Fd, u64)| {
-            let (checked, host) =
-                (ask_gate(&store, |call| call.check_overwrite(fd.rep())), store.data_mut());
-            let result = checked
-                .map_err(FsError::from)
-                .and_then(|()| host.filesystem().write_via_stream(fd, offset))
-                .and_then(|stream| wrap_for_review(host, stream));
+            let host = store.data_mut();
+            let result = match host.files.standard_stream(fd.rep()) {
+                Some(StandardStream::Stdin) => Ok(stdin::Host::get_stdin(&mut host.cli())?),
+                _ => host.filesystem().read_via_stream(fd, offset),
+            };
             to_guest_result(host, result)
         },
     )?;
+    types.func_wrap(
+        "[method]descriptor.write-via-stream",
+        |mut store: Store<'_>, (fd, offset)| {
+            let result = output_stream(&mut store, fd, Some(offset));
+            to_guest_result(store.data_mut(), result)
+        },
+    )?;
     types.func_wrap("[method]descriptor.append-via-stream", |mut store: Store<'_>, (fd,)| {
-        let host = store.data_mut();
-        let result = host.filesystem().append_via_stream(fd);
-        let result = result.and_then(|stream| wrap_for_review(host, stream));
-        to_guest_result(host, result)
+        let result = output_stream(&mut store, fd, None);
+        to_guest_result(store.data_mut(), result)
     })?;
     types.resource(
         "descriptor",
@@ -145,18 +180,28 @@ pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
         let host = store.data_mut();
         let directories = preopens::Host::get_directories(&mut host.filesystem())?;
         for ((fd, _), index) in directories.iter().zip(&host.preopen_indices) {
-            host.files.record_preopen(fd.rep(), host.guest.preopens[*index].path());
+            host.files.record_preopen(fd.rep(), &host.guest.preopens[*index], &host.guest.cwd);
         }
         Ok((directories,))
     })
 }
 
+fn follows_symlink(lookup: PathFlags) -> bool {
+    lookup.contains(PathFlags::SYMLINK_FOLLOW)
+}
+
 async fn open_at(
     store: &mut Store<'_>,
-    (fd, lookup, path, open_flags, flags): (Fd, PathFlags, String, OpenFlags, DescriptorFlags),
+    (mut fd, lookup, mut path, open_flags, flags): (
+        Fd,
+        PathFlags,
+        String,
+        OpenFlags,
+        DescriptorFlags,
+    ),
 ) -> FsResult<Fd> {
     let request = OpenRequest {
-        follow: lookup.contains(PathFlags::SYMLINK_FOLLOW),
+        follow: follows_symlink(lookup),
         create: open_flags.contains(OpenFlags::CREATE),
         exclusive: open_flags.contains(OpenFlags::CREATE | OpenFlags::EXCLUSIVE),
         truncate: open_flags.contains(OpenFlags::TRUNCATE),
@@ -168,23 +213,26 @@ async fn open_at(
     };
     let gate = store.data().guest.gate.clone();
     let _guard = gate.lock_file_calls().await;
-    let (permit, kind) = ask_gate(store, |call| call.check_open((fd.rep(), &path), request))?;
+    let (permit, kind) = ask_gate(store, |call| routing::open(&call, &mut fd, &mut path, request))?;
     let host = store.data_mut();
-    let result = match host.files.open_append_only(&permit, request) {
+    let result = match host.files.open_special(&permit, request) {
         None => host.filesystem().open_at(fd, lookup, path, open_flags, flags).await,
         Some(file) => file.map_err(FsError::from).and_then(|file| Ok(host.table.push(file)?)),
     };
     host.files.finish_call(&permit, outcome(&result))?;
-    result.inspect(|opened| host.files.record_open(opened.rep(), permit.path, kind))
+    result.inspect(|opened| host.files.finish_open(opened.rep(), permit, kind))
 }
 
 async fn rename_at(
     store: &mut Store<'_>,
-    (fd, from, to_fd, to): (Fd, String, Fd, String),
+    (mut fd, mut from, mut to_fd, mut to): (Fd, String, Fd, String),
 ) -> FsResult<()> {
     let gate = store.data().guest.gate.clone();
     let _guard = gate.lock_file_calls().await;
-    let permit = ask_gate(store, |call| call.check_rename((fd.rep(), &from), (to_fd.rep(), &to)))?;
+    let permit = ask_gate(store, |call| {
+        let from = routing::entry(&call, &mut fd, &mut from)?;
+        call.check_rename(from, routing::entry(&call, &mut to_fd, &mut to)?)
+    })?;
     let host = store.data_mut();
     let [borrowed_fd, borrowed_to_fd] = [&fd, &to_fd].map(|fd| Fd::new_borrow(fd.rep()));
     let mut result =
@@ -200,6 +248,29 @@ async fn write(store: &mut Store<'_>, (fd, bytes, offset): (Fd, Vec<u8>, u64)) -
     ask_gate(store, |call| call.check_overwrite(fd.rep()))?;
     let _reservation = ask_gate(store, |call| call.reserve_write(fd.rep(), || bytes.len() as u64))?;
     store.data_mut().filesystem().write(fd, bytes, offset).await
+}
+
+/// Returns a stream that writes to `fd` at `offset`, or that appends if there is none.
+fn output_stream(
+    store: &mut Store<'_>,
+    fd: Fd,
+    offset: Option<u64>,
+) -> FsResult<Resource<DynOutputStream>> {
+    let host = store.data_mut();
+    let stream = match (host.files.standard_stream(fd.rep()), offset) {
+        (Some(StandardStream::Stdout), _) => {
+            return stdout::Host::get_stdout(&mut host.cli()).map_err(FsError::trap);
+        }
+        (Some(StandardStream::Stderr), _) => {
+            return stderr::Host::get_stderr(&mut host.cli()).map_err(FsError::trap);
+        }
+        (_, None) => host.filesystem().append_via_stream(fd)?,
+        (_, Some(offset)) => {
+            ask_gate(store, |call| call.check_overwrite(fd.rep()))?;
+            store.data_mut().filesystem().write_via_stream(fd, offset)?
+        }
+    };
+    wrap_for_review(store.data_mut(), stream)
 }
 
 /// Under review, replaces a file's stream with one that reserves disk space for each write.

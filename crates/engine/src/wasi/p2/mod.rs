@@ -2,6 +2,7 @@
 //! a file or the network.
 
 mod files;
+mod listing;
 mod lookup;
 mod reserving_stream;
 mod sockets;

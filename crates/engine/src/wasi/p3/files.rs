@@ -8,23 +8,26 @@
 use std::pin::pin;
 use std::sync::Arc;
 
+use rustix::fs::FileType;
 use wasmlsm_policy::FileKind;
 use wasmtime::component::{
     Access, Accessor, FutureReader, Linker, Resource, ResourceType, StreamReader,
 };
-use wasmtime::{AsContext, Result, StoreContextMut, WasmBacktrace};
+use wasmtime::{AsContext, AsContextMut, Result, StoreContextMut, WasmBacktrace};
 use wasmtime_wasi::filesystem::{Descriptor, WasiFilesystem, WasiFilesystemView};
 use wasmtime_wasi::p3::bindings::filesystem::preopens;
 use wasmtime_wasi::p3::bindings::filesystem::types::{
-    DescriptorFlags, DirectoryEntry, ErrorCode, HostDescriptor, HostDescriptorWithStore,
-    NewTimestamp, OpenFlags, PathFlags,
+    DescriptorFlags, DescriptorType, DirectoryEntry, ErrorCode, HostDescriptor,
+    HostDescriptorWithStore, NewTimestamp, OpenFlags, PathFlags,
 };
 use wasmtime_wasi::p3::filesystem::FilesystemResult;
 
 use super::file_error::{error_code, from_gate, outcome, to_guest_result};
 use super::reserving_writer::ReservingWriter;
-use crate::gate::{CallGuard, FileCall, Gate, OpenRequest, Permit};
+use super::standard_streams::{read_stdin, write_stderr, write_stdout};
+use crate::gate::{CallGuard, FileCall, Gate, Listing, OpenRequest, Permit, StandardStream};
 use crate::wasi::host::ComponentHost;
+use crate::wasi::routing;
 
 pub(in crate::wasi) const TYPES: &str = "wasi:filesystem/types@0.3.0";
 const PREOPENS: &str = "wasi:filesystem/preopens@0.3.0";
@@ -39,7 +42,8 @@ type Completion = FutureReader<Result<(), ErrorCode>>;
 macro_rules! define_checked_methods {
     ($instance:ident, $($name:ident($($arg:ident: $type:ty),*), |$call:ident| $check:expr;)*) => {$(
         let name = format!("[method]descriptor.{}", stringify!($name).replace('_', "-"));
-        $instance.func_wrap_concurrent(&name, |store, ($($arg,)*): ($($type,)*)| {
+        #[allow(unused_mut, reason = "routing overwrites only a descriptor and its path")]
+        $instance.func_wrap_concurrent(&name, |store, ($(mut $arg,)*): ($($type,)*)| {
             Box::pin(async move {
                 let gate = gate_of(store);
                 let (_guard, checked) = lock_and_ask_gate(store, &gate, |$call| $check).await;
@@ -54,10 +58,27 @@ macro_rules! define_checked_methods {
     )*};
 }
 
-/// Replaces the `wasi:filesystem` functions that need a check.
+/// Defines methods of `descriptor` that read the metadata of a path, as calls to Wasmtime's
+/// implementation after `$route`. They need no rule, because Landlock does not restrict them either.
+macro_rules! define_metadata_methods {
+    ($instance:ident, $($name:ident($($arg:ident: $type:ty),*), |$call:ident| $route:expr;)*) => {$(
+        let name = format!("[method]descriptor.{}", stringify!($name).replace('_', "-"));
+        #[allow(unused_mut, reason = "routing overwrites only a descriptor and its path")]
+        $instance.func_wrap_concurrent(&name, |store, ($(mut $arg,)*): ($($type,)*)| {
+            Box::pin(async move {
+                let routed = store.with(|mut store| ask_gate(&store.as_context_mut(), |$call| $route));
+                to_guest_result(match routed {
+                    Ok(()) => WasiFilesystem::$name(&filesystem(store), $($arg),*).await,
+                    Err(error) => Err(from_gate(error)),
+                })
+            })
+        })?;
+    )*};
+}
+
+/// Replaces the `wasi:filesystem` functions that take a path or need a check.
 ///
-/// The remaining functions either use a descriptor whose `open` was checked, or read metadata,
-/// which Landlock does not restrict either.
+/// The remaining functions use a descriptor whose `open` was checked.
 pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
     let mut types = linker.instance(TYPES)?;
     define_checked_methods! { types,
@@ -65,13 +86,22 @@ pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
         set_times(fd: Fd, accessed: NewTimestamp, modified: NewTimestamp),
             |call| call.check_set_times(fd.rep(), None);
         set_times_at(fd: Fd, lookup: PathFlags, path: String, accessed: NewTimestamp, modified: NewTimestamp),
-            |call| call.check_set_times(fd.rep(), Some((&path, lookup.contains(PathFlags::SYMLINK_FOLLOW))));
-        create_directory_at(fd: Fd, path: String), |call| call.check_create((fd.rep(), &path), FileKind::Dir);
-        symlink_at(fd: Fd, target: String, path: String), |call| call.check_create((fd.rep(), &path), FileKind::Symlink);
-        unlink_file_at(fd: Fd, path: String), |call| call.check_remove((fd.rep(), &path));
-        remove_directory_at(fd: Fd, path: String), |call| call.check_remove((fd.rep(), &path));
+            |call| routing::set_times(&call, &mut fd, &mut path, follows_symlink(lookup));
+        create_directory_at(fd: Fd, path: String),
+            |call| call.check_create(routing::entry(&call, &mut fd, &mut path)?, FileKind::Dir);
+        symlink_at(fd: Fd, target: String, path: String),
+            |call| call.check_create(routing::entry(&call, &mut fd, &mut path)?, FileKind::Symlink);
+        unlink_file_at(fd: Fd, path: String), |call| routing::remove(&call, &mut fd, &mut path);
+        remove_directory_at(fd: Fd, path: String), |call| routing::remove(&call, &mut fd, &mut path);
         link_at(fd: Fd, lookup: PathFlags, path: String, to_fd: Fd, to: String),
-            |call| call.check_hard_link((fd.rep(), &path), (to_fd.rep(), &to));
+            |call| call.check_hard_link(routing::entry(&call, &mut fd, &mut path)?, routing::entry(&call, &mut to_fd, &mut to)?);
+    }
+    define_metadata_methods! { types,
+        stat_at(fd: Fd, lookup: PathFlags, path: String),
+            |call| routing::metadata(&call, &mut fd, &mut path, follows_symlink(lookup));
+        metadata_hash_at(fd: Fd, lookup: PathFlags, path: String),
+            |call| routing::metadata(&call, &mut fd, &mut path, follows_symlink(lookup));
+        readlink_at(fd: Fd, path: String), |call| routing::metadata(&call, &mut fd, &mut path, false);
     }
     types.func_wrap_concurrent("[method]descriptor.open-at", |store, arguments| {
         Box::pin(async move { to_guest_result(open_at(store, arguments).await) })
@@ -81,6 +111,12 @@ pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
     })?;
     types.func_wrap_async("[method]descriptor.read-directory", |store, (fd,)| {
         Box::new(async move { Ok((read_directory(store, fd).await?,)) })
+    })?;
+    types.func_wrap("[method]descriptor.read-via-stream", |store, (fd, offset): (Fd, u64)| {
+        Ok((match store.data().files.standard_stream(fd.rep()) {
+            Some(StandardStream::Stdin) => read_stdin(store)?,
+            _ => WasiFilesystem::read_via_stream(filesystem_access(store), fd, offset)?,
+        },))
     })?;
     types.func_wrap("[method]descriptor.write-via-stream", |store, (fd, data, offset)| {
         Ok((write(store, fd, data, Some(offset))?,))
@@ -97,7 +133,7 @@ pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
         let host = store.data_mut();
         let directories = preopens::Host::get_directories(&mut host.filesystem())?;
         for ((fd, _), index) in directories.iter().zip(&host.preopen_indices) {
-            host.files.record_preopen(fd.rep(), host.guest.preopens[*index].path());
+            host.files.record_preopen(fd.rep(), &host.guest.preopens[*index], &host.guest.cwd);
         }
         Ok((directories,))
     })
@@ -162,12 +198,22 @@ fn finish_call<T>(
     result
 }
 
+fn follows_symlink(lookup: PathFlags) -> bool {
+    lookup.contains(PathFlags::SYMLINK_FOLLOW)
+}
+
 async fn open_at(
     store: &Accessor<ComponentHost>,
-    (fd, lookup, path, open_flags, flags): (Fd, PathFlags, String, OpenFlags, DescriptorFlags),
+    (mut fd, lookup, mut path, open_flags, flags): (
+        Fd,
+        PathFlags,
+        String,
+        OpenFlags,
+        DescriptorFlags,
+    ),
 ) -> FilesystemResult<Fd> {
     let request = OpenRequest {
-        follow: lookup.contains(PathFlags::SYMLINK_FOLLOW),
+        follow: follows_symlink(lookup),
         create: open_flags.contains(OpenFlags::CREATE),
         exclusive: open_flags.contains(OpenFlags::CREATE | OpenFlags::EXCLUSIVE),
         truncate: open_flags.contains(OpenFlags::TRUNCATE),
@@ -179,10 +225,10 @@ async fn open_at(
     };
     let gate = gate_of(store);
     let (_guard, checked) =
-        lock_and_ask_gate(store, &gate, |call| call.check_open((fd.rep(), &path), request)).await;
+        lock_and_ask_gate(store, &gate, |call| routing::open(&call, &mut fd, &mut path, request))
+            .await;
     let (permit, kind) = checked.map_err(from_gate)?;
-    let result = match store.with(|mut store| store.get().files.open_append_only(&permit, request))
-    {
+    let result = match store.with(|mut store| store.get().files.open_special(&permit, request)) {
         None => {
             WasiFilesystem::open_at(&filesystem(store), fd, lookup, path, open_flags, flags).await
         }
@@ -190,20 +236,23 @@ async fn open_at(
         Some(Err(error)) => Err(from_gate(error)),
     };
     let opened = finish_call(store, &permit, result)?;
-    store.with(|mut store| store.get().files.record_open(opened.rep(), permit.path, kind));
+    store.with(|mut store| store.get().files.finish_open(opened.rep(), permit, kind));
     Ok(opened)
 }
 
 async fn rename_at(
     store: &Accessor<ComponentHost>,
-    (fd, from, to_fd, to): (Fd, String, Fd, String),
+    (mut fd, mut from, mut to_fd, mut to): (Fd, String, Fd, String),
 ) -> FilesystemResult<()> {
-    let (gate, filesystem, fd, to_fd) = (gate_of(store), filesystem(store), fd.rep(), to_fd.rep());
-    let (_guard, checked) =
-        lock_and_ask_gate(store, &gate, |call| call.check_rename((fd, &from), (to_fd, &to))).await;
+    let (gate, filesystem) = (gate_of(store), filesystem(store));
+    let (_guard, checked) = lock_and_ask_gate(store, &gate, |call| {
+        let from = routing::entry(&call, &mut fd, &mut from)?;
+        call.check_rename(from, routing::entry(&call, &mut to_fd, &mut to)?)
+    })
+    .await;
     let permit = checked.map_err(from_gate)?;
     let rename = || {
-        let (fd, to_fd) = (Fd::new_borrow(fd), Fd::new_borrow(to_fd));
+        let (fd, to_fd) = (Fd::new_borrow(fd.rep()), Fd::new_borrow(to_fd.rep()));
         WasiFilesystem::rename_at(&filesystem, fd, from.clone(), to_fd, to.clone())
     };
     let mut result = rename().await;
@@ -224,14 +273,31 @@ async fn read_directory(
 ) -> Result<(StreamReader<DirectoryEntry>, Completion)> {
     let gate = store.data().guest.gate.clone();
     let _guard = gate.lock_file_calls().await;
-    if let Err(error) = ask_gate(&store, |call| call.check_list(fd.rep())) {
-        let entries = StreamReader::new(&mut store, std::iter::empty())?;
-        return Ok((entries, failed(&mut store, error_code(error))?));
+    let directory = match store.data().table.get(&fd)? {
+        Descriptor::Dir(directory) => Ok(directory.dir.clone()),
+        Descriptor::File(_) => Err(ErrorCode::NotDirectory),
+    };
+    let listed = directory.and_then(|directory| {
+        let permit = ask_gate(&store, |call| call.check_list(fd.rep())).map_err(error_code)?;
+        store.data_mut().files.finish_listing(&permit, Listing::read(directory)).map_err(error_code)
+    });
+    let result = listed.as_ref().map(drop).map_err(Clone::clone);
+    let entries = (listed.into_iter().flatten())
+        .map(|entry| DirectoryEntry { type_: descriptor_type(entry.kind), name: entry.name });
+    let entries = StreamReader::new(&mut store, Vec::from_iter(entries))?;
+    Ok((entries, FutureReader::new(&mut store, std::future::ready(wasmtime::error::Ok(result)))?))
+}
+
+/// A FIFO or a socket is `Other`, as in Wasmtime's `stat`.
+fn descriptor_type(kind: FileType) -> DescriptorType {
+    match kind {
+        FileType::RegularFile => DescriptorType::RegularFile,
+        FileType::Directory => DescriptorType::Directory,
+        FileType::Symlink => DescriptorType::SymbolicLink,
+        FileType::CharacterDevice => DescriptorType::CharacterDevice,
+        FileType::BlockDevice => DescriptorType::BlockDevice,
+        FileType::Fifo | FileType::Socket | FileType::Unknown => DescriptorType::Other(None),
     }
-    let listing = WasiFilesystem::read_directory(filesystem_access(store), fd);
-    // The listing may have tainted the task, and is open now.
-    gate.sync_taint();
-    listing
 }
 
 /// Writes `data` to the file at `offset`, or appends it if there is none.
@@ -241,6 +307,11 @@ fn write(
     mut data: StreamReader<u8>,
     offset: Option<u64>,
 ) -> Result<Completion> {
+    match store.data().files.standard_stream(fd.rep()) {
+        Some(StandardStream::Stdout) => return write_stdout(store, data),
+        Some(StandardStream::Stderr) => return write_stderr(store, data),
+        Some(StandardStream::Stdin) | None => {}
+    }
     if offset.is_some()
         && let Err(error) = ask_gate(&store, |call| call.check_overwrite(fd.rep()))
     {

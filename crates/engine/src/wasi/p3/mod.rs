@@ -8,6 +8,7 @@ mod file_error;
 mod files;
 mod reserving_writer;
 mod sockets;
+mod standard_streams;
 
 pub(super) use files::TYPES as FILESYSTEM_TYPES;
 use wasmtime::Result;

@@ -1,4 +1,4 @@
-//! Opens append-only files, which Wasmtime cannot open by itself.
+//! Opens the files that Wasmtime cannot open by itself: append-only files and standard streams.
 
 use std::fs::File;
 
@@ -11,11 +11,22 @@ use super::descriptors::{FileGate, error_code};
 use super::files::{OpenRequest, Permit};
 
 impl FileGate {
-    /// Opens the file of `permit` if the policy allows only appending to it. Returns `None` for any
-    /// other file, which Wasmtime opens as usual.
+    /// Opens the file of `permit` if Wasmtime cannot. Returns `None` for any other file.
+    pub fn open_special(
+        &self,
+        permit: &Permit,
+        request: OpenRequest,
+    ) -> Option<Result<Descriptor, ErrorCode>> {
+        match permit.stream {
+            Some(stream) => Some(stream.placeholder()),
+            None => self.open_append_only(permit, request),
+        }
+    }
+
+    /// Opens the file of `permit` if the policy allows only appending to it.
     ///
     /// The kernel allows opening such a file only with `O_APPEND`, which Wasmtime never sets.
-    pub fn open_append_only(
+    fn open_append_only(
         &self,
         permit: &Permit,
         request: OpenRequest,
