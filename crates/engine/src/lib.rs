@@ -9,7 +9,7 @@
 //! | Modules | Process | Job |
 //! |---|---|---|
 //! | `sandbox`, `context`, `server` | The guest's | Run a command, or serve HTTP |
-//! | `wasi`, `tls` | The guest's | Provide WASI, and ask the gate before each call |
+//! | `wasi`, `tls`, `connection_pool` | The guest's | Provide WASI, and ask the gate before each call |
 //! | `gate`, `functions` | The guest's | Decide on each call, and report it |
 //! | [`lookup`], [`review`] | The guest's | Request host name lookups and disk space from outside |
 //! | `code`, `load` | The compiler's and the guest's | Compile, map and link Wasm |
@@ -23,6 +23,7 @@ pub mod cache;
 mod code;
 mod compiler;
 mod config;
+mod connection_pool;
 mod context;
 mod deprecated;
 mod digest;

@@ -1,5 +1,7 @@
-//! The certificate authorities that a guest's outgoing HTTPS requests trust.
+//! The certificate authorities that a guest's outgoing HTTPS requests trust, and the reasons why
+//! TLS fails.
 
+use std::error::Error as _;
 use std::io;
 use std::sync::{Arc, OnceLock};
 
@@ -7,11 +9,17 @@ use anyhow::{Result, ensure};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
+use tokio_rustls::rustls::{self, CertificateError, ClientConfig, InvalidMessage, RootCertStore};
+use wasmlsm_policy::printable;
 use wasmtime_wasi_http::Error;
+
+use crate::connection_pool::Origin;
 
 const PEM_BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const PEM_END: &str = "-----END CERTIFICATE-----";
+/// The most characters of a failure's cause that are shown. A certificate can list thousands of
+/// names.
+const MAX_CAUSE_CHARS: usize = 400;
 
 /// Trusted root certificates in PEM. They are parsed only at the first HTTPS connection, because
 /// most guests never make one.
@@ -67,8 +75,57 @@ impl TlsRoots {
 /// Converts a failed TLS handshake to a WASI error that distinguishes an untrusted certificate from
 /// other failures.
 pub(crate) fn handshake_error(error: io::Error) -> Error {
-    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+    match rustls_error(&error) {
         Some(rustls::Error::InvalidCertificate(_)) => Error::TlsCertificateError,
         _ => Error::Tls(error),
+    }
+}
+
+/// Returns the TLS error that ended a request after its handshake, if there was one.
+pub(crate) fn cause_of(error: &Error) -> Option<&io::Error> {
+    let Error::Hyper(error) = error else { return None };
+    std::iter::successors(error.source(), |&cause| cause.source())
+        .filter_map(|cause| cause.downcast_ref())
+        .find(|cause| rustls_error(cause).is_some())
+}
+
+/// Describes a TLS failure in one line, with a remedy for the common causes. The cause can quote
+/// the peer's certificate, so it is shortened and escaped.
+pub(crate) fn describe_failure(origin: &Origin, error: &io::Error) -> String {
+    let mut cause = error.to_string();
+    if let Some((end, _)) = cause.char_indices().nth(MAX_CAUSE_CHARS) {
+        cause.replace_range(end.., "…");
+    }
+    let remedy = match rustls_error(error) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+            "; if you trust the certificate's issuer, add the issuer's certificate with `ca-file`"
+        }
+        Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => {
+            "; the server does not speak TLS on this port, so check the URL's scheme and port"
+        }
+        _ => "",
+    };
+    format!("TLS with {origin} failed: {}{remedy}", printable(&cause))
+}
+
+fn rustls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_names_in_a_peers_certificate_are_escaped_and_shortened() {
+        let error = rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext {
+            expected: "api.example".try_into().unwrap(),
+            presented: vec!["a\nwasmlsm: denied\x1b[2J".into(), "é".repeat(10_000)],
+        });
+        let origin = Origin { is_https: true, host: "api.example".into(), port: 443 };
+        let line = describe_failure(&origin, &io::Error::other(error));
+        assert!(line.starts_with("TLS with api.example:443 failed: invalid peer certificate"));
+        assert!(line.contains(r"a\u000awasmlsm: denied\u001b[2J or é"), "{line}");
+        assert!(line.ends_with("é…") && line.chars().count() < 500, "{line}");
     }
 }

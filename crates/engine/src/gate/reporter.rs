@@ -39,6 +39,8 @@ pub struct Reporter {
 struct State {
     /// Deduplicates and rate-limits the lines on stderr.
     denial_logger: DenialLogger,
+    /// Rate-limits the lines about TLS separately, so that a peer cannot keep denials off stderr.
+    tls_logger: DenialLogger,
     /// The events reported so far, by the hash of their key. Each `count` is the number of repeats
     /// that have not been sent yet.
     seen: HashMap<u64, Event>,
@@ -75,6 +77,7 @@ impl Reporter {
             (DenialLogger::new(policy), HashMap::new(), Instant::now());
         let state = Mutex::new(State {
             denial_logger,
+            tls_logger: DenialLogger::for_node(policy),
             seen,
             remembered_bytes: 0,
             rate_limit_clock,
@@ -178,6 +181,14 @@ impl Reporter {
     pub(crate) fn report_failed_request(&self, error: &wasmtime::Error) {
         if self.state().denial_logger.try_reserve_line() {
             print_failure("a request failed", error);
+        }
+    }
+
+    /// Prints why TLS failed for an outgoing request. That is not a denial, so it goes to stderr
+    /// whatever the `log` setting is. These lines are rate-limited.
+    pub(crate) fn report_tls_failure(&self, message: &str) {
+        if self.state().tls_logger.try_reserve_line() {
+            let _ = io::stderr().write_all(format!("wasmlsm: {message}\n").as_bytes());
         }
     }
 

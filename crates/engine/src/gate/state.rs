@@ -11,6 +11,7 @@ use wasmlsm_policy::{AuditContext, FileAccess, NetAccess, Policy, Rules};
 use super::call_lock::{CallGuard, CallLock};
 use super::reporter::Reporter;
 use super::resolved_hosts::ResolvedHosts;
+use crate::connection_pool::ConnectionPool;
 use crate::functions::Functions;
 use crate::lookup::Resolver;
 use crate::review::ReviewClient;
@@ -31,6 +32,9 @@ pub struct Gate {
     file_call_lock: CallLock,
     pub(super) resolver: Option<Resolver>,
     pub(super) resolved_hosts: ResolvedHosts,
+    /// The idle connections of outgoing HTTP requests. The gate owns them because the taint closes
+    /// them.
+    pub(super) idle_connections: ConnectionPool,
     pub(super) reporter: Reporter,
     /// Whether the kernel would allow some file call that the gate denies, as it does under
     /// function rules or without Landlock. Nothing would then catch a race, so the gate caches no
@@ -76,6 +80,7 @@ impl Gate {
             file_call_lock,
             resolver,
             resolved_hosts,
+            idle_connections: ConnectionPool::default(),
             reporter,
             is_sole_enforcer,
             review,

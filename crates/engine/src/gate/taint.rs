@@ -9,6 +9,7 @@ use std::sync::Once;
 use wasmlsm_audit::{Event, Op};
 
 use super::state::{Gate, TaintHook};
+use crate::connection_pool::ConnectionPool;
 
 impl Gate {
     /// Makes the gate call `hook` once, after the task has been tainted. The hook drops the startup
@@ -19,13 +20,23 @@ impl Gate {
     }
 
     /// Returns whether this process or another has tainted the task. If so, the taint hook has run
-    /// by the time this returns.
+    /// by the time this returns, and the idle connections from before the taint are closed.
     pub(crate) fn sync_taint(&self) -> bool {
         let is_tainted = self.reporter.shared_state().is_tainted();
         if let Some((once, hook)) = self.taint_hook.0.as_ref().filter(|_| is_tainted) {
             once.call_once(hook);
         }
+        if is_tainted {
+            self.idle_connections.close_untainted();
+        }
         is_tainted
+    }
+
+    /// The idle connections of outgoing HTTP requests. If the task is tainted, none of them is from
+    /// before the taint.
+    pub(crate) fn idle_connections(&self) -> &ConnectionPool {
+        self.sync_taint();
+        &self.idle_connections
     }
 
     /// Sets the taint flag and, if it was not set before, reports `event`.

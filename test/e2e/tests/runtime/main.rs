@@ -5,6 +5,7 @@ mod exec;
 mod hooks;
 mod limits;
 mod outgoing;
+mod pooling;
 mod resources;
 mod server;
 mod streams;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::net::{TcpListener, UdpSocket};
 use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
@@ -72,15 +72,19 @@ fn serve_http(listener: &TcpListener) {
     }
 }
 
+fn enter_test_network() {
+    let namespace = fs::File::open(NAMESPACE).unwrap();
+    rustix::thread::move_into_link_name_space(namespace.as_fd(), None).unwrap();
+}
+
 /// The `hosts` and `resolv.conf` files that a client would mount, and the TLS certificates. The
 /// first use also starts the servers.
-static FILES: LazyLock<TempTree> = LazyLock::new(|| {
+pub static FILES: LazyLock<TempTree> = LazyLock::new(|| {
     node::ensure_ready();
     run_ok("ip netns add outgoing");
     run_ok("ip -n outgoing link set lo up");
     let bind_in_namespace = || {
-        rustix::thread::move_into_link_name_space(fs::File::open(NAMESPACE).unwrap().as_fd(), None)
-            .unwrap();
+        enter_test_network();
         (
             UdpSocket::bind("127.0.0.53:53").unwrap(),
             ["0.0.0.0:80", "0.0.0.0:81"].map(|at| TcpListener::bind(at).unwrap()),
@@ -112,16 +116,31 @@ static FILES: LazyLock<TempTree> = LazyLock::new(|| {
     files
 });
 
+/// Listens on a free port, on every address of the test servers' network namespace.
+pub fn listen() -> TcpListener {
+    LazyLock::force(&FILES);
+    let bind_in_namespace = || {
+        enter_test_network();
+        TcpListener::bind("0.0.0.0:0").unwrap()
+    };
+    std::thread::spawn(bind_in_namespace).join().unwrap()
+}
+
+/// Puts `task` into the test servers' network namespace, with [`FILES`] at `/files`.
+pub fn in_test_network(task: Task) -> Task {
+    let task = task.mount_read_only(FILES.path("hosts"), "/etc/hosts");
+    let task = task
+        .mount_read_only(FILES.path("resolv.conf"), "/etc/resolv.conf")
+        .mount_read_only(FILES.root(), "/files");
+    task.flags(&format!("--with-ns network:{NAMESPACE}"))
+}
+
 fn client(rules: &str) -> Task {
     client_of(Guest::Component, rules)
 }
 
 fn client_of(guest: Guest, rules: &str) -> Task {
-    let task = Task::new(guest).mount_read_only(FILES.path("hosts"), "/etc/hosts");
-    let task = task
-        .mount_read_only(FILES.path("resolv.conf"), "/etc/resolv.conf")
-        .mount_read_only(FILES.root(), "/files");
-    task.flags(&format!("--with-ns network:{NAMESPACE}")).with("net-allow", rules)
+    in_test_network(Task::new(guest)).with("net-allow", rules)
 }
 
 #[test]
@@ -207,7 +226,11 @@ fn the_images_hosts_file_is_ignored_for_lookups() {
 fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_host_name() {
     const RULES: &str = "connect tcp api.test:443; connect tcp other.test:443";
     for guest in Guest::COMPONENTS {
-        client_of(guest, RULES).start().expect("get https api.test -> EPERM");
+        let untrusting = client_of(guest, RULES).run(&["get https api.test"]);
+        untrusting.assert_stderr_has(
+        "wasmlsm: TLS with api.test:443 failed: invalid peer certificate: UnknownIssuer; if you trust",
+    );
+        assert_eq!(untrusting.ok(), "EPERM");
         client_of(guest, RULES).with("ca-file", "/files/ca.pem").start().expect("get https api.test -> ok 200 <HTML \n get https other.test -> EPERM \n read /files/ca.pem -> denied");
     }
     client(RULES)
@@ -221,7 +244,7 @@ fn https_trusts_the_nodes_roots_and_the_ca_file_and_checks_the_host_name() {
 }
 
 /// Reads from `stream` until the data ends with `end`. Returns false if the stream ends first.
-fn read_until(stream: &mut TcpStream, end: &str) -> bool {
+pub fn read_until(stream: &mut impl Read, end: &str) -> bool {
     let (mut received, mut byte) = (Vec::new(), [0]);
     while !received.ends_with(end.as_bytes()) {
         if stream.read_exact(&mut byte).is_err() {
