@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use wasmlsm_policy::{Mode, PREFIX, Policy};
+use wasmlsm_policy::{Mode, Policy};
 
 use crate::Event;
+use crate::hints::Hints;
 use crate::message::SUPPRESSED_SUFFIX;
 
 /// After the initial burst, one line may be printed per interval.
@@ -28,8 +29,7 @@ pub struct DenialLogger {
     budget_used_until: Instant,
     /// The number of denials that were not printed and have not been reported as a count yet.
     suppressed: u64,
-    /// Whether the hint that the task has no annotations still has to be printed.
-    needs_annotation_hint: bool,
+    hints: Hints,
 }
 
 impl DenialLogger {
@@ -49,7 +49,7 @@ impl DenialLogger {
             burst: BURST,
             budget_used_until,
             suppressed: 0,
-            needs_annotation_hint: !policy.annotated,
+            hints: Hints::new(policy),
         }
     }
 
@@ -87,12 +87,7 @@ impl DenialLogger {
         self.logged.insert(hash);
         self.finish(&mut write_line);
         write_line(&event.to_string());
-        if std::mem::take(&mut self.needs_annotation_hint) {
-            write_line(&format!(
-                "this task has no {PREFIX} annotation. If its pod has, containerd did not pass it on: \
-                 add \"{PREFIX}*\" to `pod_annotations` of this runtime in containerd's configuration"
-            ));
-        }
+        self.hints.take_for(event).for_each(|hint| write_line(&hint));
     }
 
     /// Counts denials that the caller could not print, so that the next summary includes them.

@@ -20,6 +20,7 @@ mod denial_logger;
 mod deprecated;
 mod describe;
 mod event;
+mod hints;
 mod kernel_events;
 pub mod learn;
 pub mod log;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::diagnostic::{Source, suggest};
 use crate::document::{self, Format};
+use crate::image::{Consent, UnacceptedPolicy};
 use crate::library::{self, BuiltIn, Library};
 use crate::rule::{ParseError, Rule, RulePath, SpannedText, parse_list};
 use crate::{
@@ -21,7 +22,7 @@ pub const POD_NAMESPACE: &str = "io.kubernetes.cri.sandbox-namespace";
 const PAUSE_ANNOTATION: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
 
 /// The annotation keys without their prefix, in the order in which their rules are added.
-const KEYS: [&str; 23] = [
+const KEYS: [&str; 24] = [
     "policy",
     "policy-inline",
     "fs-allow",
@@ -32,6 +33,7 @@ const KEYS: [&str; 23] = [
     "dev-deny",
     "ipc-allow",
     "ipc-deny",
+    "image-policy",
     "mode",
     "bpf",
     "log",
@@ -68,6 +70,10 @@ pub struct Request {
     container_names_none: bool,
     /// Whether the pod's annotations include `policy=none`.
     pod_names_none: bool,
+    /// The `image-policy` annotation.
+    pub(crate) image_consent: Option<Consent>,
+    /// The policy that the task's image carries.
+    pub(crate) image_policy: Option<UnacceptedPolicy>,
     pub(crate) is_pause: bool,
     pub(crate) namespace: Option<String>,
 }
@@ -107,11 +113,19 @@ impl Request {
         let namespace = annotations.get(POD_NAMESPACE).map(|name| (*name).into());
         let mut request = Self { namespace, ..Self::default() };
         request.container_policy.annotated = !known.is_empty();
+        request.container_policy.in_pod = container.is_some();
         for (key, text, value) in known {
             if key.container.is_some() && key.container.as_deref() != container {
                 continue;
             }
             let name = KEYS[key.position];
+            if name == "image-policy" {
+                match SpannedText::new(value).keyword("value", &Consent::FOR_TASK) {
+                    Ok(consent) => request.image_consent = Some(consent),
+                    Err(error) => errors.push(error.within(&Source::new(text, value))),
+                }
+                continue;
+            }
             let is_pod_wide = container.is_some() && key.container.is_none();
             request.has_container_grants |=
                 !is_pod_wide && (name.starts_with("policy") || name.ends_with("allow"));
@@ -133,6 +147,24 @@ impl Request {
             errors.extend(policy.apply(name, text, value, cwd, library));
         }
         Diagnostics::into_result(errors, request)
+    }
+
+    /// Adds the policy that the task's image carries, whose relative paths start from `cwd`. It takes
+    /// effect only if [`accepts_image_policy`](crate::node::Config::accepts_image_policy) is true.
+    pub fn with_image_policy(self, policy: Policy, cwd: &Path) -> Self {
+        let image_policy = Some(UnacceptedPolicy { policy, cwd: cwd.into(), is_forbidden: false });
+        Self { image_policy, ..self }
+    }
+
+    /// Adds the rules of the image's policy to those of the container. A name that an annotation
+    /// gives the task takes precedence over the image's.
+    pub(crate) fn accept_image_policy(&mut self) {
+        if let Some(UnacceptedPolicy { mut policy, .. }) = self.image_policy.take() {
+            let is_named = self.container_policy.name.is_some()
+                || (self.pod_policy.name.is_some() && !self.has_container_grants);
+            policy.name.take_if(|_| is_named);
+            self.container_policy.add(policy);
+        }
     }
 
     /// Whether the annotations say that this is a pod's pause container.

@@ -26,6 +26,7 @@ pub mod document;
 pub mod edit;
 pub mod evaluator;
 mod files;
+pub mod image;
 mod library;
 pub mod limits;
 mod misleading_allows;

@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
+use crate::image::ImagePolicy;
 use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, SpannedText};
 use crate::{Capabilities, HttpLimits, When};
 
@@ -38,6 +39,12 @@ pub struct Policy {
     pub log: LogMode,
     /// Whether the task has any `wasmlsm.io/` annotation.
     pub annotated: bool,
+    /// Whether the task is a container of a Kubernetes pod.
+    #[serde(default)]
+    pub in_pod: bool,
+    /// What has become of the policy that the task's image carries.
+    #[serde(default)]
+    pub image_policy: ImagePolicy,
     /// The path, in the container, of a file with TLS root certificates to trust in addition to the
     /// node's.
     pub ca_file: Option<String>,
@@ -240,6 +247,8 @@ impl Policy {
             bpf: _,
             log: _,
             annotated: _,
+            in_pod: _,
+            image_policy: _,
             ca_file: _,
             wasm_only: _,
             any_unix_socket: _,
@@ -260,6 +269,8 @@ impl Policy {
             bpf,
             log,
             annotated,
+            in_pod,
+            image_policy,
             ca_file,
             wasm_only,
             any_unix_socket,
@@ -284,6 +295,8 @@ impl Policy {
             bpf,
             log,
             annotated,
+            in_pod,
+            image_policy,
             ca_file,
             wasm_only,
             any_unix_socket,
@@ -313,6 +326,8 @@ impl Policy {
             bpf: _,
             log: _,
             annotated: _,
+            in_pod: _,
+            image_policy: _,
             ca_file: _,
             wasm_only: _,
             any_unix_socket: _,

@@ -1,6 +1,7 @@
 //! Tests of the audit crate through its public interface, and the helpers that they share.
 
 mod events;
+mod hints;
 mod learning;
 mod logs;
 mod messages;

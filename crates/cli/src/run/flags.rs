@@ -13,6 +13,7 @@ use wasmlsm_policy::{
     KernelSupport, Mode, PREFIX, Plan, Policy, Preopen, Rights, Workload, limits, printable,
 };
 
+use super::guest_paths::GuestPaths;
 use crate::support::policy_input;
 
 #[derive(clap::Args)]
@@ -37,7 +38,8 @@ pub struct Args {
     /// Deny network access that another rule allows
     #[arg(long, value_name = "RULE")]
     net_deny: Vec<String>,
-    /// A policy document, whose rules are added to those of the flags
+    /// A policy document, whose rules are added to those of the flags. Its paths may be the guest's,
+    /// as in a container
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// Allow all access to the network and the preopened directories, and record it for `wasmlsm
@@ -129,7 +131,19 @@ impl Args {
     }
 
     /// Combines the policy document with the rule flags, and plans the result for this kernel.
-    pub(super) fn plan(&self, preopens: &[Preopen]) -> Result<Plan> {
+    ///
+    /// Also returns whether denials and audit records are to name files by the guest's paths.
+    pub(super) fn plan(
+        &self,
+        preopens: &[Preopen],
+        guest_paths: &GuestPaths,
+    ) -> Result<(Plan, bool)> {
+        ensure!(
+            self.fs_deny.is_empty(),
+            "the kernel cannot enforce `--fs-deny`: it needs a mount, and none is made outside a \
+             container; use narrower `--fs-allow` rules, or put the rule in a `--policy` document, \
+             where the gate alone enforces it"
+        );
         let mut policy = self
             .policy
             .as_deref()
@@ -137,9 +151,9 @@ impl Args {
             .transpose()?
             .unwrap_or_default()
             .0;
+        let is_for_guest = guest_paths.translate(&mut policy)?;
         let lists = [
             ("fs-allow", &self.fs_allow),
-            ("fs-deny", &self.fs_deny),
             ("net-allow", &self.net_allow),
             ("net-deny", &self.net_deny),
         ];
@@ -149,6 +163,10 @@ impl Args {
             policy.add(Policy::from_annotations([(&*format!("{PREFIX}{key}"), &**rules)], None)?);
         }
         limits::check_count(&policy)?;
+        // A policy that is learned from nothing gets the guest's paths, so that it serves a container
+        // too.
+        let uses_guest_paths =
+            is_for_guest || (self.audit && policy.file_grants().next().is_none());
         (policy.annotated, policy.http_reuse) = (true, self.http_reuse);
         self.set_limits(&mut policy)?;
         let everything = preopens
@@ -174,7 +192,7 @@ impl Args {
         support
             .usable_landlock()
             .map_err(|reason| anyhow!("{reason}, or run it with `--no-landlock`"))?;
-        Ok(Plan::new(policy, Workload::Wasm, &support)?)
+        Ok((Plan::new(policy, Workload::Wasm, &support)?, uses_guest_paths))
     }
 
     /// Applies the flags that size the guest and its HTTP server.

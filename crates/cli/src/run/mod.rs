@@ -6,6 +6,7 @@
 
 mod code;
 mod flags;
+mod guest_paths;
 mod review;
 mod rules;
 mod supervisor;
@@ -17,6 +18,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
 pub use flags::Args;
+use guest_paths::GuestPaths;
 use supervisor::Supervisor;
 use wasmlsm_audit::log::Writer;
 use wasmlsm_audit::{Event, EventReceiver, Recorder};
@@ -29,9 +31,13 @@ use crate::support::{directories, errors};
 /// Runs the guest, and returns its exit status.
 pub fn run(args: &Args) -> Result<i32> {
     let (config, preopens) = (directories::user_config()?, args.preopens()?);
-    let (plan, invocation) = (args.plan(&preopens)?, args.invocation(&preopens)?);
+    let invocation = args.invocation(&preopens)?;
+    let guest_paths = GuestPaths::new(&preopens, invocation.cwd.as_ref())?;
+    let (plan, uses_guest_paths) = args.plan(&preopens, &guest_paths)?;
+    let renamed = if uses_guest_paths { guest_paths.renamed_directories() } else { Vec::new() };
+    let resolve_rules = || rules::resolve(&plan, &preopens, &renamed, &config);
     let (policy, identity) = (plan.policy(), args.identity());
-    let mut resolved = rules::resolve(&plan, &preopens, &config)?;
+    let mut resolved = resolve_rules()?;
     let found = code::find_or_compile(invocation.file().as_ref(), &config);
     let (code_directory, _guards) =
         found.with_context(|| format!("cannot run {}", printable(invocation.file())))?;
@@ -62,7 +68,7 @@ pub fn run(args: &Args) -> Result<i32> {
             if let Some(review) = &review {
                 review::mount_layers(review)?;
                 // Landlock identifies a directory by its inode, and an overlay has inodes of its own.
-                resolved = rules::resolve(&plan, &preopens, &config)?;
+                resolved = resolve_rules()?;
             }
             let network = NetworkConfig::new(&network, &args.extra_tls_roots()?, true);
             let code_directory = File::open(&code_directory)?.into();

@@ -1,5 +1,6 @@
 //! Resolves a policy's file rules for `wasmlsm run`, which has no mount namespace to prepare.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -11,9 +12,12 @@ use wasmlsm_policy::{Plan, Preopen};
 
 /// Resolves the rules against this process's files, and builds the Landlock rulesets. The gate also
 /// keeps the guest out of the user's cache, logs and reviews, whatever the rules allow.
+///
+/// `renamed` has the directories that events name by the guest's path, each with that path.
 pub fn resolve(
     plan: &Plan,
     preopens: &[Preopen],
+    renamed: &[(OsString, OsString)],
     config: &Config,
 ) -> Result<(Confinement, Vec<OwnedFd>)> {
     let init_pid = rustix::process::getpid().as_raw_pid();
@@ -23,6 +27,7 @@ pub fn resolve(
         layout,
     )?;
     let (mut confinement, rulesets) = files::confine_in_place(&tree, plan, preopens.into())?;
+    confinement.watched.moved = renamed.into();
     let protected = [
         (&config.cache, "code cache"),
         (&config.logs.dir, "audit logs"),

@@ -9,7 +9,7 @@ use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{DenyPattern, FileKind, Policy, Workload};
 
 use super::glob;
-use super::grants::{Grant, Grants};
+use super::grants::{Grant, Grants, targets};
 use super::tree::{FileTree, is_missing};
 use crate::{Error, Result};
 
@@ -46,6 +46,29 @@ pub(super) fn resolve(
         }
     }
     Ok(all)
+}
+
+/// Makes the gate enforce all deny rules of `policy`, for a Wasm guest whose files have no mounts.
+///
+/// Each existing file gets a pattern too, which does what its mount would do: it keeps the file and
+/// the directories above it from being moved, linked or removed.
+pub(super) fn enforce_in_gate(tree: &FileTree, policy: &Policy, grants: &mut Grants) -> Result<()> {
+    let mut patterns = resolve(tree, policy, Workload::Wasm, grants)?;
+    for rule in &policy.deny.fs {
+        let item = format!("`fs-deny={rule}`");
+        for (_, found) in targets(tree, rule, &item, &[])? {
+            let aliases = tree.mounts.paths_into(&tree.mounts.locate(&found.path)?);
+            for path in aliases.iter().chain([&found.path]) {
+                patterns.push(DenyPattern::new(path, &[], rule.rights(), &item));
+            }
+        }
+        grants.warn(format!(
+            "outside a container only the gate enforces {item}, and the kernel does not"
+        ));
+    }
+    patterns.dedup();
+    grants.access.deny_matching(patterns);
+    Ok(())
 }
 
 /// The warning that the rule `item` is not fully enforced on a native program.

@@ -13,6 +13,7 @@ mod deny_patterns;
 mod entrypoint;
 mod glob;
 mod grants;
+mod image_policy;
 mod implicit;
 mod mounts;
 mod preopens;
@@ -27,6 +28,7 @@ use std::path::Path;
 use ceiling::ResolvedCeiling;
 pub use entrypoint::{Entrypoint, Program};
 use grants::{Grant, Grants};
+pub use image_policy::can_create_image_policy;
 pub use mounts::MountLimits;
 use serde::{Deserialize, Serialize};
 use tree::is_missing;
@@ -122,6 +124,7 @@ pub fn confine(
     let preopens = grants.preopens(tree);
     let explicit_count = grants.list.len();
     implicit::add(tree, plan, program, &mut grants)?;
+    image_policy::protect(tree, policy, &mut grants)?;
     program.map(|program| program.check_allowed(&grants.access)).transpose()?;
     let patterns = deny_patterns::resolve(tree, policy, workload, &mut grants)?;
     let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
@@ -183,7 +186,7 @@ pub fn confine(
 
 /// Like [`confine`], but for a Wasm guest that uses this process's own files through `preopens`.
 ///
-/// No mounts are made. The plan must therefore have no `fs-deny` rule, and a preopen is marked
+/// No mounts are made. Only the gate therefore enforces `fs-deny` rules, and a preopen is marked
 /// read-only if no rule allows writing beneath it.
 pub fn confine_in_place(
     tree: &FileTree,
@@ -191,13 +194,6 @@ pub fn confine_in_place(
     preopens: Vec<Preopen>,
 ) -> Result<(Confinement, Vec<OwnedFd>)> {
     let policy = plan.policy();
-    if let Some(rule) = policy.requested().deny.fs.first() {
-        let (cause, remedy) = (
-            "it needs a mount, and none is made outside a container",
-            "use narrower `fs-allow` rules instead",
-        );
-        return Err(Error::refused(format!("`fs-deny={rule}`"), cause, remedy));
-    }
     let devices = preopens::devices(tree, policy, &preopens);
     let resolve = |policy| {
         let mut grants = Grants::resolve(tree, policy, plan.workload(), |_, _| Rights::all())?;
@@ -206,6 +202,7 @@ pub fn confine_in_place(
         }) {
             implicit::allow_devices(tree, plan, &mut grants)?;
         }
+        deny_patterns::enforce_in_gate(tree, policy, &mut grants)?;
         Ok::<_, Error>(grants)
     };
     let mut grants = resolve(policy)?;

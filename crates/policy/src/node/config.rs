@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::image::{Consent, ImagePolicy, UnacceptedPolicy};
 use crate::{Bounds, BpfMode, Ceiling, Mode, Policy, Refusal, Request};
 
 /// The node's `config.toml`, with the policies that it names already loaded.
@@ -16,6 +17,10 @@ pub struct Config {
     pub(super) ceiling: Option<Ceiling>,
     /// Additional ceilings, by Kubernetes namespace.
     pub(super) namespace_ceilings: BTreeMap<String, Ceiling>,
+    /// The node's `image-policy` setting.
+    pub(super) image_consent: Consent,
+    /// The `image-policy` settings of Kubernetes namespaces.
+    pub(super) namespace_image_consents: BTreeMap<String, Consent>,
     /// The images that are exempt from the ceilings, by digest, each with its policy's name and rules.
     pub(super) exemptions: BTreeMap<String, (String, Policy)>,
     /// Whether every task is registered with the BPF LSM.
@@ -68,6 +73,8 @@ impl Default for Config {
             default_policy: Policy::default(),
             ceiling: None,
             namespace_ceilings: BTreeMap::new(),
+            image_consent: Consent::default(),
+            namespace_image_consents: BTreeMap::new(),
             exemptions: BTreeMap::new(),
             always_bpf: false,
             native: true,
@@ -91,14 +98,51 @@ impl Config {
         !self.exemptions.is_empty()
     }
 
+    /// Whether the policy of the task's image counts as a part of `request`.
+    pub fn accepts_image_policy(&self, request: &Request) -> bool {
+        self.image_consent_for(request) == Consent::Accept
+    }
+
+    /// The task's setting overrides its namespace's, which overrides the node's. None of them
+    /// overrides `forbid`.
+    fn image_consent_for(&self, request: &Request) -> Consent {
+        let of_namespace =
+            request.namespace.as_ref().and_then(|name| self.namespace_image_consents.get(name));
+        match (self.image_consent, of_namespace.copied()) {
+            (Consent::Forbid, _) | (_, Some(Consent::Forbid)) => Consent::Forbid,
+            (of_node, of_namespace) => request.image_consent.or(of_namespace).unwrap_or(of_node),
+        }
+    }
+
+    /// Adds the image's policy to the rules of `request` if it is accepted, and otherwise takes it
+    /// out of the request.
+    fn decide_image_policy(&self, request: &mut Request) -> Result<ImagePolicy, Refusal> {
+        match self.image_consent_for(request) {
+            Consent::Accept => {
+                request.accept_image_policy();
+                Ok(ImagePolicy::Accepted)
+            }
+            Consent::Forbid if request.image_consent == Some(Consent::Accept) => Err(Refusal::new(
+                "`image-policy=accept`: this node does not allow it (`image-policy = \"forbid\"`); \
+                 remove it, and give the rules as annotations"
+                    .into(),
+            )),
+            consent => Ok(request.image_policy.take().map_or(ImagePolicy::Absent, |policy| {
+                let is_forbidden = consent == Consent::Forbid;
+                ImagePolicy::Ignored(Box::new(UnacceptedPolicy { is_forbidden, ..policy }))
+            })),
+        }
+    }
+
     /// Combines a task's `request` with the node's configuration, and returns the policy to
     /// enforce. `digest` is the digest of the task's image.
-    pub fn admit(&self, request: Request, digest: Option<&str>) -> Result<Policy, Refusal> {
+    pub fn admit(&self, mut request: Request, digest: Option<&str>) -> Result<Policy, Refusal> {
         let is_pause = request.is_pause;
         let mut policy = if is_pause {
             Policy::default()
         } else {
-            self.apply_default_and_ceilings(request, digest)?
+            let image_policy = self.decide_image_policy(&mut request)?;
+            Policy { image_policy, ..self.apply_default_and_ceilings(request, digest)? }
         };
         policy.wasm_only = !self.native && !is_pause;
         policy.any_unix_socket = self.any_unix_socket;

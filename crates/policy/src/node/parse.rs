@@ -7,16 +7,18 @@ use super::config::Config;
 use crate::diagnostic::Source;
 use crate::document::Format;
 use crate::document::tree::{Node, Value};
+use crate::image::Consent;
 use crate::library::{self, Library};
 use crate::quantity::parse_size;
 use crate::rule::{ParseError, SpannedText};
 use crate::{Bounds, Ceiling, Diagnostic, Diagnostics, Policy};
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "version",
     "default-policy",
     "ceiling",
     "audit-mode",
+    "image-policy",
     "native",
     "unix-sockets",
     "bpf",
@@ -67,6 +69,9 @@ impl Parser<'_> {
                 "default-policy" => config.default_policy = self.policy(value).1,
                 "ceiling" => config.ceiling = Some(self.ceiling(value)),
                 "audit-mode" => config.audit_mode = self.choice(value, "value", &BOOLEANS),
+                "image-policy" => {
+                    config.image_consent = self.choice(value, "value", &Consent::FOR_NODE)
+                }
                 "native" => config.native = self.choice(value, "value", &BOOLEANS),
                 "unix-sockets" => {
                     config.any_unix_socket =
@@ -93,7 +98,7 @@ impl Parser<'_> {
         }
     }
 
-    fn choice(&mut self, node: &Node, what: &str, table: &[(&str, bool)]) -> bool {
+    fn choice<T: Copy + Default>(&mut self, node: &Node, what: &str, table: &[(&str, T)]) -> T {
         let chosen = SpannedText::new(node.scalar().unwrap_or_default()).keyword(what, table);
         chosen
             .map_err(|error| self.errors.push(node.error(error.message, error.help)))
@@ -211,10 +216,15 @@ impl Parser<'_> {
             return self.errors.push(table.error("expected a table", "write `[namespaces.NAME]`"));
         };
         for (namespace, settings) in namespaces {
-            for (_, _, value) in settings.entries(&["ceiling"], &mut self.errors) {
-                config
-                    .namespace_ceilings
-                    .insert(namespace.scalar().unwrap_or_default().into(), self.ceiling(value));
+            for (name, _, value) in settings.entries(&["ceiling", "image-policy"], &mut self.errors)
+            {
+                let namespace = namespace.scalar().unwrap_or_default().into();
+                if name == "ceiling" {
+                    config.namespace_ceilings.insert(namespace, self.ceiling(value));
+                } else {
+                    let consent = self.choice(value, "value", &Consent::FOR_NODE);
+                    config.namespace_image_consents.insert(namespace, consent);
+                }
             }
         }
     }

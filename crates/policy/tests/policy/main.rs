@@ -3,6 +3,7 @@
 mod annotations;
 mod documents;
 mod grammar;
+mod image;
 mod node;
 mod plans;
 mod resources;

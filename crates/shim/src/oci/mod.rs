@@ -6,5 +6,6 @@
 pub mod bundle;
 pub mod bundle_lock;
 pub mod hooks;
+pub mod image_policy;
 pub mod process;
 pub mod seccomp;

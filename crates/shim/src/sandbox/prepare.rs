@@ -53,6 +53,9 @@ impl Job for PrepareSandbox {
                 (None, certificates)
             }
         };
+        if files::can_create_image_policy(&tree, plan.policy()) {
+            self.root.reserve_image_policy()?;
+        }
         let (mut confinement, rulesets) = files::confine(&tree, &plan, program)?;
         self.root.make_cwd_in_volume(&confinement.access)?;
         confinement.warnings.extend(plan.warnings());

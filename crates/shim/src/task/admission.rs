@@ -1,4 +1,4 @@
-//! Computes a task's policy from its annotations and the node's configuration.
+//! Computes a task's policy from its annotations, its image's policy and the node's configuration.
 
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use wasmlsm_policy::{Policy, Request};
 
 use crate::containerd::image::Image;
 use crate::oci::bundle::Bundle;
+use crate::oci::image_policy;
 
 /// The type of the options that containerd sends to a runtime that it has no special support for.
 const OPTIONS_TYPE: &str = "runtimeoptions.v1.Options";
@@ -21,9 +22,17 @@ struct Options {
     config_path: String,
 }
 
-/// Returns the node's configuration and the task's policy, or refuses the task. The configuration
-/// is read again for each task, so that a change needs no restart.
-pub fn admit(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<(Config, Policy)> {
+/// What decides a task's policy, except for the policy in its root file system.
+pub struct Admission {
+    config: Config,
+    request: Request,
+    /// The digest of the task's image, if the node has exemptions.
+    digest: Option<String>,
+}
+
+/// Reads the task's annotations and the node's configuration. The configuration is read again for
+/// each task, so that a change needs no restart.
+pub fn begin(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<Admission> {
     let options = options.filter(|options| options.type_url.ends_with(OPTIONS_TYPE));
     let options = options
         .map(|options| Options::decode(&*options.value))
@@ -47,8 +56,30 @@ pub fn admit(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<(C
             .ok()
     };
     let digest = config.has_exemptions().then(digest).flatten();
-    let policy = config.admit(request, digest.as_deref())?;
-    Ok((config, policy))
+    Ok(Admission { config, request, digest })
+}
+
+impl Admission {
+    /// Returns the node's configuration and the task's policy, or refuses the task. The bundle's
+    /// root file system must be mounted.
+    pub fn finish(self, bundle: &Bundle) -> Result<(Config, Policy)> {
+        let Self { config, mut request, digest } = self;
+        let cwd = bundle.process()?.cwd();
+        let carried =
+            if request.is_pause() { Ok(None) } else { image_policy::read(&bundle.root(), cwd) };
+        match carried {
+            Ok(None) => {}
+            Ok(Some(policy)) => request = request.with_image_policy(policy, cwd),
+            Err(error) if config.accepts_image_policy(&request) => {
+                return Err(error.context("the image's policy cannot be accepted"));
+            }
+            Err(error) => {
+                log::info!("task {}: its image's ignored policy is broken: {error:#}", bundle.id)
+            }
+        }
+        let policy = config.admit(request, digest.as_deref())?;
+        Ok((config, policy))
+    }
 }
 
 #[cfg(test)]
@@ -66,7 +97,7 @@ mod tests {
         let options = Any { type_url: OPTIONS_TYPE.into(), value, ..Any::default() };
         let containerd = Containerd { address: String::new(), namespace: String::new() };
         let bundle = Bundle::for_test(json!({ "annotations": annotations }));
-        Ok(admit(&Image::of(&containerd, "task"), &bundle, Some(&options))?.1)
+        Ok(begin(&Image::of(&containerd, "task"), &bundle, Some(&options))?.finish(&bundle)?.1)
     }
 
     #[test]

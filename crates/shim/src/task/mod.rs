@@ -71,13 +71,14 @@ impl Task {
         ensure!(request.checkpoint.is_empty(), "wasmlsm cannot restore a checkpoint");
         let bundle = Bundle::load(&request.id, &containerd.namespace, Path::new(&request.bundle))?;
         let image = Image::of(containerd, &bundle.id);
-        let admitted = admission::admit(&image, &bundle, request.options.as_ref())?;
+        let admission = admission::begin(&image, &bundle, request.options.as_ref())?;
         let CreateTaskRequest { stdin, stdout, stderr, terminal, rootfs, .. } = request;
         let paths = StdioPaths { stdin, stdout, stderr, terminal };
         let init = Arc::new(Process::new(paths.clone()));
 
         let exits = ExitMonitor::subscribe()?;
         let created = runtime::prepare_bundle(&bundle, &rootfs).and_then(|()| {
+            let admitted = admission.finish(&bundle)?;
             let fds = open_child_fds(containerd, &bundle, &init, bundle.process()?)?;
             let (reviewed, review_guard) =
                 review::mount_overlays(&bundle, &admitted.0.reviews, &admitted.1)?;

@@ -32,16 +32,14 @@ fn each_distinct_denial_is_logged_once_with_a_rule_that_allows_it() {
 }
 
 #[test]
-fn a_task_with_no_policy_gets_a_hint_about_pod_annotations() {
-    Task::new(Guest::Module).run(&["list /"]).assert_stderr_has("`pod_annotations`");
-    assert!(
-        !Task::new(Guest::Module)
-            .with("policy", "none")
-            .run(&["list /"])
-            .assert_stderr_has("denied")
-            .stderr
-            .contains("pod_annotations")
-    );
+fn only_a_pods_task_with_no_annotation_gets_a_hint_about_pod_annotations() {
+    let has_hint = |task: Task| {
+        task.run(&["list /"]).assert_stderr_has("denied").stderr.contains("`pod_annotations`")
+    };
+    let in_pod = || Task::new(Guest::Module).annotation("io.kubernetes.cri.container-name", "app");
+    assert!(has_hint(in_pod()));
+    assert!(!has_hint(in_pod().with("policy", "none")));
+    assert!(!has_hint(Task::new(Guest::Module)));
 }
 
 #[test]

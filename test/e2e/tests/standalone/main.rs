@@ -42,6 +42,7 @@ fn the_learning_workflow_needs_no_root() {
         "ok 1"
     );
     fs::write(home.path("policy.yaml"), as_user(&home, "learn try").ok()).unwrap();
+    assert!(home.read("policy.yaml").contains("\"/data/a:R\""), "it has the guest's paths");
     assert_eq!(probe("--policy policy.yaml", "read+/data/a read+/data/b").ok(), "ok 1\nEACCES");
     assert!(as_user(&home, "cache ls").ok().contains("ready"));
 }
@@ -127,6 +128,36 @@ fn rule_paths_are_host_paths_and_the_guest_sees_only_its_preopens() {
     as_user(&home, "run absent.wasm").assert_fails_with("cannot run absent.wasm");
     as_user(&home, "run probe.wasm --dir data --fs-deny data/a:*")
         .assert_fails_with("it needs a mount");
+}
+
+#[test]
+fn the_gate_enforces_a_documents_deny_rules_and_a_denied_file_cannot_be_moved_from_under_them() {
+    let home = home();
+    home.add("data/sub/key=3 data/sub/open=4");
+    run_ok(&format!("chown -R 1000:1000 {}", home.root().display()));
+    let policy = "{allow: {fs: '/srv:rw'}, deny: {fs: ['/srv/sub/key:*', '/srv/b:write', '?/srv/**/.env:*']}}";
+    fs::write(home.path("policy.yaml"), policy).unwrap();
+    let denied = [
+        "read+/srv/sub/key",
+        "unlink+/srv/sub/key",
+        "rename+/srv/sub/key+/srv/moved",
+        "link+/srv/sub/key+/srv/linked",
+        "rename+/srv/sub+/srv/moved",
+        "write+/srv/b+x",
+        "link+/srv/b+/srv/linked",
+        "rename+/srv/a+/srv/b",
+        "create+/srv/sub/.env+x",
+    ];
+    for module in ["probe.wasm", "component.wasm"] {
+        let allowed = "read+/srv/sub/open read+/srv/b link+/srv/a+/srv/c unlink+/srv/c";
+        let flags = "--mapdir data:/srv --policy policy.yaml";
+        let outcome =
+            as_user(&home, &format!("run {module} {flags} -- {allowed} {}", denied.join(" ")));
+        assert_eq!(
+            outcome.assert_stderr_has("only the gate enforces").ok(),
+            format!("ok 4\nok 2\nok\nok{}", "\nEACCES".repeat(denied.len()))
+        );
+    }
 }
 
 #[test]

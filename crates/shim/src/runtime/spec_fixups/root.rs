@@ -17,6 +17,7 @@ use rustix::thread::ThreadNameSpaceType;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wasmlsm_confine::mount_api::{self, Attributes};
+use wasmlsm_policy::image::POLICY_PATH;
 use wasmlsm_policy::rule::FileRule;
 use wasmlsm_policy::{FileAccess, Rights, path, printable};
 
@@ -200,6 +201,19 @@ impl RootFixups {
                 FileRule::text_for(&parent.canonicalize()?, Rights::MAKE_DIR)
             ),
         }
+    }
+
+    /// Creates an empty file in place of a missing image policy, so that it can be made read-only.
+    pub fn reserve_image_policy(&self) -> Result<()> {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let created = crate::runtime::userns::with_file_owner(self.owner, || {
+            match rustix::fs::open(POLICY_PATH, flags, Mode::from_raw_mode(0o644)) {
+                // In a read-only root, the task cannot create the file either.
+                Ok(_) | Err(Errno::EXIST | Errno::ROFS) => Ok(()),
+                Err(errno) => Err(errno.into()),
+            }
+        });
+        created.with_context(|| failure_to("make", POLICY_PATH.as_ref()))
     }
 
     fn finish_dev(&self) -> std::io::Result<()> {
