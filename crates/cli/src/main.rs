@@ -38,7 +38,7 @@ enum Command {
     Pack(pack::Args),
     /// Runs a module or a component in a sandbox, without containerd or root
     Run(Box<run::Args>),
-    /// Checks a policy document, a Kubernetes manifest, annotations or a module, and lists each error
+    /// Checks a policy document, a Kubernetes manifest, annotations, a module or an image archive
     Check(check::Args),
     /// Shows the rights that each rule grants, and which layers enforce it on this node
     Explain(explain::Args),

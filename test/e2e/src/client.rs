@@ -95,6 +95,7 @@ impl Client {
     /// Checks each command that a user of runc would expect to work.
     pub fn check_common_commands(&self) {
         self.check_packed_image();
+        self.check_application("", "");
         self.check_rule_enforcement();
         self.check_lifecycle_commands();
         self.check_terminal();
@@ -109,6 +110,24 @@ impl Client {
         ));
         self.call("load -i /run/app.tar").ok();
         assert_eq!(self.call("run --rm example.com/app:1 say+hi").ok(), "ok hi");
+    }
+
+    /// Checks that an image from [`image::application`] runs with its settings, and that its policy
+    /// takes effect only if it is accepted. `pack_flags` and `platform_flag` select the image's form.
+    pub fn check_application(&self, pack_flags: &str, platform_flag: &str) {
+        let name = "test.example/application:1";
+        let archive = image::application(name, pack_flags);
+        self.call(&format!("load {platform_flag} -i {archive}")).ok();
+        let run = |flags: &str| {
+            let work = "env+GREETING env+PWD read+/app/config read+/app/secret create+/tmp/new+x";
+            self.call(&format!("run --rm {platform_flag} {flags} {name} {work}"))
+        };
+        let ignored = run("");
+        ignored.assert_stderr_has("the image's policy would have allowed that");
+        assert!(!ignored.stderr.contains("pod_annotations"));
+        assert_eq!(ignored.ok(), "ok hi\nok /app\nEACCES\nEACCES\nEACCES");
+        let accepted = run("--annotation wasmlsm.io/image-policy=accept");
+        assert_eq!(accepted.ok(), "ok hi\nok /app\nok packed\nEACCES\nok");
     }
 
     fn check_rule_enforcement(&self) {

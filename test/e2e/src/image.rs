@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{paths, run_ok};
+use crate::{TempTree, paths, run_ok};
 
 const OCI: &str = "application/vnd.oci.image";
 
@@ -29,6 +29,28 @@ fn packed_layer(name: &str, module: &Path) -> String {
         "{} pack {} -t {name} -o {archive} --layer",
         program.display(),
         module.display()
+    ));
+    archive.into()
+}
+
+/// The policy that an image from [`application`] carries.
+pub const APPLICATION_POLICY: &str = "
+allow: {fs: ['/app:ro', '/tmp:rw']}
+deny: {fs: ['/app/secret:*']}
+capabilities: []";
+
+/// Packs the probe as the image `name`, with files in `/app`, a policy, a variable, a working
+/// directory and a user. `flags` are further flags, each after a space. Returns the archive's path.
+pub fn application(name: &str, flags: &str) -> String {
+    let project = TempTree::new("app/config=packed app/secret=hidden app/static/page=hello");
+    fs::write(project.path("policy.yaml"), APPLICATION_POLICY).unwrap();
+    let archive = "/run/application.tar";
+    run_ok(&format!(
+        "env -C {} {} pack {} -t {name} -o {archive} --add app:/app --policy policy.yaml \
+         --env GREETING=hi --workdir /app --user 1000:1000{flags}",
+        project.root().display(),
+        paths::programs().join("wasmlsm").display(),
+        paths::guests().join("probe.wasm").display(),
     ));
     archive.into()
 }

@@ -15,6 +15,7 @@ pub mod image;
 pub mod node;
 pub mod paths;
 pub mod records;
+pub mod registry;
 mod rng;
 mod run;
 mod server;

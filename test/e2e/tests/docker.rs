@@ -83,6 +83,7 @@ fn docker_28_supports_everything_and_a_request_reaches_a_guest_on_the_bridge() {
     let mut docker = Docker::start(28);
     docker.check_common_commands();
     assert_eq!(docker.run_layer().ok(), "ok hi");
+    docker.client.check_application(" --layer", "--platform wasip1/wasm");
     docker.client.check_wasm_layer_survives_retagging("load");
     let module = fs::read(paths::guests().join("probe.wasm")).unwrap();
     docker

@@ -35,6 +35,7 @@ fn a_wasm_layer_runs_by_itself_and_behind_an_index() {
             "ok hi\nEACCES"
         );
     }
+    client.check_application(" --layer", "--platform wasip1/wasm");
 }
 
 #[test]

@@ -19,8 +19,8 @@ const MAX_FILE_SIZE: u64 = 16 << 20;
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("rules").required(true))]
 pub struct PolicyInput {
-    /// A policy document in YAML, JSON or TOML (`check` also accepts a Kubernetes manifest, or a
-    /// Wasm module or component), or `-` for stdin
+    /// A policy document in YAML, JSON or TOML (`check` also accepts a Kubernetes manifest, a
+    /// Wasm module or component, or an image archive), or `-` for stdin
     #[arg(group = "rules")]
     file: Option<PathBuf>,
     /// An annotation, as you would pass it to a container client. The `wasmlsm.io/` prefix is

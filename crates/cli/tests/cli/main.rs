@@ -1,6 +1,7 @@
 //! Tests that run the `wasmlsm` binary. They cover the subcommands that need no containerd.
 
 mod check;
+mod check_image;
 mod convert;
 mod doctor;
 mod file_encodings;

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod compare_with_runc;
+mod images;
 
 use cluster::{apply, get, kubectl};
 use rustix::fs::{Mode, OFlags};

@@ -1,6 +1,7 @@
-//! `wasmlsm check`: validates a policy document, annotations, the pods of a Kubernetes manifest, or
-//! a Wasm module.
+//! `wasmlsm check`: validates a policy document, annotations, the pods of a Kubernetes manifest, a
+//! Wasm module, or the policy in an image archive.
 
+mod image;
 mod kubernetes;
 pub mod module;
 
@@ -39,6 +40,9 @@ impl Args {
     fn check(&self) -> Result<bool> {
         if let Some(path) = self.input.file().filter(|path| module::is_wasm(path)) {
             return module::check(path, self.json);
+        }
+        if let Some(path) = self.input.file().filter(|path| image::is_archive(path)) {
+            return image::check(path, &self.input.load_node()?, self.json);
         }
         let document = self.input.document()?;
         if let Some((path, text)) =
