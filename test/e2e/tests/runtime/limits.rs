@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 use wasmlsm_e2e::node::{self, configure};
-use wasmlsm_e2e::{Guest, Server, Task, TempTree, run, run_ok};
+use wasmlsm_e2e::{Guest, Server, Task, TempTree, paths, run, run_ok};
 
 /// Recurses 100,000 calls deep, which takes between 1 and 8 MiB of stack.
 const RECURSING: &str = r#"(module
@@ -40,8 +40,10 @@ fn a_command_starts_under_an_address_space_limit_and_can_use_much_of_it() {
     let image = TempTree::with_guests("");
     for guest in Guest::WASM {
         let mut probe = with_address_space(Task::new(guest), &image, 1 << 30).start();
-        probe.expect("eat 300 -> ok \n eat 1000 -> ENOMEM \n say alive -> ok");
-        probe.exec("", guest.path()).expect("say joined -> ok").close();
+        probe.expect("eat 300 -> ok \n eat 1000 -> Out of memory \n say alive -> ok");
+        let mut joined = probe.exec("", guest.path());
+        joined.expect("say joined -> ok");
+        joined.finish().ok();
         probe.finish().ok();
         // A task without the limit does not get the code that was compiled for it.
         Task::new(guest).rootfs(image.root()).run(&["exit 0"]).ok();
@@ -72,6 +74,7 @@ fn an_access_out_of_bounds_traps_under_an_address_space_limit() {
 #[test]
 fn a_server_answers_under_an_address_space_limit() {
     let image = TempTree::with_guests("");
+    fs::copy(paths::guests().join("server.wasm"), image.path("server.wasm")).unwrap();
     let task = with_address_space(Task::from_entrypoint("/server.wasm"), &image, 2 << 30);
     let server = Server::start(&task, 8080);
     assert_eq!([server.body("count"), server.body("eat+50")], ["ok 1", "ok"]);
