@@ -21,6 +21,7 @@ spec:
         app: site
       annotations:
         wasmlsm.io/fs-allow: /srv:ro
+        wasmlsm.io/http-health: /healthz
     spec:
       runtimeClassName: wasmlsm
       automountServiceAccountToken: false
@@ -31,7 +32,8 @@ spec:
           ports:
             - containerPort: 8080
           readinessProbe:
-            tcpSocket:
+            httpGet:
+              path: /healthz
               port: 8080
             periodSeconds: 2
           resources:

@@ -1,6 +1,8 @@
 // The probe as an HTTP component: the path `/read+/a` is the operation `read /a`.
 #include "probe.h"
 
+#include <unistd.h>
+
 #include "http_body.h"
 
 // The response outparam of the current request, or NULL once the response has been set.
@@ -43,6 +45,23 @@ OPERATION(announce) {
 OPERATION(count) {
     static int requests;
     return OUTPUT("%d", ++requests);
+}
+
+// Traps if this instance has served a `once` request before, like a runtime that cannot be reused.
+OPERATION(once) {
+    static int requests;
+    if (requests++)
+        abort();
+    return 0;
+}
+
+// hog MIB: allocates and touches that much memory, and keeps it for two seconds.
+OPERATION(hog) {
+    size_t size = (size_t)atoi(first) << 20;
+    volatile char *memory = malloc(size);
+    for (size_t at = 0; memory && at < size; at += 4096)
+        memory[at] = 1;
+    return memory ? (int)sleep(2) : -1;
 }
 
 // holding PATH OPERATION ARGUMENT: runs another operation with PATH open, so that a test can count

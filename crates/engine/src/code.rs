@@ -15,12 +15,10 @@ use crate::address_space::MemoryLayout;
 use crate::functions::{FunctionTable, Functions};
 use crate::problems::{self, Problem};
 use crate::wasi::{self, ComponentHost, ModuleHost};
-use crate::{config, load};
+use crate::{config, load, server};
 
 /// The function that runwasi runs if the entrypoint has no `#function` suffix.
 pub(crate) const DEFAULT_FUNCTION: &str = "_start";
-
-const HTTP_HANDLER: &str = "wasi:http/incoming-handler@";
 
 /// A compiled module or component whose imports have all been resolved.
 #[derive(Clone)]
@@ -48,7 +46,7 @@ fn exports_http_handler(component: &[u8]) -> bool {
                 return exports
                     .into_iter()
                     .map_while(Result::ok)
-                    .any(|export| export.name.name.starts_with(HTTP_HANDLER));
+                    .any(|export| server::is_handler_export(export.name.name));
             }
             _ => {}
         }
@@ -146,7 +144,7 @@ impl Code {
                 .component()
                 .component_type()
                 .exports(linked.engine())
-                .any(|(name, _)| name.starts_with(HTTP_HANDLER))
+                .any(|(name, _)| server::is_handler_export(name))
     }
 
     fn link_module(module: Module) -> Result<Linked> {

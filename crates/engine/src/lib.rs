@@ -51,7 +51,7 @@ pub use functions::Functions;
 pub use gate::{Gate, Reporter};
 pub use problems::{Problem, ProblemKind};
 pub use sandbox::{TRAP_STATUS, WasmSandbox};
-pub use server::Listener;
+pub use server::{Listener, ProcessLimits};
 pub use tls::TlsRoots;
 
 /// The version of Wasmtime in this build.

@@ -52,7 +52,7 @@ pub(crate) fn component(
     let is_server = component.engine().get_epoch_interruption();
     match (layout, is_server) {
         (MemoryLayout::Reserved, true) => {
-            let pooled = server::with_instance_pool(config, &component)
+            let pooled = server::with_instance_pool(config, &component, &policy.http)
                 .and_then(|config| load(&Engine::new(&config).ok()?).ok());
             Ok(pooled.unwrap_or(component))
         }

@@ -10,22 +10,20 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, bail};
 use containerd_shim_wasm::sandbox::Sandbox;
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
+use wasmlsm_policy::HttpLimits;
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{self, Val as ComponentVal};
 use wasmtime::{ExternType, InstancePre, Store, Val};
 use wasmtime_wasi::{I32Exit, p2, p3};
-use wasmtime_wasi_http::p2::bindings::ProxyPre;
 
 use crate::code::{Code, DEFAULT_FUNCTION, Linked};
 use crate::context::GuestContext;
-use crate::server::{self, Handler, Listener};
+use crate::server::{self, Listener, ProcessLimits, Server};
 use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig, ModuleHost};
 
 /// The exit status after a trap. It is the status of a native program that aborts (128 +
 /// `SIGABRT`).
 pub const TRAP_STATUS: i32 = 134;
-/// The exit status of an HTTP server that was stopped by `SIGTERM`.
-const SIGTERM_STATUS: i32 = 128 + libc::SIGTERM;
 
 /// A guest that is ready to run. runwasi requires `Default`; the default value has no guest and
 /// fails to run.
@@ -33,7 +31,7 @@ const SIGTERM_STATUS: i32 = 128 + libc::SIGTERM;
 pub struct WasmSandbox {
     guest: Option<(Code, Arc<GuestContext>)>,
     listener: Mutex<Option<Listener>>,
-    reuse: Option<NonZeroU32>,
+    server: server::Settings,
 }
 
 impl WasmSandbox {
@@ -41,13 +39,22 @@ impl WasmSandbox {
     ///
     /// Code that [serves HTTP](Code::serves_http) needs a `listener`.
     pub fn new(code: Code, guest: GuestContext, listener: Option<Listener>) -> Self {
-        Self { guest: Some((code, Arc::new(guest))), listener: Mutex::new(listener), reuse: None }
+        Self {
+            guest: Some((code, Arc::new(guest))),
+            listener: Mutex::new(listener),
+            server: server::Settings::default(),
+        }
     }
 
     /// Lets each instance of an HTTP server handle up to `reuse` requests, one after another. By
     /// default each request gets a new instance.
     pub fn reusing(self, reuse: Option<NonZeroU32>) -> Self {
-        Self { reuse, ..self }
+        Self { server: server::Settings { reuse, ..self.server }, ..self }
+    }
+
+    /// Gives an HTTP server the limits in `http`. Those that are not set follow from `process`.
+    pub fn limited_by(self, http: HttpLimits, process: ProcessLimits) -> Self {
+        Self { server: server::Settings { http, process, ..self.server }, ..self }
     }
 
     fn guest(&self) -> Result<&(Code, Arc<GuestContext>)> {
@@ -69,7 +76,7 @@ impl Sandbox for WasmSandbox {
                 .map(|export| export.name().to_owned())
                 .collect(),
             Linked::Component(linked) if code.serves_http(context) => {
-                return proxy(linked).map(drop);
+                return Server::new(linked, &self.server).map(drop);
             }
             Linked::Component(linked) => {
                 if function == DEFAULT_FUNCTION && is_command(linked) {
@@ -107,12 +114,8 @@ impl Sandbox for WasmSandbox {
                         .ok()
                         .and_then(|mut listener| listener.take())
                         .context("the component serves HTTP, but the sandbox has no listener")?;
-                server::serve(
-                    listener,
-                    Arc::new(Handler::new(proxy(linked)?, guest.clone(), config, self.reuse)?),
-                )
-                .await?;
-                Ok(SIGTERM_STATUS)
+                Server::new(linked, &self.server)?.serve(listener, guest.clone(), config).await?;
+                Ok(0)
             }
             Linked::Module(linked) => {
                 run_module(linked, ModuleHost::new(guest, &config)?, &function).await
@@ -130,12 +133,6 @@ impl Sandbox for WasmSandbox {
             }
         }))
     }
-}
-
-fn proxy(linked: &component::InstancePre<ComponentHost>) -> Result<ProxyPre<ComponentHost>> {
-    ProxyPre::new(linked.clone())
-        .map_err(anyhow::Error::from)
-        .context("its HTTP handler does not match `wasi:http/incoming-handler` of WASI 0.2; build it for WASI 0.2")
 }
 
 async fn run_module(

@@ -15,16 +15,18 @@ use wasmlsm_audit::{EventSender, SharedState};
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_confine::{bpf, landlock, seccomp};
 use wasmlsm_engine::lookup::Resolver;
-use wasmlsm_engine::{Code, Gate, GuestContext, Listener, Reporter, TlsRoots, WasmSandbox, cache};
+use wasmlsm_engine::{
+    Code, Gate, GuestContext, Listener, ProcessLimits, Reporter, TlsRoots, WasmSandbox, cache,
+};
 use wasmlsm_policy::evaluator::Evaluator;
 use wasmlsm_policy::{Plan, printable};
 
 use crate::exit::{NOT_STARTED, exit};
 use crate::invocation::Invocation;
 use crate::network_config::NetworkConfig;
-use crate::{descriptors, listener, signals};
+use crate::{descriptors, listener, process_limits, signals};
 
-/// The most threads that an HTTP server runs guests on.
+/// The most threads that an HTTP server serves connections on. As many guests may compute at once.
 const MAX_SERVER_THREADS: usize = 8;
 
 /// The descriptors that connect a guest's process to the world outside its sandbox.
@@ -92,9 +94,11 @@ impl Guest {
         let in_bpf = plan.bpf_enforces_taint();
         let gate = gate.when_tainted(move || revoke_startup_rules(taint_ruleset.as_ref(), in_bpf));
 
-        let (mut listener, mut server) = (None, None);
+        let (mut listener, mut server, mut limits) = (None, None, ProcessLimits::default());
         if code.serves_http(invocation) {
-            let socket = listener::bind(invocation, &gate, network.on_node_network)?;
+            let socket =
+                listener::bind(policy.http.listen, invocation, &gate, network.on_node_network)?;
+            limits = process_limits::prepare(&policy.http, network.memory_limit);
             let (stop, stop_socket) = UnixStream::pair()?;
             descriptors.extend([socket.as_raw_fd(), stop.as_raw_fd(), stop_socket.as_raw_fd()]);
             let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -118,7 +122,9 @@ impl Guest {
         }
         let gate = Arc::new(gate);
         let context = GuestContext { gate, preopens, cwd, roots };
-        let sandbox = WasmSandbox::new(code, context, listener).reusing(policy.http_reuse);
+        let sandbox = WasmSandbox::new(code, context, listener)
+            .reusing(policy.http_reuse)
+            .limited_by(policy.http.clone(), limits);
         let checked =
             Builder::new_current_thread().build()?.block_on(sandbox.can_handle(invocation));
         checked.with_context(cannot_run)?;
@@ -131,7 +137,7 @@ impl Guest {
     pub(crate) fn instantiate_and_run(self, invocation: &Invocation) -> Result<Infallible> {
         rustix::thread::set_name(c"wasmlsm-guest")?;
         let threads = self.server.map(|Server { stop_socket, threads }| {
-            signals::forward_sigterm(stop_socket);
+            signals::drain_on_stop_signals(stop_socket);
             threads
         });
         // SAFETY: the owners of the closed descriptors are further up the stack, and from here on
@@ -146,7 +152,10 @@ impl Guest {
             std::mem::forget(runtime);
             status
         });
-        let _ = std::io::stdout().flush();
+        // A server has flushed stdout itself, with a timeout, since a blocked request may hold it.
+        if threads.is_none() {
+            let _ = std::io::stdout().flush();
+        }
         exit(status.unwrap_or_else(|error| report_failure(&error)))
     }
 }

@@ -13,6 +13,7 @@ pub mod heap;
 mod invocation;
 mod listener;
 mod network_config;
+mod process_limits;
 mod sandbox;
 pub mod signals;
 #[cfg(test)]

@@ -1,39 +1,78 @@
 //! Binds the listening socket of an HTTP component. This happens before confinement, so Landlock
 //! and seccomp need not allow binding at all.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, bail};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use wasmlsm_engine::Gate;
 use wasmlsm_policy::NetVerdict;
 
 use crate::invocation::Invocation;
 
-const DEFAULT_ADDRESS: SocketAddr =
-    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 8080);
+const DEFAULT_PORT: u16 = 8080;
 /// The environment variable with which runwasi's Wasmtime shim lets a user choose another address.
 const ADDRESS_VARIABLE: &str = "WASMTIME_HTTP_PROXY_SOCKET_ADDR";
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 65535;
 
-/// Binds the listener if the policy allows its address.
+/// Binds the listener if the policy allows its address. `requested` is the value of `http-listen`.
 ///
-/// Any address other than the default needs a rule, because an image can set the variable. The
-/// default address needs a rule too if the task shares the node's network.
-pub fn bind(invocation: &Invocation, gate: &Gate, on_node_network: bool) -> Result<TcpListener> {
-    let parse = |text: &str| {
-        text.parse().with_context(|| {
+/// That setting needs no rule, because the deployer wrote it and the ceilings have been checked. An
+/// address from the variable does, because an image can set the variable. The default port needs a
+/// rule only if the task shares the node's network.
+pub fn bind(
+    requested: Option<SocketAddr>,
+    invocation: &Invocation,
+    gate: &Gate,
+    on_node_network: bool,
+) -> Result<TcpListener> {
+    let address = match (requested, invocation.variable(ADDRESS_VARIABLE)) {
+        (Some(address), _) => address,
+        (None, Some(text)) => text.parse().with_context(|| {
             format!("{ADDRESS_VARIABLE} is not an address; write it as `0.0.0.0:8080`")
-        })
+        })?,
+        (None, None) => (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
     };
-    let address = invocation.variable(ADDRESS_VARIABLE).map_or(Ok(DEFAULT_ADDRESS), parse)?;
-    match gate.admits_listener(address, address == DEFAULT_ADDRESS && !on_node_network) {
-        NetVerdict::Allowed => {}
+    let is_default = address.ip().is_unspecified() && address.port() == DEFAULT_PORT;
+    let needs_no_rule = requested.is_some() || (is_default && !on_node_network);
+    let cannot_listen = |address| move || format!("cannot listen on {address}");
+
+    // `[::]` stands for both families. It becomes IPv4 alone if the kernel has no IPv6, or if the
+    // rules allow only IPv4.
+    let is_dual_stack = address.ip() == Ipv6Addr::UNSPECIFIED;
+    if is_dual_stack && gate.admits_listener(address, needs_no_rule) == NetVerdict::Allowed {
+        match listen(address) {
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::ADDRINUSE) => {}
+            listener => return listener.with_context(cannot_listen(address)),
+        }
+    }
+    let port = address.port();
+    let address = if is_dual_stack { (Ipv4Addr::UNSPECIFIED, port).into() } else { address };
+    match gate.admits_listener(address, needs_no_rule) {
+        NetVerdict::Allowed => listen(address).with_context(cannot_listen(address)),
         NetVerdict::Lacks(rule) => {
             let place = if on_node_network { " of the node's network" } else { "" };
+            let rule = if is_dual_stack { format!("bind tcp *:{port}") } else { rule.to_string() };
             bail!("listening on {address}{place} needs a rule; add `net-allow={rule}`")
         }
         NetVerdict::Excepted(rule) => bail!(
-            "`net-deny={rule}` forbids listening on {address}; set {ADDRESS_VARIABLE} to another address"
+            "`net-deny={rule}` forbids listening on {address}; set `http-listen` to another address"
         ),
     }
-    TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() {
+        // The default depends on `net.ipv6.bindv6only`.
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    rustix::net::bind(&socket, &address)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
 }

@@ -1,8 +1,9 @@
-//! The facts about the node's network that a Wasm guest needs and cannot read from within its
-//! sandbox.
+//! The facts about the node that a Wasm guest's client and server need, and cannot read from within
+//! the sandbox.
 
 use std::{fs, io};
 
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use wasmlsm_policy::NetAccess;
 use wasmlsm_policy::rule::{Action, Protocol};
@@ -15,13 +16,15 @@ const NODE_ROOTS: [&str; 4] = [
     "/etc/ssl/cert.pem",
 ];
 
-/// The TLS roots of a guest, and whether it shares the node's network.
+/// The TLS roots of a guest, whether it shares the node's network, and its memory limit.
 #[derive(Serialize, Deserialize)]
 pub struct NetworkConfig {
     /// The TLS root certificates, in PEM.
     pub(crate) roots: String,
     /// Whether the guest is in the node's network namespace.
     pub(crate) on_node_network: bool,
+    /// The memory limit that an HTTP server must stay within, in bytes.
+    pub(crate) memory_limit: Option<u64>,
 }
 
 impl NetworkConfig {
@@ -36,7 +39,12 @@ impl NetworkConfig {
                 String::from_utf8_lossy(&node_roots.unwrap_or_default())
             );
         }
-        Self { roots, on_node_network }
+        Self { roots, on_node_network, memory_limit: None }
+    }
+
+    /// Adds the memory limit of the cgroup of `process`, which is or will fork the guest's process.
+    pub fn with_memory_limit_of(self, process: Pid) -> Self {
+        Self { memory_limit: crate::process_limits::memory_limit(process), ..self }
     }
 }
 

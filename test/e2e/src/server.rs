@@ -50,6 +50,11 @@ impl Server {
         spawn(move || run(line.split(' ')).stdout)
     }
 
+    /// Like [`Self::get`], but also returns curl's exit status.
+    pub fn run_curl(&self, path_and_flags: &str) -> Outcome {
+        run(format!("{}{path_and_flags}", self.curl).split(' '))
+    }
+
     /// Starts a request, and returns once the response body has begun with `start`. Joining the
     /// thread yields the rest of curl's output and its exit status.
     #[track_caller]

@@ -70,7 +70,8 @@ pub fn run(args: &Args) -> Result<i32> {
                 // Landlock identifies a directory by its inode, and an overlay has inodes of its own.
                 resolved = resolve_rules()?;
             }
-            let network = NetworkConfig::new(&network, &args.extra_tls_roots()?, true);
+            let network = NetworkConfig::new(&network, &args.extra_tls_roots()?, true)
+                .with_memory_limit_of(rustix::process::getpid());
             let code_directory = File::open(&code_directory)?.into();
             let fds = GuestFds { code_directory, events: sender, resolver, review: requester };
             confine_and_run(&plan, resolved, network, fds, &invocation)

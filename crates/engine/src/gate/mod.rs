@@ -57,7 +57,7 @@
 //! | `network.rs` | Decisions on sockets and addresses |
 //! | `dns.rs`, `resolved_hosts.rs` | Decisions on host name lookups, and their results |
 //! | `taint.rs` | Ending the startup rules |
-//! | `reporter.rs` | Sending events to the audit recorder and to stderr |
+//! | `reporter.rs`, `stderr_queue.rs` | Sending events to the audit recorder and to stderr |
 
 mod call_lock;
 mod descriptors;
@@ -73,6 +73,7 @@ mod route;
 mod special_files;
 mod standard_streams;
 mod state;
+mod stderr_queue;
 mod taint;
 mod working_directory;
 

@@ -8,11 +8,13 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::io::{self, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use wasmlsm_audit::{DenialLogger, Event, SharedState};
 use wasmlsm_policy::{LogMode, Policy};
+
+use super::stderr_queue::StderrQueue;
 
 /// This many repeats may be sent at once. After that, one is sent per `REPEAT_INTERVAL`, and it
 /// carries the count of those that were deferred.
@@ -33,6 +35,8 @@ pub struct Reporter {
     shared_state: SharedState,
     hasher: RandomState,
     state: Mutex<State>,
+    /// Set in an HTTP server, which must not wait for stderr.
+    stderr_queue: OnceLock<StderrQueue>,
 }
 
 #[derive(Debug)]
@@ -53,7 +57,7 @@ struct State {
     has_partial_line: bool,
 }
 
-fn print_failure(summary: &str, error: &wasmtime::Error) {
+fn describe_failure(summary: &str, error: &wasmtime::Error) -> String {
     let backtrace = error
         .downcast_ref::<wasmtime::WasmBacktrace>()
         .map(ToString::to_string)
@@ -64,9 +68,7 @@ fn print_failure(summary: &str, error: &wasmtime::Error) {
         Some(wasmtime::Trap::StackOverflow) => "; raise `wasm-stack` if its recursion has an end",
         _ => "",
     };
-    let _ = io::stderr().write_all(
-        format!("wasmlsm: {summary}: {}{remedy}\n{backtrace}", error.root_cause()).as_bytes(),
-    );
+    format!("wasmlsm: {summary}: {}{remedy}\n{backtrace}", error.root_cause())
 }
 
 impl Reporter {
@@ -90,6 +92,7 @@ impl Reporter {
             shared_state: SharedState::default(),
             hasher: RandomState::new(),
             state,
+            stderr_queue: OnceLock::new(),
         }
     }
 
@@ -97,6 +100,11 @@ impl Reporter {
     /// of a private one. The page has the taint and tracing flags and the counts of lost events.
     pub fn sharing(self, shared_state: SharedState) -> Self {
         Self { shared_state, ..self }
+    }
+
+    /// From now on, a full stderr drops lines and blocks no caller. This starts a thread.
+    pub(crate) fn print_in_background(&self) -> io::Result<()> {
+        StderrQueue::start().map(|queue| drop(self.stderr_queue.set(queue)))
     }
 
     pub(super) fn shared_state(&self) -> &SharedState {
@@ -168,19 +176,22 @@ impl Reporter {
         let state = &mut *self.state();
         self.flush_deferred(state);
         state.denial_logger.finish(|line| self.print(line));
+        if let Some(queue) = self.stderr_queue.get() {
+            queue.flush();
+        }
     }
 
     /// Prints a trap. A trap is the guest's own failure and not a denial, so it goes to stderr
     /// whatever the `log` setting is.
     pub(crate) fn report_trap(&self, error: &wasmtime::Error) {
-        print_failure("the guest stopped", error);
+        self.write(describe_failure("the guest stopped", error));
     }
 
     /// Prints why an HTTP request failed. Clients control how often that happens, so these lines
     /// are rate-limited.
     pub(crate) fn report_failed_request(&self, error: &wasmtime::Error) {
         if self.state().denial_logger.try_reserve_line() {
-            print_failure("a request failed", error);
+            self.write(describe_failure("a request failed", error));
         }
     }
 
@@ -188,15 +199,27 @@ impl Reporter {
     /// whatever the `log` setting is. These lines are rate-limited.
     pub(crate) fn report_tls_failure(&self, message: &str) {
         if self.state().tls_logger.try_reserve_line() {
-            let _ = io::stderr().write_all(format!("wasmlsm: {message}\n").as_bytes());
+            self.warn(message);
         }
     }
 
-    /// Prints `line` if the policy logs to stderr. Errors are ignored, because a closed stderr must
-    /// not stop the guest.
+    /// Prints `line` if the policy logs to stderr.
     pub(super) fn print(&self, line: &str) {
         if self.to_stderr {
-            let _ = io::stderr().write_all(format!("wasmlsm: {line}\n").as_bytes());
+            self.warn(line);
+        }
+    }
+
+    /// Prints `line` whatever the `log` setting is.
+    pub(crate) fn warn(&self, line: &str) {
+        self.write(format!("wasmlsm: {line}\n"));
+    }
+
+    /// Errors are ignored, because a closed stderr must not stop the guest.
+    fn write(&self, text: String) {
+        match self.stderr_queue.get() {
+            Some(queue) => queue.write(text),
+            None => drop(io::stderr().write_all(text.as_bytes())),
         }
     }
 }

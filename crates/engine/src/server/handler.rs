@@ -1,52 +1,62 @@
-//! Runs each HTTP request in an instance that handles no other request at the same time.
+//! Runs one request in an instance of a WASI 0.2 or 0.3 handler, on the request's own thread.
+//!
+//! Wasmtime's `handler` module instantiates and calls both versions, through [`ProxyPre`] and
+//! [`Prepared`]. Its `ProxyHandler`, which would also choose the instance, is not used:
+//!
+//! - It runs instances as tasks on the runtime that calls it, so a guest that blocks in a system
+//!   call stops other requests and the health check.
+//! - It does not notice that a client has left, and has no way to stop one request.
+//! - It cannot create an instance ahead of the first request, which `startup` rules need.
+//! - It would reuse an instance that has left a WASI 0.2 body unfinished.
 
 use std::any::Any;
-use std::io;
 use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::Thread;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use hyper::body::{Body, Incoming};
-use hyper::header::CONTENT_LENGTH;
-use hyper::{Method, Request, Response, StatusCode};
-use tokio::sync::{Semaphore, oneshot};
-use tokio::time::timeout_at;
-use wasmtime::{Store, UpdateDeadline};
-use wasmtime_wasi_http::p2::bindings::http::types::{ErrorCode, Scheme};
-use wasmtime_wasi_http::p2::bindings::{Proxy, ProxyPre};
+use hyper::header::HOST;
+use hyper::{Request, Response, Uri};
+use tokio::sync::oneshot;
+use wasmtime::{AsContextMut, Store};
+use wasmtime_wasi_http::handler::{Prepared, Proxy, ProxyPre};
 use wasmtime_wasi_http::p2::body::HostOutgoingBody;
 use wasmtime_wasi_http::p2::types::HostResponseOutparam;
 use wasmtime_wasi_http::{WasiBody, WasiHttpView};
 
-use super::limits::{
-    MAX_CONCURRENT_REQUESTS, MAX_IDLE_INSTANCES, MAX_INSTANCE_MEMORY, REQUEST_TIMEOUT,
-};
+use super::limits::Limits;
+use super::memory::{MemoryCharge, MemoryLimiter, SharedMemory};
+use super::reuse::{self, Attempt, Idle, Reuse};
+use super::time_slices::TimeSlices;
 use crate::context::GuestContext;
 use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig};
 
-/// How long a busy guest may run before it yields its thread to other requests.
-const TIME_SLICE: Duration = Duration::from_millis(10);
+/// One attempt at a request.
+pub(super) struct Call {
+    pub request: Request<WasiBody>,
+    pub attempt: Attempt,
+    /// Receives the response as soon as the guest has set its status and headers.
+    pub response: futures_channel::oneshot::Sender<wasmtime::Result<Response<WasiBody>>>,
+    /// The sender is dropped when the server needs no more of the response's body.
+    pub body_sent: oneshot::Receiver<()>,
+    /// The handler sets this if it gives the request to a used instance while reuse is on trial.
+    pub is_trial: Arc<AtomicBool>,
+}
 
-type Outparam = oneshot::Sender<Result<Response<WasiBody>, ErrorCode>>;
-
-pub(crate) struct Handler {
+pub(super) struct Handler {
     proxy: ProxyPre<ComponentHost>,
-    guest: Arc<GuestContext>,
+    pub guest: Arc<GuestContext>,
+    pub limits: Limits,
     config: InstanceConfig,
-    /// Has one permit for each request that may run at the same time.
-    request_slots: Arc<Semaphore>,
-    /// The thread that advances the engine's epoch, which makes busy guests yield.
-    epoch_thread: Thread,
-    /// The number of requests that one instance handles before it is dropped.
-    reuse: u32,
-    idle_instances: Mutex<Vec<Instance>>,
+    time_slices: Arc<TimeSlices>,
+    memory: Arc<SharedMemory>,
+    reuse: Arc<Reuse<Instance>>,
 }
 
 struct Instance {
     store: AbortingStore,
     proxy: Proxy,
-    served: u32,
+    /// This comes after the store, so that the memory counts until it has been unmapped.
+    _charge: Arc<MemoryCharge>,
 }
 
 impl Handler {
@@ -54,120 +64,79 @@ impl Handler {
         proxy: ProxyPre<ComponentHost>,
         guest: Arc<GuestContext>,
         config: InstanceConfig,
-        reuse: Option<NonZeroU32>,
-    ) -> io::Result<Self> {
-        let request_slots = Arc::new(Semaphore::new(MAX_CONCURRENT_REQUESTS as usize));
-        let (engine, slots) = (proxy.engine().clone(), request_slots.clone());
-        // The thread is parked while no request runs, so that an idle server uses no CPU time.
-        let epoch_thread = std::thread::Builder::new().spawn(move || {
-            loop {
-                std::thread::park();
-                while slots.available_permits() < MAX_CONCURRENT_REQUESTS as usize {
-                    std::thread::sleep(TIME_SLICE);
-                    engine.increment_epoch();
-                }
-            }
-        })?;
-        let (epoch_thread, reuse) =
-            (epoch_thread.thread().clone(), reuse.map_or(1, NonZeroU32::get));
-        Ok(Self {
-            proxy,
-            guest,
-            config,
-            request_slots,
-            epoch_thread,
-            reuse,
-            idle_instances: Mutex::default(),
-        })
-    }
-
-    fn idle_instances(&self) -> MutexGuard<'_, Vec<Instance>> {
-        self.idle_instances.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// If the policy has startup rules, creates the first instance now. Its constructors then run
-    /// before the first request taints the task.
-    pub async fn instantiate_for_startup(&self) {
-        if !self.guest.gate.has_startup_rules() {
-            return;
-        }
-        let _slot = self.request_slots.acquire().await;
-        self.epoch_thread.unpark();
-        match tokio::time::timeout(REQUEST_TIMEOUT, self.instantiate()).await {
-            Ok(Ok(instance)) => self.idle_instances().push(instance),
-            Ok(Err(error)) => self.report_failure(&error),
-            Err(elapsed) => self.report_failure(&elapsed.into()),
-        }
-    }
-
-    /// Prints on stderr why a request failed.
-    pub fn report_failure(&self, error: &wasmtime::Error) {
-        self.guest.gate.reporter().report_failed_request(error);
-    }
-
-    /// Waits until no request is running.
-    pub async fn wait_until_idle(&self) {
-        drop(self.request_slots.acquire_many(MAX_CONCURRENT_REQUESTS).await);
-    }
-
-    pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response<WasiBody> {
-        if request.uri().authority().is_none()
-            && request.headers().get("host").is_none_or(|host| host.to_str().is_err())
-        {
-            return empty_response(StatusCode::BAD_REQUEST);
-        }
-        // The request waits for a slot here and not in the spawned task, so that it is dropped if
-        // its client disconnects.
-        let deadline = tokio::time::Instant::now() + REQUEST_TIMEOUT;
-        let Ok(Ok(slot)) = timeout_at(deadline, self.request_slots.clone().acquire_owned()).await
-        else {
-            return empty_response(StatusCode::GATEWAY_TIMEOUT);
-        };
-        let (outparam, response) = oneshot::channel();
-        let (handler, is_head) = (self.clone(), request.method() == Method::HEAD);
-        // The guest runs in a task of its own, because it goes on writing the body after it has set
-        // the response.
-        let task = tokio::spawn(async move {
-            let _slot = slot;
-            let (status, error) = match timeout_at(deadline, handler.run(request, outparam)).await {
-                Ok(Ok(())) => return StatusCode::INTERNAL_SERVER_ERROR,
-                Ok(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error),
-                Err(_) => (
-                    StatusCode::GATEWAY_TIMEOUT,
-                    wasmtime::format_err!("it took over {REQUEST_TIMEOUT:?}"),
-                ),
-            };
-            handler.report_failure(&error);
-            status
+        limits: Limits,
+        max_requests: Option<NonZeroU32>,
+    ) -> Self {
+        let max_requests = max_requests.map_or(1, NonZeroU32::get);
+        let is_doubtful = max_requests > 1 && reuse::has_fetch_event(component(&proxy));
+        let reuse = Arc::new(Reuse::<Instance>::new(max_requests, is_doubtful));
+        let idle_instances = Arc::downgrade(&reuse);
+        let memory = SharedMemory::new(limits.total_memory, move || {
+            let oldest = idle_instances.upgrade().and_then(|reuse| reuse.take_oldest());
+            // This runs on a guest's stack, which has no room to tear down another store.
+            oldest.is_some_and(|idle| {
+                std::thread::Builder::new()
+                    .spawn(|| drop(idle))
+                    .is_ok_and(|thread| thread.join().is_ok())
+            })
         });
-        match response.await {
-            Ok(Ok(response)) if !is_head && lacks_announced_body(&response) => {
-                self.report_failure(&wasmtime::format_err!(
-                    "its response has a content-length and no body"
-                ));
-                empty_response(StatusCode::INTERNAL_SERVER_ERROR)
-            }
-            Ok(Ok(response)) => response,
-            Ok(Err(_)) => empty_response(StatusCode::INTERNAL_SERVER_ERROR),
-            Err(_) => empty_response(task.await.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)),
+        let time_slices = TimeSlices::start(component(&proxy).engine().clone());
+        Self { proxy, guest, limits, config, time_slices, memory, reuse }
+    }
+
+    /// Creates the instance that the first request will get.
+    pub async fn instantiate_ahead(&self) -> wasmtime::Result<()> {
+        self.reuse.put(Idle { instance: self.instantiate().await?, served: 0 });
+        Ok(())
+    }
+
+    pub fn is_reuse_on_trial(&self) -> bool {
+        self.reuse.is_on_trial()
+    }
+
+    /// Records that a used instance has failed a trial, and says so if that ends reuse.
+    pub fn record_failed_trial(&self, new_instance_succeeded: bool) {
+        if self.reuse.record_failure(new_instance_succeeded) {
+            self.guest.gate.reporter().warn(
+                "an instance of this component fails its second request, so each request now gets \
+                 a new instance; remove `http-reuse`",
+            );
         }
     }
 
-    async fn run(&self, request: Request<Incoming>, outparam: Outparam) -> wasmtime::Result<()> {
-        self.epoch_thread.unpark();
+    /// Runs `call` until the guest has finished. Dropping the future drops the instance, which
+    /// aborts the bodies that the guest has not finished.
+    pub async fn run(&self, call: Call) -> wasmtime::Result<()> {
+        let Call { mut request, attempt, response, body_sent, is_trial } = call;
         self.guest.gate.taint_by_request();
-        let reusable = self.idle_instances().pop();
-        let mut instance = match reusable {
-            Some(instance) => instance,
-            None => self.instantiate().await?,
+        let mut idle = match self.reuse.take(attempt) {
+            Some((idle, is_on_trial)) => {
+                is_trial.store(is_on_trial, Ordering::Release);
+                idle
+            }
+            None => Idle { instance: self.instantiate().await?, served: 0 },
         };
-        let Instance { store: AbortingStore(store), proxy, served } = &mut instance;
-        store.set_epoch_deadline(1);
-        let request = store.data_mut().http().new_incoming_request(Scheme::Http, request)?;
-        let outparam = store.data_mut().http().new_response_outparam(outparam)?;
+        let Instance { store: AbortingStore(store), proxy, .. } = &mut idle.instance;
+        let (proxy, is_p3) = (&*proxy, matches!(proxy, Proxy::P3(_)));
+        if is_p3 {
+            make_uri_absolute(&mut request);
+        }
+        let _running = self.time_slices.apply_to(store);
+        let handled = store.run_concurrent(async move |accessor| {
+            let prepared = accessor.with(|mut store| {
+                Prepared::new(store.as_context_mut(), proxy, request, ComponentHost::http, response)
+            })?;
+            prepared.run(accessor, std::future::pending()).await?;
+            // A WASI 0.3 handler returns its response first, and writes the body afterwards. The
+            // store must also keep running if the body is a stream that the host fills.
+            if is_p3 {
+                let _ = body_sent.await;
+                std::future::poll_fn(|context| accessor.poll_no_interesting_tasks(context)).await;
+            }
+            wasmtime::Result::<()>::Ok(())
+        });
+        handled.await??;
 
-        proxy.wasi_http_incoming_handler().call_handle(&mut *store, request, outparam).await?;
-        *served += 1;
         // A client would wait forever for a response or body that an idle instance has left
         // unfinished. Returning an error drops the instance, which aborts them.
         let is_unfinished = |resource: &mut (dyn Any + Send)| {
@@ -177,42 +146,40 @@ impl Handler {
             !store.data_mut().table.iter_mut().any(is_unfinished),
             "the handler returned before it had set its response and finished every body"
         );
-        if *served < self.reuse {
-            let mut idle_instances = self.idle_instances();
-            if idle_instances.len() < MAX_IDLE_INSTANCES as usize {
-                idle_instances.push(instance);
-            }
-        }
+        idle.served += 1;
+        self.reuse.put(idle);
         Ok(())
     }
 
     async fn instantiate(&self) -> wasmtime::Result<Instance> {
-        let host =
+        let charge = MemoryCharge::new(&self.memory, self.limits.stack)?;
+        let mut host =
             ComponentHost::new(&self.guest, &self.config).map_err(wasmtime::Error::from_anyhow)?;
-        let mut aborting = AbortingStore(Store::new(self.proxy.engine(), host));
-        let store = &mut aborting.0;
-        store.data_mut().memory_budget.0 = MAX_INSTANCE_MEMORY;
-        store.limiter(|host| &mut host.memory_budget);
-        store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(|_| {
-            Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
-        });
-        let proxy = self.proxy.instantiate_async(store).await?;
-        Ok(Instance { store: aborting, proxy, served: 0 })
+        let remaining = self.limits.instance_memory;
+        host.limiter = Box::new(MemoryLimiter { charge: charge.clone(), remaining });
+        let mut store = AbortingStore(Store::new(component(&self.proxy).engine(), host));
+        store.0.limiter(|host| &mut *host.limiter);
+        let _running = self.time_slices.apply_to(&mut store.0);
+        let proxy = self.proxy.instantiate_async(&mut store.0).await?;
+        Ok(Instance { store, proxy, _charge: charge })
     }
 }
 
-/// Whether the guest set a nonzero `content-length` but never opened the body. Over HTTP/1, hyper
-/// would correct the header and send an empty response that looks complete.
-fn lacks_announced_body(response: &Response<WasiBody>) -> bool {
-    let mut lengths = response.headers().get_all(CONTENT_LENGTH).iter();
-    response.is_end_stream()
-        && !matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
-        && lengths.any(|length| length.as_bytes().iter().any(|digit| *digit != b'0'))
+fn component(proxy: &ProxyPre<ComponentHost>) -> &wasmtime::component::Component {
+    match proxy {
+        ProxyPre::P2(proxy) => proxy.instance_pre().component(),
+        ProxyPre::P3(service) => service.instance_pre().component(),
+    }
 }
 
-fn empty_response(status: StatusCode) -> Response<WasiBody> {
-    let mut response = Response::default();
-    *response.status_mut() = status;
-    response
+/// Gives an HTTP/1 request the scheme and the authority that an HTTP/2 request has. Wasmtime does
+/// this only for WASI 0.2.
+fn make_uri_absolute(request: &mut Request<WasiBody>) {
+    let mut parts = request.uri().clone().into_parts();
+    let host = request.headers().get(HOST).and_then(|host| host.as_bytes().try_into().ok());
+    parts.authority = parts.authority.or(host);
+    parts.scheme.get_or_insert(hyper::http::uri::Scheme::HTTP);
+    if let Ok(uri) = Uri::from_parts(parts) {
+        *request.uri_mut() = uri;
+    }
 }

@@ -1,31 +1,64 @@
-//! Serves a `wasi:http/proxy` component over HTTP/1.0, HTTP/1.1 and h2c.
+//! Serves a WASI 0.2 or 0.3 HTTP handler over HTTP/1.0, HTTP/1.1 and h2c.
+//!
+//! The runtime's threads serve the connections and never run guest code, so nothing that a guest
+//! does can delay a health check, a 503 or a timeout. A request passes through the files in this
+//! order:
+//!
+//! | Files | Thread | Job |
+//! |---|---|---|
+//! | `connection`, `connection_table`, `socket` | The runtime's | Speak HTTP, and limit the connections |
+//! | `dispatcher` | The runtime's | Answer the health check, limit the requests and their time |
+//! | `exchange`, `body`, `run` | The runtime's | Pass on the response, and notice a client that leaves |
+//! | `threads`, `handler`, `reuse` | The request's own | Run the guest in a new or a used instance |
+//! | `memory`, `time_slices` | The request's own | Share the memory and the processors |
+//!
+//! `limits` and `pool` size all of this before the server starts.
 
+mod body;
+mod connection;
+mod connection_table;
+mod dispatcher;
+mod exchange;
 mod handler;
 mod limits;
+mod memory;
 mod pool;
+mod reuse;
+mod run;
 mod socket;
+mod threads;
+mod time_slices;
 
 use std::convert::Infallible;
-use std::io;
+use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub(crate) use handler::Handler;
-use hyper::body::{Body, Incoming};
-use hyper::header::CONTENT_LENGTH;
-use hyper::service::service_fn;
-use hyper::{Request, Version};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::conn::auto;
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use limits::{
-    HEADER_TIMEOUT, IDLE_TIMEOUT, MAX_CONCURRENT_REQUESTS, MAX_CONNECTIONS, REQUEST_TIMEOUT,
-};
+use anyhow::{Context, Result};
+use connection_table::ConnectionTable;
+use dispatcher::{Dispatcher, STOP_TIMEOUT};
+use handler::Handler;
+pub use limits::ProcessLimits;
+use limits::{InstanceSize, Limits};
 pub(crate) use pool::with_instance_pool;
-use socket::ClientSocket;
-use tokio::net::{TcpListener, TcpStream, UnixStream};
-use tokio::sync::Semaphore;
+use rustix::io::Errno;
+use tokio::net::{TcpListener, UnixStream};
+use wasmlsm_policy::HttpLimits;
+use wasmtime::component::InstancePre;
+use wasmtime_wasi_http::handler::ProxyPre;
+use wasmtime_wasi_http::{p2, p3};
+
+use crate::context::GuestContext;
+use crate::wasi::{ComponentHost, InstanceConfig};
+
+/// How long the server waits for descriptors to be closed after it has failed to accept.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(5);
+const P3_HANDLER: &str = "wasi:http/handler@";
+
+/// Whether a component that exports the interface `name` is an HTTP handler.
+pub(crate) fn is_handler_export(name: &str) -> bool {
+    name.starts_with("wasi:http/incoming-handler@") || name.starts_with(P3_HANDLER)
+}
 
 /// The sockets of an HTTP server.
 #[derive(Debug)]
@@ -36,73 +69,91 @@ pub struct Listener {
     pub stop: std::os::unix::net::UnixStream,
 }
 
-/// Accepts connections until `stop` becomes readable, and then waits for the current requests.
-pub(crate) async fn serve(
-    Listener { socket, stop }: Listener,
-    handler: Arc<Handler>,
-) -> io::Result<()> {
-    handler.instantiate_for_startup().await;
-    socket.set_nonblocking(true)?;
-    stop.set_nonblocking(true)?;
-    let (socket, stop) = (TcpListener::from_std(socket)?, UnixStream::from_std(stop)?);
-    let (graceful, connections) =
-        (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-    loop {
-        let next = async { (connections.clone().acquire_owned().await, socket.accept().await) };
-        let (slot, accepted) = tokio::select! {
-            next = next => next,
-            _ = stop.readable() => break,
-        };
-        let Ok((stream, _)) = accepted else {
-            // The most likely cause is that the process has run out of descriptors, so wait for
-            // some to be closed.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        let connection = handle_connection(stream, handler.clone(), graceful.watcher());
-        tokio::spawn(async move { (connection.await, slot) });
-    }
-    drop(socket);
-    // A guest may keep running after it has sent its response, so closed connections are not
-    // enough.
-    let drained = async { (graceful.shutdown().await, handler.wait_until_idle().await) };
-    if tokio::time::timeout(REQUEST_TIMEOUT, drained).await.is_err() {
-        handler
-            .report_failure(&wasmtime::format_err!("it had not finished when the server stopped"));
-    }
-    Ok(())
+/// The settings of a server, as the user and the kernel give them.
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub http: HttpLimits,
+    pub process: ProcessLimits,
+    pub reuse: Option<NonZeroU32>,
 }
 
-async fn handle_connection(stream: TcpStream, handler: Arc<Handler>, watcher: Watcher) {
-    let _ = stream.set_nodelay(true);
-    let saw_request = Arc::new(AtomicBool::new(false));
-    let mark_request = saw_request.clone();
-    let is_close_delimited = Arc::new(AtomicBool::new(false));
-    let stream = ClientSocket::new(stream, is_close_delimited.clone());
-    let service = service_fn(move |request: Request<Incoming>| {
-        mark_request.store(true, Ordering::Relaxed);
-        let (handler, is_close_delimited) = (handler.clone(), is_close_delimited.clone());
-        async move {
-            let version = request.version();
-            let response = handler.respond(request).await;
-            let has_length =
-                response.headers().contains_key(CONTENT_LENGTH) || response.is_end_stream();
-            is_close_delimited.store(version == Version::HTTP_10 && !has_length, Ordering::Relaxed);
-            Ok::<_, Infallible>(response)
+/// A handler that can be served with its settings.
+pub(crate) struct Server {
+    proxy: ProxyPre<ComponentHost>,
+    limits: Limits,
+    reuse: Option<NonZeroU32>,
+}
+
+impl Server {
+    /// Checks the handler and the settings. This starts no thread and runs no guest code.
+    pub fn new(linked: &InstancePre<ComponentHost>, settings: &Settings) -> Result<Self> {
+        let exports = linked.component().component_type();
+        let proxy =
+            if exports.exports(linked.engine()).any(|(name, _)| name.starts_with(P3_HANDLER)) {
+                p3::bindings::ServicePre::new(linked.clone()).map(ProxyPre::P3)
+            } else {
+                p2::bindings::ProxyPre::new(linked.clone()).map(ProxyPre::P2)
+            };
+        let proxy = proxy.map_err(anyhow::Error::from).context(
+            "its HTTP handler matches neither `wasi:http/incoming-handler` of WASI 0.2 nor \
+             `wasi:http/handler` of WASI 0.3; build it for one of these",
+        )?;
+        let limits =
+            Limits::new(&settings.http, settings.process, InstanceSize::of(linked.component()))?;
+        Ok(Self { proxy, limits, reuse: settings.reuse })
+    }
+
+    /// Serves until `stop` becomes readable, and then waits for the current requests.
+    pub async fn serve(
+        self,
+        Listener { socket, stop }: Listener,
+        guest: Arc<GuestContext>,
+        config: InstanceConfig,
+    ) -> Result<()> {
+        let Self { proxy, limits, reuse } = self;
+        guest.gate.reporter().print_in_background()?;
+        let table = ConnectionTable::new(limits.connections, limits.surplus_connections);
+        let dispatcher = Dispatcher::new(Handler::new(proxy, guest, config, limits, reuse));
+        dispatcher.instantiate_for_startup().await?;
+
+        socket.set_nonblocking(true)?;
+        stop.set_nonblocking(true)?;
+        let (socket, stop) = (TcpListener::from_std(socket)?, UnixStream::from_std(stop)?);
+        let accepting = tokio::spawn(accept(socket, table, dispatcher.clone()));
+        let _ = stop.readable().await;
+
+        // The listener stays open during the drain only to tell the health check about it.
+        dispatcher.draining.send_replace(true);
+        if dispatcher.limits().health.is_none() {
+            accepting.abort();
         }
-    });
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_CONCURRENT_REQUESTS);
-    let idle = async {
-        tokio::time::sleep(IDLE_TIMEOUT).await;
-        while saw_request.swap(false, Ordering::Relaxed) {
-            tokio::time::sleep(IDLE_TIMEOUT).await;
+        let timeout = dispatcher.limits().timeout + 2 * STOP_TIMEOUT;
+        if tokio::time::timeout(timeout, dispatcher.draining.closed()).await.is_err() {
+            dispatcher.reporter().warn("the server stops with connections still open");
         }
-    };
-    // Connection errors are the client's concern, so they are not logged.
-    tokio::select! {
-        _ = watcher.watch(builder.serve_connection(TokioIo::new(stream), service)) => {}
-        () = idle => {}
+        Ok(())
+    }
+}
+
+async fn accept(
+    socket: TcpListener,
+    table: Arc<ConnectionTable>,
+    dispatcher: Arc<Dispatcher>,
+) -> Infallible {
+    loop {
+        table.wait_for_room().await;
+        match socket.accept().await {
+            Ok((stream, _)) => {
+                let draining = Some(dispatcher.draining.subscribe()).filter(|flag| !*flag.borrow());
+                let place = table.insert(draining.is_none());
+                tokio::spawn(connection::serve(stream, place, dispatcher.clone(), draining));
+            }
+            Err(error) => {
+                if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) {
+                    table.remove_longest_idle();
+                }
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+            }
+        }
     }
 }

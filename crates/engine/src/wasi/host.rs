@@ -39,37 +39,6 @@ impl InstanceConfig {
     }
 }
 
-/// The number of bytes by which an instance's memories and tables may still grow. It applies only
-/// to a store that installs it as its limiter.
-pub(crate) struct MemoryBudget(pub usize);
-
-impl MemoryBudget {
-    /// Subtracts `bytes` from the budget, or returns `false` if the budget is too small.
-    fn try_consume(&mut self, bytes: usize) -> wasmtime::Result<bool> {
-        Ok(self.0.checked_sub(bytes).map(|remaining| self.0 = remaining).is_some())
-    }
-}
-
-impl wasmtime::ResourceLimiter for MemoryBudget {
-    fn memory_growing(
-        &mut self,
-        current: usize,
-        desired: usize,
-        _: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        self.try_consume(desired.saturating_sub(current))
-    }
-
-    fn table_growing(
-        &mut self,
-        current: usize,
-        desired: usize,
-        _: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        self.try_consume(desired.saturating_sub(current).saturating_mul(size_of::<usize>()))
-    }
-}
-
 /// The store data of a core module, which uses WASI 0.1.
 pub(crate) struct ModuleHost {
     pub wasi: WasiP1Ctx,
@@ -86,7 +55,8 @@ pub(crate) struct ComponentHost {
     /// For each of the instance's preopens, its index in [`GuestContext::preopens`].
     pub preopen_indices: Vec<usize>,
     pub guest: Arc<GuestContext>,
-    pub memory_budget: MemoryBudget,
+    /// Applies only to a store that installs it as its limiter.
+    pub limiter: Box<dyn wasmtime::ResourceLimiter + Sync>,
     http: WasiHttpCtx,
     http_sender: HttpSender,
 }
@@ -121,7 +91,7 @@ impl ComponentHost {
             files,
             preopen_indices,
             guest: guest.clone(),
-            memory_budget: MemoryBudget(usize::MAX),
+            limiter: Box::new(wasmtime::StoreLimits::default()),
             http: WasiHttpCtx::new(),
             http_sender: HttpSender(guest.clone()),
         })
@@ -147,13 +117,10 @@ impl WasiHttpView for ComponentHost {
 /// Starts a WASI context with the guest's stdio, arguments and environment, but no preopens yet.
 fn wasi_builder(guest: &GuestContext, config: &InstanceConfig) -> WasiCtxBuilder {
     let mut wasi = WasiCtxBuilder::new();
-    // This must be set before the preopens are added, because each one copies the setting. A server
-    // normally makes file calls on another thread, so that they do not delay other requests. It
-    // must not when the gate serializes file calls, since a call on another thread could outlive
-    // the gate's lock.
-    wasi.allow_blocking_current_thread(
-        config.is_only_instance || guest.gate.serializes_file_calls(),
-    );
+    // This must be set before the preopens are added, because each one copies the setting. Every
+    // running instance has a thread of its own. A call on another thread could outlive its request,
+    // or the gate's lock on file calls.
+    wasi.allow_blocking_current_thread(true);
     wasi.inherit_stdio().args(&config.args).initial_cwd(&guest.cwd);
     for (name, value) in config.env.iter().filter_map(|pair| pair.split_once('=')) {
         if name != "PWD" {

@@ -91,7 +91,8 @@ impl TaskSandbox {
         };
         let on_node_network = namespace_of("self")? == namespace_of(&pid.to_string())?;
         let access = NetAccess::of(plan.policy());
-        let network = NetworkConfig::new(&access, &self.ca_certificates, on_node_network);
+        let network = NetworkConfig::new(&access, &self.ca_certificates, on_node_network)
+            .with_memory_limit_of(pid);
         let resolver = access.has_lookups().then(|| dns::serve(bundle, pid, access)).transpose()?;
         let events = self.audit.sender();
         Ok(WasmConfig {

@@ -149,7 +149,7 @@ mod slow {
             let results = (server.session.id.clone(), server.body("") + &server.body("data/page"));
             assert!(key != "mode" || results.1 == "hellowelcome", "{results:?}");
             assert_eq!(server.body("relative/page"), server.body("data/page"));
-            assert_eq!(server.stop().status, 143);
+            assert_eq!(server.stop().status, 0);
             results
         });
         assert_eq!(serve("policy-inline", &policy).body("data/secret"), "PermissionError");

@@ -5,6 +5,7 @@ mod exec;
 mod hooks;
 mod limits;
 mod outgoing;
+mod overload;
 mod pooling;
 mod resources;
 mod server;

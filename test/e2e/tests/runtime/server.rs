@@ -2,9 +2,12 @@
 
 use std::thread::JoinHandle;
 
-use wasmlsm_e2e::{Outcome, Server, Task, TempTree, eventually, node, run_ok};
+use serde_json::json;
+use wasmlsm_e2e::{Outcome, Server, Task, TempTree, eventually, node, paths, run_ok};
 
 const OTHER_ADDRESS: &str = "--env WASMTIME_HTTP_PROXY_SOCKET_ADDR=127.0.0.1:9090";
+/// The same handler for WASI 0.2 and for WASI 0.3.
+pub const HANDLERS: [&str; 2] = ["/server.wasm", "/p3-server.wasm"];
 const VERSIONS: [&str; 3] = ["--http1.0", "--http1.1", "--http2-prior-knowledge"];
 
 /// Requests `path` over each HTTP version, and returns once the first chunk has arrived on each.
@@ -19,36 +22,39 @@ fn are_complete(streams: [JoinHandle<Outcome>; 3]) -> [bool; 3] {
 
 #[test]
 fn components_are_served_over_http_1_and_h2c_with_rules_and_an_instance_per_request() {
-    let data = TempTree::new("a=1 b=2");
-    // The network rule registers the task with the BPF LSM, if there is one. The default listener
-    // must still need no rule.
-    let task = Task::from_entrypoint("/server.wasm")
-        .mount(data.root(), "/data")
-        .with("fs-allow", "/data/a:R")
-        .with("net-allow", "connect tcp 10.0.0.1:1");
-    let server = Server::start(&task.flags("--seccomp"), 8080);
-    assert_eq!(server.get("read+/data/a"), "ok 1|200|1.1");
-    assert_eq!(server.get("read+/data/b --http2-prior-knowledge"), "EACCES|200|2");
-    assert_eq!(server.get("listen+tcp+0.0.0.0:8081"), "EACCES|200|1.1");
-    assert_eq!([server.get("count"), server.get("count")], ["ok 1|200|1.1"; 2]);
-    assert_eq!(server.get("count -H Host:"), "|400|1.1");
-    assert_eq!(server.stop().assert_stderr_has("denied reading /data/b").status, 143);
+    for handler in HANDLERS {
+        let data = TempTree::new("a=1 b=2");
+        // The network rule registers the task with the BPF LSM, if there is one. The default listener
+        // must still need no rule.
+        let task = Task::from_entrypoint(handler)
+            .mount(data.root(), "/data")
+            .with("fs-allow", "/data/a:R")
+            .with("net-allow", "connect tcp 10.0.0.1:1");
+        let server = Server::start(&task.flags("--seccomp"), 8080);
+        assert_eq!(server.get("read+/data/a"), "ok 1|200|1.1");
+        assert_eq!(server.get("read+/data/b --http2-prior-knowledge"), "EACCES|200|2");
+        assert_eq!(server.get("listen+tcp+0.0.0.0:8081"), "EACCES|200|1.1");
+        assert_eq!([server.get("count"), server.get("count")], ["ok 1|200|1.1"; 2]);
+        assert_eq!(server.get("count -H Host:"), "|400|1.1");
+        assert_eq!(server.stop().assert_stderr_has("denied reading /data/b").status, 0);
+    }
 }
 
 #[test]
 fn with_http_reuse_an_instance_serves_that_many_requests_unless_it_traps() {
-    let server =
-        Server::start(&Task::from_entrypoint("/server.wasm").with("http-reuse", "3"), 8080);
-    // An instance becomes available again only shortly after its response.
-    let count =
-        || (std::thread::sleep(std::time::Duration::from_millis(100)), server.body("count")).1;
-    assert_eq!([(); 4].map(|()| count()), ["ok 1", "ok 2", "ok 3", "ok 1"]);
-    std::thread::sleep(std::time::Duration::from_millis(100));
-    assert_eq!(server.get("abort"), "|500|1.1");
-    assert_eq!(count(), "ok 1");
-    Task::from_entrypoint("/server.wasm")
-        .with("http-reuse", "0")
-        .assert_refused("not a number of requests");
+    for handler in HANDLERS {
+        let server = Server::start(&Task::from_entrypoint(handler).with("http-reuse", "3"), 8080);
+        // An instance becomes available again only shortly after its response.
+        let count =
+            || (std::thread::sleep(std::time::Duration::from_millis(100)), server.body("count")).1;
+        assert_eq!([(); 4].map(|()| count()), ["ok 1", "ok 2", "ok 3", "ok 1"]);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        assert_eq!(server.get("abort"), "|500|1.1");
+        assert_eq!(count(), "ok 1");
+        Task::from_entrypoint(handler)
+            .with("http-reuse", "0")
+            .assert_refused("not a number of requests");
+    }
 }
 
 #[test]
@@ -69,53 +75,55 @@ fn a_request_sees_no_state_of_the_previous_one_in_memory_or_preopens() {
 
 #[test]
 fn a_trap_or_too_much_memory_fails_one_request() {
-    let server = Server::start(&Task::from_entrypoint("/server.wasm"), 8080);
-    assert_eq!(server.get("abort"), "|500|1.1");
-    assert_eq!(server.get("eat+200"), "ok|200|1.1");
-    assert_eq!(server.get("eat+300"), "Out of memory|200|1.1");
-    assert_eq!(server.get("say+alive"), "ok alive|200|1.1");
-    server.stop().assert_stderr_has("wasmlsm: a request failed").assert_stderr_has("do_abort");
+    for handler in HANDLERS {
+        let server = Server::start(&Task::from_entrypoint(handler), 8080);
+        assert_eq!(server.get("abort"), "|500|1.1");
+        assert_eq!(server.get("eat+200"), "ok|200|1.1");
+        assert_eq!(server.get("eat+300"), "Out of memory|200|1.1");
+        assert_eq!(server.get("say+alive"), "ok alive|200|1.1");
+        server.stop().assert_stderr_has("wasmlsm: a request failed").assert_stderr_has("do_abort");
+    }
 }
 
 #[test]
 fn a_body_that_ends_early_is_broken_on_every_http_version_and_a_finished_one_is_not() {
-    let data = TempTree::new("");
-    let task = Task::from_entrypoint("/server.wasm")
-        .mount(data.root(), "/data")
-        .with("fs-allow", "/data:ro");
-    let server = Server::start(&task.with("http-reuse", "5"), 8080);
-    let mut mismatches = Vec::new();
-    for (length, ending, is_complete) in [
-        ("-", "finish", true),
-        ("-", "abort", false),
-        ("-", "exit", false),
-        ("-", "drop", false),
-        ("-", "return", false),
-        ("9", "finish", false),
-        ("9", "abort", false),
-    ] {
-        let signal = format!("{ending}{length}");
-        let streams = streams(&server, &format!("stream+{length}+/data/{signal}+{ending}"));
-        data.add(&format!("{signal}="));
-        let complete = are_complete(streams);
-        mismatches.extend((complete != [is_complete; 3]).then_some((length, ending, complete)));
-    }
-    assert_eq!(mismatches, []);
-    for version in VERSIONS {
-        let get = |path| server.get(&format!("{path} {version}"));
-        assert!(get("stream+5+/data+finish").starts_with("first|200"), "{version}");
-        assert!(get("announce+9").starts_with("|500"), "{version}");
-        assert!(get("announce+0").starts_with("|200"), "{version}");
-        assert!(get("announce+9 --head").contains("content-length: 9"), "{version}");
-    }
+    for handler in HANDLERS {
+        let data = TempTree::new("");
+        let task =
+            Task::from_entrypoint(handler).mount(data.root(), "/data").with("fs-allow", "/data:ro");
+        let server = Server::start(&task.with("http-reuse", "5"), 8080);
+        let mut mismatches = Vec::new();
+        for (length, ending, is_complete) in [
+            ("-", "finish", true),
+            ("-", "abort", false),
+            ("-", "exit", false),
+            ("-", "drop", false),
+            ("9", "finish", false),
+            ("9", "abort", false),
+        ] {
+            let signal = format!("{ending}{length}");
+            let streams = streams(&server, &format!("stream+{length}+/data/{signal}+{ending}"));
+            data.add(&format!("{signal}="));
+            let complete = are_complete(streams);
+            mismatches.extend((complete != [is_complete; 3]).then_some((length, ending, complete)));
+        }
+        assert_eq!(mismatches, [], "{handler}");
+        for version in VERSIONS {
+            let get = |path| server.get(&format!("{path} {version}"));
+            assert!(get("stream+5+/data+finish").starts_with("first|200"), "{version}");
+            // The headers of a WASI 0.3 response may leave before its missing body is noticed.
+            let announced = server.run_curl(&format!("announce+9 {version}"));
+            let is_broken = handler == HANDLERS[1] && announced.status != 0;
+            assert!(is_broken || announced.stdout.starts_with("|500"), "{version} {announced:?}");
+            assert!(get("announce+0").starts_with("|200"), "{version}");
+            assert!(get("announce+9 --head").contains("content-length: 9"), "{version}");
+        }
 
-    let streams = streams(&server, "stream+-+/data/never+finish");
-    run_ok(&format!("ctr task kill --signal KILL {}", server.session.id));
-    assert_eq!(are_complete(streams), [false; 3]);
-    server
-        .session
-        .wait()
-        .assert_stderr_has("the handler returned before it had set its response and finished");
+        let streams = streams(&server, "stream+-+/data/never+finish");
+        run_ok(&format!("ctr task kill --signal KILL {}", server.session.id));
+        assert_eq!(are_complete(streams), [false; 3]);
+        server.session.wait();
+    }
 }
 
 #[test]
@@ -135,59 +143,122 @@ fn another_address_or_the_nodes_network_needs_a_bind_rule() {
 
 #[test]
 fn sigterm_lets_the_requests_in_flight_finish() {
-    let upstream = std::net::TcpListener::bind("127.0.0.1:7200").unwrap();
-    let task = Task::from_entrypoint("/server.wasm").flags("--net-host");
-    let server =
-        Server::start(&task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7200"), 8080);
-    let request = server.start_request("get+http+127.0.0.1:7200");
-    let (mut waiting, _) = upstream.accept().unwrap();
-    run_ok(&format!("ctr task kill {}", server.session.id));
-    eventually("the server accepts no more requests", || {
-        server.get("say+late").starts_with("|000")
-    });
-    std::io::Write::write_all(&mut waiting, b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\ndone")
-        .unwrap();
-    assert_eq!(request.join().unwrap(), "ok 200 done|200|1.1");
-    assert_eq!(server.session.wait().status, 143);
-    node::assert_clean();
-}
-
-/// This test waits for the one-minute request timeout.
-mod slow {
-    use super::*;
-
-    #[test]
-    fn at_most_128_requests_run_and_a_busy_one_blocks_no_other_and_times_out() {
-        // Two more cases use the same minute: one server lets its response bodies time out, and the
-        // other is stopped while it streams.
-        let streaming =
-            [(); 2].map(|()| Server::start(&Task::from_entrypoint("/server.wasm"), 8080));
-        let late = streaming.each_ref().map(|server| streams(server, "stream+-+/never+finish"));
-        run_ok(&format!("ctr task kill {}", streaming[1].session.id));
-
+    for handler in HANDLERS {
+        let upstream = std::net::TcpListener::bind("127.0.0.1:7200").unwrap();
+        let task = Task::from_entrypoint(handler).flags("--net-host");
         let server = Server::start(
-            &Task::from_entrypoint("/server.wasm").with("fs-allow", "/server.wasm:R"),
+            &task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7200"),
             8080,
         );
-        let find_open_files = format!("find /proc/{}/fd -lname /server.wasm", server.session.pid());
-        let instances = || run_ok(&find_open_files).lines().count();
-        let spinning = [(); 9].map(|()| server.start_request("holding+/server.wasm+spin"));
-        eventually("all nine requests are spinning", || instances() == 9);
-        assert_eq!(server.get("say+served"), "ok served|200|1.1");
-
-        let sleeping = [(); 130].map(|()| server.start_request("holding+/server.wasm+sleep+1000"));
-        let sockets = || {
-            run_ok(&format!("nsenter --net --target {} ss -Htn sport = 8080", server.session.pid()))
-                .lines()
-                .count()
-        };
-        eventually("all requests have arrived", || sockets() == 139 && instances() >= 128);
-        assert_eq!(instances(), 128);
-        for request in spinning.into_iter().chain(sleeping) {
-            assert_eq!(request.join().unwrap(), "|504|1.1");
-        }
-        assert_eq!(server.get("say+alive"), "ok alive|200|1.1");
-        server.stop().assert_stderr_has("it took over 60s");
-        assert_eq!(late.map(are_complete), [[false; 3]; 2]);
+        let request = server.start_request("get+http+127.0.0.1:7200");
+        let (mut waiting, _) = upstream.accept().unwrap();
+        run_ok(&format!("ctr task kill {}", server.session.id));
+        eventually("the server accepts no more requests", || {
+            server.get("say+late").starts_with("|000")
+        });
+        std::io::Write::write_all(
+            &mut waiting,
+            b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\ndone",
+        )
+        .unwrap();
+        assert_eq!(request.join().unwrap(), "ok 200 done|200|1.1");
+        assert_eq!(server.session.wait().status, 0);
+        node::assert_clean();
     }
+}
+
+#[test]
+fn a_body_that_the_handler_abandons_or_that_outlasts_the_timeout_is_broken() {
+    for handler in HANDLERS {
+        let task =
+            Task::from_entrypoint(handler).with("http-timeout", "3s").with("http-reuse", "5");
+        let data = TempTree::new("");
+        let server = Server::start(&task.mount(data.root(), "/data"), 8080);
+        let requests = ["stream+-+/data/signal+return", "stream+-+/never+finish"];
+        let [abandoned, late] = requests.map(|path| streams(&server, path));
+        data.add("signal=");
+        let headless = ["spin", "sleep+1000"].map(|path| server.start_request(path));
+        assert_eq!(server.get("say+served"), "ok served|200|1.1");
+        assert_eq!(headless.map(|request| request.join().unwrap()), ["|504|1.1"; 2]);
+        // The timeout also bounds the drain.
+        let draining = streams(&server, "stream+-+/never+finish");
+        let outcome = server.stop();
+        assert_eq!([abandoned, late, draining].map(are_complete), [[false; 3]; 3], "{handler}");
+        assert_eq!(outcome.assert_stderr_has("it took over 3s; raise `http-timeout`").status, 0);
+        if handler == HANDLERS[0] {
+            outcome.assert_stderr_has("returned before it had set its response and finished");
+        }
+    }
+}
+
+#[test]
+fn reuse_steps_aside_for_a_component_that_fails_its_second_request() {
+    let task = || Task::from_entrypoint("/server.wasm").with("http-reuse", "100");
+    let message = "fails its second request, so each request now gets a new instance";
+    // With one request at a time, each request finds the instance of the previous one.
+    let server = Server::start(&task().with("http-concurrency", "1"), 8080);
+    assert_eq!([(); 6].map(|()| server.get("once")), ["ok|200|1.1"; 6]);
+    assert_eq!(server.stop().stderr.matches(message).count(), 1);
+
+    // A request that may have effects is never repeated.
+    let server = Server::start(&task().with("http-concurrency", "1"), 8080);
+    let statuses = [(); 9].map(|()| server.get("once -X POST").ends_with("|200|1.1"));
+    assert_eq!(statuses, [true, false, true, false, true, false, true, true, true]);
+    server.stop().assert_stderr_has(message);
+
+    // A request that fails in a new instance too says nothing about reuse.
+    let server = Server::start(&task().with("http-concurrency", "1"), 8080);
+    let answers = ["count", "abort", "count", "count"].map(|path| server.get(path));
+    assert_eq!(answers, ["ok 1|200|1.1", "|500|1.1", "ok 1|200|1.1", "ok 2|200|1.1"]);
+    assert!(!server.stop().stderr.contains(message));
+}
+
+#[test]
+fn the_default_listener_takes_both_ip_families_or_as_many_as_it_can_and_may() {
+    let families = |task: Task, port: u16| {
+        let server = Server::start(&task, port);
+        let over_ipv6 = format!("say+6 --connect-to ::[::1]:{port}");
+        let reached = ["say+4", &over_ipv6].map(|path| server.get(path).ends_with("|200|1.1"));
+        assert_eq!(server.stop().status, 0);
+        reached
+    };
+    let task = || Task::from_entrypoint("/server.wasm");
+    let on_the_node = |rule| task().flags("--net-host").with("net-allow", rule);
+    assert_eq!(families(task(), 8080), [true, true]);
+    assert_eq!(families(on_the_node("bind tcp *:8080"), 8080), [true, true]);
+    assert_eq!(families(on_the_node("bind tcp 0.0.0.0:8080"), 8080), [true, false]);
+    assert_eq!(families(task().with("net-deny", "bind tcp [::1]:*"), 8080), [true, false]);
+    // `http-listen` needs no rule, and wins over the variable.
+    let listening = |address| task().flags(OTHER_ADDRESS).with("http-listen", address);
+    assert_eq!(families(listening("*:9191"), 9191), [true, true]);
+    assert_eq!(families(listening("[::1]:9191").flags("--net-host"), 9191), [false, true]);
+    listening("*:9191").with("net-deny", "bind tcp *:9191").assert_refused("forbids listening");
+
+    let image = TempTree::new("");
+    std::fs::copy(paths::guests().join("server.wasm"), image.path("server.wasm")).unwrap();
+    let without_ipv6 = task().rootfs(image.root()).edit_spec(|spec| {
+        spec["linux"]["sysctl"] = json!({ "net.ipv6.conf.all.disable_ipv6": "1" });
+    });
+    assert_eq!(families(without_ipv6, 8080), [true, false]);
+    // A kernel without IPv6 refuses to create the socket.
+    let without_ipv6_sockets = task().rootfs(image.root()).edit_spec(|spec| {
+        spec["linux"]["seccomp"] = json!({ "defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{
+            "names": ["socket"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::EAFNOSUPPORT,
+            "args": [{ "index": 0, "value": libc::AF_INET6, "op": "SCMP_CMP_EQ" }],
+        }] });
+    });
+    assert_eq!(families(without_ipv6_sockets, 8080), [true, false]);
+}
+
+#[test]
+fn http_memory_limits_each_instance_and_settings_that_cannot_work_are_refused() {
+    let task = |key, value| Task::from_entrypoint("/server.wasm").with(key, value);
+    for (memory, fits, too_much) in [("16Mi", "eat+14", "eat+17"), ("400Mi", "eat+300", "eat+401")]
+    {
+        let server = Server::start(&task("http-memory", memory), 8080);
+        assert_eq!([server.body(fits), server.body(too_much)], ["ok", "Out of memory"]);
+        server.stop();
+    }
+    task("http-memory", "64Ki").assert_refused("raise `http-memory`");
+    task("http-connections", "5000").assert_refused("lower it, or raise RLIMIT_NOFILE");
 }
