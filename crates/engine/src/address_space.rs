@@ -4,6 +4,7 @@
 //! no bounds checks. A process that cannot afford that needs other code, so the layout is chosen
 //! before the module is compiled, and is part of the code cache's key.
 
+use anyhow::{Result, ensure};
 use rustix::process::Resource;
 use wasmtime::{Config, ResourcesRequired};
 
@@ -86,8 +87,19 @@ fn can_map(bytes: u64) -> bool {
 /// A memory that moves is mapped twice for a moment, and so could never exceed half of the free
 /// address space. The memories therefore share three quarters of it from the start, and the rest is
 /// left to the host.
-pub(crate) fn room_to_grow(needs: Option<ResourcesRequired>, stack: u64) -> u64 {
-    let Some((needs, available)) = needs.zip(available()) else { return DEFAULT_ROOM_TO_GROW };
-    let share = available.saturating_sub(stack) / 4 * 3 / u64::from(needs.num_memories.max(1));
-    share.saturating_sub(needs.max_initial_memory_size.unwrap_or(0).saturating_mul(WASM_PAGE))
+///
+/// Fails if not even the stack and the initial memory fit.
+pub(crate) fn room_to_grow(needs: Option<ResourcesRequired>, stack: u64) -> Result<u64> {
+    let Some((needs, available)) = needs.zip(available()) else { return Ok(DEFAULT_ROOM_TO_GROW) };
+    let initial = needs.max_initial_memory_size.unwrap_or(0).saturating_mul(WASM_PAGE);
+    let needed = initial.saturating_add(stack);
+    ensure!(
+        needed < available,
+        "its stack and its initial memory take {} MiB of address space, and the limit leaves {} MiB; \
+         raise RLIMIT_AS (`ulimit -v`), or lower `wasm-stack`",
+        needed.div_ceil(1 << 20),
+        available >> 20
+    );
+    let share = (available - stack) / 4 * 3 / u64::from(needs.num_memories.max(1));
+    Ok(share.saturating_sub(initial))
 }

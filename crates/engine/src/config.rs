@@ -35,7 +35,7 @@ pub(crate) fn for_running(
     policy: &Policy,
 ) -> Result<Config> {
     let mut config = for_compiling(layout, interruptible);
-    let stack = usize::try_from(wasm_stack(policy))?;
+    let stack = usize::try_from(policy.wasm_stack.unwrap_or(DEFAULT_WASM_STACK))?;
     // A guest runs on a fiber, which the host functions that it calls run on too.
     config.max_wasm_stack(stack).async_stack_size(stack.saturating_add(HOST_STACK));
     if !policy.requested().functions.is_empty() {
@@ -43,9 +43,4 @@ pub(crate) fn for_running(
         config.wasm_backtrace_max_frames(NonZeroUsize::new(stack / MIN_FRAME_SIZE));
     }
     Ok(config)
-}
-
-/// The size of the guest's stack, in bytes.
-pub(crate) fn wasm_stack(policy: &Policy) -> u64 {
-    policy.wasm_stack.unwrap_or(DEFAULT_WASM_STACK)
 }

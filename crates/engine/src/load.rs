@@ -37,8 +37,8 @@ pub(crate) fn module(
     if layout == MemoryLayout::Reserved {
         return Ok(module);
     }
-    let room =
-        address_space::room_to_grow(Some(module.resources_required()), config::wasm_stack(policy));
+    let stack = module.engine().get_async_stack_size() as u64;
+    let room = address_space::room_to_grow(Some(module.resources_required()), stack)?;
     Ok(load(&Engine::new(config.memory_reservation_for_growth(room))?)?)
 }
 
@@ -57,8 +57,8 @@ pub(crate) fn component(
             Ok(pooled.unwrap_or(component))
         }
         (MemoryLayout::Compact, false) => {
-            let needs = component.resources_required();
-            let room = address_space::room_to_grow(needs, config::wasm_stack(policy));
+            let stack = component.engine().get_async_stack_size() as u64;
+            let room = address_space::room_to_grow(component.resources_required(), stack)?;
             Ok(load(&Engine::new(config.memory_reservation_for_growth(room))?)?)
         }
         _ => Ok(component),

@@ -4,6 +4,7 @@
 //! their paths are resolved in the container, so `wasmlsm-confine` checks those.
 
 use std::fmt::Display;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::rule::{DevNumbers, DevRule, FileRule, IpcRule, NetRule, Protocol};
 use crate::{Ceiling, NetOp, Policy, Refusal, Rules};
@@ -43,10 +44,10 @@ impl Ceiling {
                 return refuse(key, rule);
             }
         }
-        // The listener needs no rule, so it is checked as the rule that it stands in for.
+        // The listener needs no rule, so it is checked as the rules that it stands in for.
         if let Some(address) = policy.http.listen {
-            let rule = NetRule::narrowest_for(NetOp::Listen, Protocol::Tcp, address, &[]);
-            if !covers_network(allow, deny, &rule) {
+            let mut rules = listener_rules(address);
+            if let Some(rule) = rules.find(|rule| !covers_network(allow, deny, rule)) {
                 let (cause, _) = self.cause_and_remedy();
                 return Err(Refusal::new(format!(
                     "`http-listen={address}`: {cause}; choose another address, or ask the node's \
@@ -88,6 +89,14 @@ pub(crate) fn inherit_ipc(policy: &mut Policy) {
     if policy.allow.ipc.is_empty() {
         policy.deny.ipc.push(IpcRule { kind: None, peer: None, signals: Vec::new() });
     }
+}
+
+/// The rules that a listener on `address` amounts to. One on `[::]` takes IPv4 connections too.
+fn listener_rules(address: SocketAddr) -> impl Iterator<Item = NetRule> {
+    let ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port()));
+    let addresses = [Some(address), (address.ip() == Ipv6Addr::UNSPECIFIED).then_some(ipv4)];
+    (addresses.into_iter().flatten())
+        .map(|address| NetRule::narrowest_for(NetOp::Listen, Protocol::Tcp, address, &[]))
 }
 
 /// Whether a ceiling with the rules `allow` and `deny` lets a task have `rule`.

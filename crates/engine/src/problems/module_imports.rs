@@ -29,7 +29,11 @@ pub(super) fn find(engine: &Engine, binary: &[u8]) -> Result<Vec<Problem>> {
         problems.extend(provided.iter().filter_map(|import| {
             let error = link(&linker, &declaration(import)).err()?;
             let name = format!("{}::{}", import.0, import.1);
-            Some(Problem::wrong_type(name, &one_line(&error.root_cause())))
+            // Wasmtime calls the module's type the expected one, and the linker's the one it found.
+            let cause = one_line(&error.root_cause());
+            let ours =
+                cause.split_once("found ").map(|(_, ours)| format!("wasmlsm provides {ours}"));
+            Some(Problem::wrong_type(name, &ours.unwrap_or(cause)))
         }));
     }
     Ok(problems)

@@ -59,13 +59,15 @@ deny: {net: ['connect any 10.9.0.0/16:*']}";
 #[test]
 fn http_listen_must_lie_within_the_ceiling() {
     let ceiling = "
-allow: {net: ['bind tcp 127.0.0.0/8:9000', 'bind tcp *:9100-9101', 'connect tcp *:*', 'bind udp *:*']}
+allow: {net: ['bind tcp 127.0.0.0/8:9000', 'bind tcp *:9100-9101', 'bind tcp [::]/0:9200',
+  'connect tcp *:*', 'bind udp *:*']}
 deny: {net: ['bind any *:9101']}";
     for (within, exceeding) in [
         ("127.0.0.1:9000", "127.0.0.1:9001"),
         ("localhost:9000", "0.0.0.0:9000"),
         ("[::ffff:127.0.0.1]:9000", "*:9000"),
         ("*:9100", "*:9101"),
+        ("[::1]:9200", "[::]:9200"),
     ] {
         let admitted = admit_under_ceiling(ceiling, "http-listen", within).unwrap();
         assert!(admitted.allow.net.is_empty(), "the guest itself may bind {within}");
