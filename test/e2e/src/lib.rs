@@ -23,6 +23,7 @@ mod session;
 mod task;
 mod terminal;
 mod tree;
+pub mod walkthrough;
 
 pub use client::Client;
 pub use rng::SeededRng;

@@ -1,0 +1,5 @@
+version: 1
+allow:
+  fs:
+    - "/data/logs:ro"
+    - "/data/reports:rw"
