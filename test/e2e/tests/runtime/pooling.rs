@@ -136,7 +136,7 @@ fn a_connection_serves_only_the_host_name_and_scheme_that_it_was_opened_for() {
              get https unlisted.test:{port} all -> EACCES
              get https 127.0.0.2:{port} all -> EACCES
              get https b.test:{port} all -> EPERM
-             get http api.test:{port} all -> I/O error
+             get http api.test:{port} all -> EIO
              get https api.test:{port} all -> ok 200 hello"
         ));
         assert_eq!((upstream.connections(), upstream.state().requests), (3, 2));
@@ -227,7 +227,7 @@ fn a_connection_that_the_peer_closes_or_misuses_does_not_fail_the_next_request()
         probe.expect(&get);
         assert_eq!((upstream.connections(), upstream.state().requests), (5, 9));
         upstream.state().next_response = Some("");
-        probe.expect(&format!("{post} -> I/O error"));
+        probe.expect(&format!("{post} -> EIO"));
         assert_eq!((upstream.connections(), upstream.state().requests), (5, 10));
     }
 }
@@ -272,10 +272,10 @@ fn a_tls_failure_is_logged_with_its_cause_and_a_flood_of_them_hides_no_denial() 
     probe.expect(&format!(
         "get https api.test:{working} all -> ok 200 hello
          get https other.test:{working} -> EPERM
-         get https api.test:{demanding} -> I/O error"
+         get https api.test:{demanding} -> EIO"
     ));
     for _ in 0..FLOOD {
-        probe.expect("get https 127.0.0.2:80 -> I/O error");
+        probe.expect("get https 127.0.0.2:80 -> EIO");
     }
     probe.expect("get http 127.0.0.3 -> EACCES");
     let outcome = probe.finish();
