@@ -1,7 +1,7 @@
 //! Function rules, which apply only while a given Wasm function is on the stack.
 
 use serde_json::json;
-use wasmlsm_e2e::{Guest, TempTree, records, run_ok};
+use wasmlsm_e2e::{Guest, Server, Task, TempTree, records, run_ok};
 
 use crate::task_with_data;
 
@@ -30,6 +30,25 @@ fn a_functions_right_applies_at_any_call_depth_and_nowhere_else() {
             json!({ "path": "/data/auth/passwd", "verdict": "denied", "function": "do_read" }),
         );
     }
+}
+
+/// A WASI 0.3 call that waits for another request's call is checked later, on another stack.
+#[test]
+fn concurrent_requests_each_have_the_rights_of_their_own_stack() {
+    let data = TempTree::new("auth/passwd=secret open/");
+    let task = Task::from_entrypoint("/p3-server.wasm").mount(data.root(), "/data");
+    let server = Server::start(&task.with("policy-inline", POLICY), 8080);
+    let requests = [
+        ("login+reads+/data/auth/passwd+500", "ok"),
+        ("login+reads+/data/auth/passwd+500", "ok"),
+        ("creates+/data/auth/new+500", "ok 0|"),
+        ("creates+/data/open/new+500", "ok 500|"),
+    ];
+    for (request, answer) in requests.map(|(path, answer)| (server.start_request(path), answer)) {
+        let response = request.join().unwrap();
+        assert!(response.starts_with(answer), "{response}: {}", server.session.stderr());
+    }
+    server.stop();
 }
 
 #[test]

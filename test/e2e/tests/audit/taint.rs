@@ -119,4 +119,17 @@ mod slow {
         server.stop();
         records::find(&task.id, json!({ "op": "taint", "note": "the first request" }));
     }
+
+    #[test]
+    fn the_first_request_taints_a_wasi_0_3_handler() {
+        let data = TempTree::new("key=secret a=1");
+        let task = Task::from_entrypoint("/p3-server.wasm")
+            .mount(data.root(), "/data")
+            .with("policy-inline", "{allow: {fs: '/data/a:R'}, startup: {fs: '/data/key:R'}}");
+        let server = Server::start(&task, 8080);
+        let answers = ["read+/data/key", "read+/data/a"].map(|path| server.body(path));
+        assert_eq!(answers, ["EACCES", "ok 1"]);
+        server.stop();
+        records::find(&task.id, json!({ "op": "taint", "note": "the first request" }));
+    }
 }

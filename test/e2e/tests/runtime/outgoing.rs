@@ -257,22 +257,29 @@ pub fn read_until(stream: &mut impl Read, end: &str) -> bool {
 
 #[test]
 fn the_body_of_an_outgoing_request_is_complete_only_if_the_guest_finishes_it() {
-    let data = TempTree::new("");
+    node::ensure_ready();
     let upstream = TcpListener::bind("127.0.0.1:7201").unwrap();
-    let task =
-        Task::from_entrypoint("/server.wasm").flags("--net-host").mount(data.root(), "/data");
-    let task = task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7201");
-    let server = Server::start(&task.with("fs-allow", "/data:ro"), 8080);
-    for ending in ["finish", "abort", "exit", "drop", "return"] {
-        let request = server.start_request(&format!("post+127.0.0.1:7201+/data/{ending}+{ending}"));
-        let (mut stream, _) = upstream.accept().unwrap();
-        assert!(read_until(&mut stream, "first\r\n"));
-        data.add(&format!("{ending}="));
-        assert_eq!(read_until(&mut stream, "0\r\n\r\n"), ending == "finish", "{ending}");
-        drop(stream);
-        request.join().unwrap();
+    for handler in crate::server::HANDLERS {
+        let data = TempTree::new("");
+        let task = Task::from_entrypoint(handler).flags("--net-host").mount(data.root(), "/data");
+        let task = task.with("net-allow", "bind tcp *:8080; connect tcp 127.0.0.1:7201");
+        let server = Server::start(&task.with("fs-allow", "/data:ro"), 8080);
+        for ending in ["finish", "abort", "exit", "drop", "return"] {
+            let request =
+                server.start_request(&format!("post+127.0.0.1:7201+/data/{ending}+{ending}"));
+            let (mut stream, _) = upstream.accept().unwrap();
+            assert!(read_until(&mut stream, "first\r\n"));
+            data.add(&format!("{ending}="));
+            assert_eq!(
+                read_until(&mut stream, "0\r\n\r\n"),
+                ending == "finish",
+                "{handler} {ending}"
+            );
+            drop(stream);
+            request.join().unwrap();
+        }
+        server.stop();
     }
-    server.stop();
 }
 
 #[test]
