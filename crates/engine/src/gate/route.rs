@@ -69,7 +69,12 @@ impl FileCall<'_> {
         if entry != route.at()
             && self.files.resolve(entry, false)?.kind.is_some_and(|kind| kind != FileKind::Dir)
         {
-            return Err(ErrorCode::NotDirectory);
+            // WASI's conformance tests expect the usual error if the symlink leads out of the
+            // guest's directories.
+            return Err(match self.files.follow_route(entry.into(), true) {
+                Err(ErrorCode::NotPermitted) => ErrorCode::NotPermitted,
+                _ => ErrorCode::NotDirectory,
+            });
         }
         Ok((self.check_remove(entry)?, entry.into()))
     }

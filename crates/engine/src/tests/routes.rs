@@ -52,6 +52,18 @@ fn a_path_at_the_working_directory_is_absolute_only_if_the_root_has_it() {
 }
 
 #[test]
+fn a_symlink_with_a_trailing_slash_is_never_removed() {
+    let tree = Fixture::new();
+    symlink(".", tree.path("public/inside")).unwrap();
+    symlink("../..", tree.path("public/outside")).unwrap();
+    let instance = instance(&tree);
+    let error = |path| call(&instance).route_and_check_remove((PUBLIC_FD, path)).err();
+    assert_eq!(error("inside/"), Some(ErrorCode::NotDirectory));
+    assert_eq!(error("outside/"), Some(ErrorCode::NotPermitted));
+    assert_eq!(error("outside"), None);
+}
+
+#[test]
 fn a_route_names_the_file_that_the_kernel_would_reach() {
     let tree = Fixture::new();
     fs::create_dir(tree.path("secret/inner")).unwrap();
