@@ -8,8 +8,7 @@ use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, Linker, ResourceType};
 use wasmtime::{Engine, Result, format_err};
 
-use super::one_line;
-use super::problem::{Problem, ProblemKind};
+use super::problem::{Problem, ProblemKind, one_line};
 use crate::wasi::{self, ComponentHost};
 
 /// The packages of WASI that the linker has.

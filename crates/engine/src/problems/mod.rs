@@ -10,6 +10,7 @@ mod proposals;
 
 use std::borrow::Cow;
 
+pub(crate) use problem::one_line;
 pub use problem::{Problem, ProblemKind};
 use wasmparser::Parser;
 use wasmtime::{Engine, Result};
@@ -58,9 +59,4 @@ pub(crate) fn in_imports(engine: &Engine, binary: &[u8]) -> Result<Vec<Problem>>
     } else {
         module_imports::find(engine, binary)
     }
-}
-
-/// Formats `error` and its causes as one line.
-pub(crate) fn one_line(error: &dyn std::fmt::Display) -> String {
-    format!("{error:#}").split_whitespace().collect::<Vec<_>>().join(" ")
 }

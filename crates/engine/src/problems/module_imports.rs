@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use wasmparser::{CompositeInnerType, FuncType, Import, Parser, Payload, TypeRef, ValType};
 use wasmtime::{Engine, Linker, Module, Result};
 
-use super::one_line;
-use super::problem::{Problem, ProblemKind};
+use super::problem::{Problem, ProblemKind, one_line};
 use crate::wasi::{self, ModuleHost};
 
 pub(super) fn find(engine: &Engine, binary: &[u8]) -> Result<Vec<Problem>> {

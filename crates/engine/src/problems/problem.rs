@@ -98,3 +98,8 @@ impl fmt::Display for Problem {
         write!(f, "{}; {}", self.message, self.help)
     }
 }
+
+/// Formats `error` and its causes as one line.
+pub(crate) fn one_line(error: &dyn fmt::Display) -> String {
+    format!("{error:#}").split_whitespace().collect::<Vec<_>>().join(" ")
+}
