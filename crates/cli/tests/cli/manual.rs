@@ -18,8 +18,9 @@ fn each_command_has_completions_and_a_man_page() {
 
 #[test]
 fn each_test_that_the_security_page_names_exists() {
-    let tests = concat!(env!("CARGO_MANIFEST_DIR"), "/../../test/e2e/tests");
-    let found = std::process::Command::new("grep").args(["-rh", "fn ", tests]).output().unwrap();
+    let mut grep = std::process::Command::new("grep");
+    grep.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+    let found = grep.args(["-rh", "fn ", "test/e2e/tests", "crates"]).output().unwrap();
     let functions = String::from_utf8(found.stdout).unwrap();
     let quoted = include_str!("../../../../docs/security.md").split('`').skip(1).step_by(2);
     let names: Vec<_> = quoted.filter(|text| text.matches('_').count() > 2).collect();
