@@ -272,6 +272,16 @@ fn a_rule_must_be_within_the_ceiling_both_as_written_and_as_resolved() {
 }
 
 #[test]
+fn a_rule_for_a_standard_stream_must_be_within_the_ceiling_under_any_of_its_names() {
+    let fixture = Fixture::with_files(&[]);
+    let ceiling = Ceiling { name: "node".into(), policy: policy(&[("fs-allow", "/dev/stdout:W")]) };
+    let ceiling = ResolvedCeiling::resolve(&fixture.tree, &ceiling, Workload::Wasm);
+    let check = |rule| ceiling.check(&fixture.resolve(&[("fs-allow", rule)]).unwrap());
+    check("/dev/fd/1:W").unwrap();
+    assert_fails(check("/dev/stderr:W"), "does not give");
+}
+
+#[test]
 fn a_deny_for_later_files_is_a_pattern_for_wasm_and_a_warning_for_a_native_program() {
     let fixture = Fixture::with_files(&["data/file", "other/file"]);
     let patterns_and_warnings = |workload, deny| {

@@ -180,6 +180,24 @@ fn wasi_unstable_keeps_its_own_constants() {
 }
 
 #[test]
+fn wasi_unstable_keeps_its_own_file_status_through_an_absolute_symlink() {
+    // The size is at offset 24 here, and at offset 32 in WASI 0.1.
+    let wat = r#"(module
+        (import "wasi_unstable" "path_filestat_get"
+            (func $stat (param i32 i32 i32 i32 i32) (result i32)))
+        (import "wasi_unstable" "proc_exit" (func $exit (param i32)))
+        (memory (export "memory") 1)
+        (data (i32.const 100) "alias")
+        (func (export "_start")
+            (drop (call $stat (i32.const 3) (i32.const 1) (i32.const 100) (i32.const 5) (i32.const 0)))
+            (call $exit (i32.load (i32.const 24)))))"#;
+    let tree = Fixture::new();
+    std::os::unix::fs::symlink(tree.path("public/file"), tree.path("alias")).unwrap();
+    let sandbox = sandbox(&tree, wat, GateConfig::default());
+    assert_eq!(usize::try_from(run(&sandbox, "_start")), Ok("content".len()));
+}
+
+#[test]
 fn wasm_stack_sets_how_deep_a_guest_recurses_and_function_rules_reach_that_deep() {
     let deep = "(func $deep (param i32) (if (local.get 0)
         (then (call $deep (i32.sub (local.get 0) (i32.const 1)))) (else (call $render))))";

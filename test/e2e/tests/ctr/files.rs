@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
 
-use wasmlsm_e2e::{Guest, TempTree, run_ok};
+use wasmlsm_e2e::{Guest, Server, Session, Task, TempTree, command, run_ok};
 
 use crate::task_with_data;
 
@@ -216,8 +216,35 @@ fn a_rule_for_a_standard_stream_lets_a_guest_open_it_by_any_of_its_names() {
         assert_eq!(denied.assert_stderr_has(line).ok(), "EACCES\nok");
 
         let task = task_with_data(&data, guest, "/dev/stdin:R");
-        let client = wasmlsm_e2e::command(task.command_line(&["read /dev/stdin"]));
-        let mut probe = wasmlsm_e2e::Session::new(&task.id, client, || ());
+        let client = command(task.command_line(&["read /dev/stdin"]));
+        let mut probe = Session::new(&task.id, client, || ());
         assert_eq!(probe.request("typed"), "ok typed");
     }
+}
+
+#[test]
+fn a_policy_that_is_learned_from_relative_paths_and_stdout_allows_the_same_work() {
+    let data = TempTree::new("in.txt=in secret=s");
+    let task = || {
+        Task::new(Guest::Module).mount(data.root(), "/data").flags("--cwd /data --env NO_CHDIR=1")
+    };
+    let (work, audited) = (["read in.txt", "write /dev/stdout a"], task().with("mode", "audit"));
+    assert_eq!(audited.run(&work).ok(), "ok in\naok");
+    let policy = run_ok(&format!("wasmlsm learn {}", audited.id));
+    let outcome = task().with("policy-inline", &policy).run(&[work[0], work[1], "read secret"]);
+    assert_eq!(outcome.ok(), "ok in\naok\nEACCES", "{policy}");
+}
+
+#[test]
+fn each_request_to_a_server_has_the_working_directory_and_the_standard_streams() {
+    let data = TempTree::new("in.txt=in");
+    let task =
+        Task::from_entrypoint("/server.wasm").mount(data.root(), "/data").flags("--cwd /data");
+    let server = Server::start(&task.with("fs-allow", "/data:ro; /dev/stderr:W"), 8080);
+    for _ in 0..2 {
+        assert_eq!(server.body("read+in.txt"), "ok in");
+        assert_eq!(server.body("write+/dev/stderr+logged"), "ok");
+        assert_eq!(server.body("write+/dev/stdout+logged"), "EACCES");
+    }
+    server.stop().assert_stderr_has("logged");
 }
