@@ -41,15 +41,20 @@ impl WasiHttpHooks for HttpSender {
     }
 }
 
+/// The path and query of `uri`, for the request line. The absolute form is for proxies.
+fn request_target(uri: &Uri) -> Result<Uri> {
+    // Formatting writes an empty path as `/`.
+    let target = uri.path_and_query().map_or("/".into(), ToString::to_string);
+    target.parse().map_err(|_| Error::HttpRequestUriInvalid)
+}
+
 async fn send(
     guest: Arc<GuestContext>,
     mut request: Request<WasiBody>,
     options: RequestOptions,
 ) -> Result<(Response<WasiBody>, Transfer)> {
     let destination = Destination::check(&guest.gate, request.uri())?;
-    // The request line has only the path and query. The absolute form is for proxies.
-    *request.uri_mut() =
-        request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    *request.uri_mut() = request_target(request.uri())?;
     let exchange = start_exchange(&guest, &destination, request, options).await;
 
     // TLS can also fail after the handshake. In TLS 1.3, that is when a server demands a client
@@ -110,4 +115,17 @@ fn copy_if_repeatable(request: &Request<WasiBody>) -> Option<Request<WasiBody>> 
         copy.headers_mut().clone_from(request.headers());
         copy
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_path_is_sent_as_a_slash() {
+        for (path, target) in [("", "/"), ("?a=1", "/?a=1"), ("//b%2F?a", "//b%2F?a")] {
+            let uri = Uri::builder().scheme("http").authority("host").path_and_query(path);
+            assert_eq!(request_target(&uri.build().unwrap()).unwrap().to_string(), target);
+        }
+    }
 }
