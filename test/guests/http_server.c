@@ -64,6 +64,29 @@ OPERATION(hog) {
     return memory ? (int)sleep(2) : -1;
 }
 
+// download MIB: responds with that many mebibytes, in chunks as large as the host takes.
+OPERATION(download) {
+    static const uint64_t MAX_CHUNK = 1 << 20;
+    uint8_t *chunk = memset(malloc(MAX_CHUNK), 'x', MAX_CHUNK);
+    wasi_http_types_own_outgoing_body_t body;
+    wasi_io_streams_own_output_stream_t owned;
+    wasi_io_streams_stream_error_t closed;
+    wasi_http_types_error_code_t error;
+    respond("-", &body);
+    wasi_http_types_method_outgoing_body_write(wasi_http_types_borrow_outgoing_body(body), &owned);
+    wasi_io_streams_borrow_output_stream_t stream = wasi_io_streams_borrow_output_stream(owned);
+    for (uint64_t left = atoi(first) * MAX_CHUNK, room; left > 0; left -= room) {
+        if (!wasi_io_streams_method_output_stream_blocking_flush(stream, &closed) ||
+            !wasi_io_streams_method_output_stream_check_write(stream, &room, &closed))
+            return -1;
+        room = room < MAX_CHUNK ? room : MAX_CHUNK;
+        room = room < left ? room : left;
+        wasi_io_streams_method_output_stream_write(stream, &(bytes_t){chunk, room}, &closed);
+    }
+    wasi_io_streams_output_stream_drop_own(owned);
+    return wasi_http_types_static_outgoing_body_finish(body, NULL, &error) ? 0 : -1;
+}
+
 // holding PATH OPERATION ARGUMENT: runs another operation with PATH open, so that a test can count
 // the instances by their descriptors.
 OPERATION(holding) {

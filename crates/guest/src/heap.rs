@@ -12,3 +12,10 @@ pub fn trim() {
     // locks.
     unsafe { libc::malloc_trim(0) };
 }
+
+/// Makes the allocator return each large block to the kernel when it is freed. By default it stops
+/// doing so for blocks of a size that it has seen freed, and keeps them in each thread's arena.
+pub(crate) fn release_large_blocks() {
+    // SAFETY: the call takes no pointer, and holds the allocator's own lock.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
+}

@@ -24,6 +24,9 @@ pub fn prepare(http: &HttpLimits, memory: Option<u64>) -> ProcessLimits {
         let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
     }
     let limits = ProcessLimits::of_this_process(memory);
+    if limits.memory.is_some() {
+        crate::heap::release_large_blocks();
+    }
     if limits.address_space.is_some() {
         // Each arena of the allocator would reserve 64 MiB.
         crate::heap::share_among_threads();

@@ -14,6 +14,7 @@ use hyper::{Request, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::SendFlags;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -31,6 +32,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 const SURPLUS_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a connection that is being closed may take to send what it has buffered.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The answer to a client that a flood of connections has displaced before its request was read.
+const EARLY_REFUSAL: &[u8] =
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
 
 /// `draining` is absent for a connection that is accepted while the server drains, since the server
 /// does not wait for such a connection.
@@ -43,7 +47,9 @@ pub(super) async fn serve(
     let _ = stream.set_nodelay(true);
     let (descriptor, is_close_delimited) = (stream.as_raw_fd(), Arc::new(AtomicBool::new(false)));
     let stream = ClientSocket::new(stream, is_close_delimited.clone());
+    let has_had_request = AtomicBool::new(false);
     let service = service_fn(|request: Request<Incoming>| {
+        has_had_request.store(true, Ordering::Relaxed);
         let (active, version) = (place.begin_request(), request.version());
         let (dispatcher, is_close_delimited) = (dispatcher.clone(), is_close_delimited.clone());
         async move {
@@ -76,9 +82,10 @@ pub(super) async fn serve(
             () = tokio::time::sleep_until(next_check) => {}
         }
         let now = Instant::now();
+        // SAFETY: `connection` owns the socket until it ends, which it has not done.
+        let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
         next_check = match place.status() {
-            // SAFETY: `connection` owns the socket until it ends, which it has not done.
-            Status::Busy if has_hung_up(unsafe { BorrowedFd::borrow_raw(descriptor) }) => return,
+            Status::Busy if has_hung_up(socket) => return,
             Status::Busy => now + WAKE_AFTER,
             Status::Idle(idle) if idle < WAKE_AFTER => now + WAKE_AFTER,
             Status::Idle(idle) if idle < IDLE_TIMEOUT => now + (IDLE_TIMEOUT - idle),
@@ -86,6 +93,14 @@ pub(super) async fn serve(
             Status::Surplus(_) if close_deadline.is_none_or(|deadline| now < deadline) => {
                 connection.as_mut().graceful_shutdown();
                 *close_deadline.get_or_insert(now + CLOSE_TIMEOUT)
+            }
+            Status::Removed if !has_had_request.load(Ordering::Relaxed) => {
+                let _ = rustix::net::send(
+                    socket,
+                    EARLY_REFUSAL,
+                    SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+                );
+                return;
             }
             Status::Idle(_) | Status::Surplus(_) | Status::Removed => return,
         };

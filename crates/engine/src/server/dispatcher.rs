@@ -137,9 +137,13 @@ impl Dispatcher {
         deadline: Instant,
     ) -> Option<Run> {
         let (handler, threads) = (&self.handler, &self.threads);
-        let mut exchange = Exchange { handler, threads, reply: Some(reply), run: None };
+        let mut exchange =
+            Exchange { handler, threads, reply: Some(reply), run: None, is_trial: Arc::default() };
         let completed = exchange.complete(request, active, |failure| self.report(failure));
         let result = timeout_at(deadline, completed).await.unwrap_or(Err(Failure::TimedOut));
+        if let Err(failure) = &result {
+            exchange.count_against_reuse(failure);
+        }
         let Exchange { reply, mut run, .. } = exchange;
         if let Err(failure) = result {
             let response = self.fail(&failure);

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use wasmtime::PoolConcurrencyLimitError;
 use wasmtime_wasi_http::{WasiBody, p2, p3};
 
-use super::body::{self, ResponseBody};
+use super::body::{self, Ending, ResponseBody};
 use super::connection_table::ActiveRequest;
 use super::handler::{Call, Handler};
 use super::memory::MemoryInUse;
@@ -48,6 +48,8 @@ pub(super) struct Exchange<'a> {
     pub reply: Option<oneshot::Sender<Response<ResponseBody>>>,
     /// The guest of the latest attempt.
     pub run: Option<Run>,
+    /// Whether that guest is a used instance, and reuse is on trial.
+    pub is_trial: Arc<AtomicBool>,
 }
 
 /// A response whose body the guest may still be writing.
@@ -82,24 +84,48 @@ impl Exchange<'_> {
             let error = wasmtime::format_err!("its response has a content-length and no body");
             return Err(error.into());
         }
-        let (body, watch) = ResponseBody::watched(body, length);
+        let (body, watch) = ResponseBody::watched(body, length, self.handler.memory.clone());
         if let Some(reply) = self.reply.take() {
             let _ = reply.send(Response::from_parts(parts, body));
         }
         let sent = async {
-            let was_sent = watch.was_sent().await;
+            let ending = watch.ending().await;
             drop((body_sent, active));
-            if was_sent { Ok(()) } else { Err(Failure::ClientLeft) }
+            match ending {
+                Ending::Sent => Ok(()),
+                Ending::ClientLeft => Err(Failure::ClientLeft),
+                Ending::OutOfMemory => Err(wasmtime::Error::from(MemoryInUse).into()),
+            }
         };
         // A failure from here on must not break a body that the guest has finished. An unfinished
         // one breaks when its instance is dropped.
         let ended = async {
-            if let Some(run) = &mut self.run {
-                run.wait().await.unwrap_or_else(|error| report(&error.into()));
+            if let Some(run) = &mut self.run
+                && let Err(error) = run.wait().await
+            {
+                let failure = error.into();
+                report(&failure);
+                self.count_against_reuse(&failure);
             }
             Ok(())
         };
         tokio::try_join!(sent, ended).map(drop)
+    }
+
+    /// Tells the handler about `failure` if a used instance may have caused it during the trial.
+    pub fn count_against_reuse(&self, failure: &Failure) {
+        if self.is_failed_trial(failure) {
+            self.handler.record_failed_trial(false);
+        }
+    }
+
+    fn is_failed_trial(&self, failure: &Failure) -> bool {
+        self.is_trial.load(Ordering::Acquire)
+            && match failure {
+                Failure::Guest(error) => !is_error_code(error),
+                Failure::TimedOut => true,
+                Failure::ClientLeft | Failure::Overloaded(_) => false,
+            }
     }
 
     /// Makes one attempt, and a second if only the reuse of an instance may have failed the first.
@@ -108,22 +134,14 @@ impl Exchange<'_> {
         let (parts, body) = request.into_parts();
         let copy = (is_repeatable && self.handler.is_reuse_on_trial()).then(|| parts.clone());
         let attempt = if copy.is_some() { Attempt::Repeatable } else { Attempt::Only };
-        let is_trial = Arc::new(AtomicBool::new(false));
-        let first = self.attempt(Request::from_parts(parts, body), attempt, &is_trial).await;
-        match first {
-            Err(Failure::Guest(error))
-                if is_trial.load(Ordering::Acquire) && !is_error_code(&error) =>
-            {
-                let Some(parts) = copy else {
-                    self.handler.record_failed_trial(false);
-                    return Err(Failure::Guest(error));
-                };
+        match (self.attempt(Request::from_parts(parts, body), attempt).await, copy) {
+            (Err(failure), Some(parts)) if self.is_failed_trial(&failure) => {
                 let request = Request::from_parts(parts, WasiBody::default());
-                let second = self.attempt(request, Attempt::Second, &is_trial).await?;
+                let second = self.attempt(request, Attempt::Second).await?;
                 self.handler.record_failed_trial(true);
                 Ok(second)
             }
-            first => first,
+            (first, _) => first,
         }
     }
 
@@ -131,8 +149,8 @@ impl Exchange<'_> {
         &mut self,
         request: Request<WasiBody>,
         attempt: Attempt,
-        is_trial: &Arc<AtomicBool>,
     ) -> Result<Started, Failure> {
+        self.is_trial.store(false, Ordering::Release);
         let (response, received) = futures_channel::oneshot::channel();
         let (body_sent, body_was_sent) = oneshot::channel();
         let call = Call {
@@ -140,7 +158,7 @@ impl Exchange<'_> {
             attempt,
             response,
             body_sent: body_was_sent,
-            is_trial: is_trial.clone(),
+            is_trial: self.is_trial.clone(),
         };
         let handler = self.handler.clone();
         let run = Run::start(self.threads, async move { handler.run(call).await }).map_err(|_| {

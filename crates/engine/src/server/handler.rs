@@ -48,7 +48,7 @@ pub(super) struct Handler {
     pub limits: Limits,
     config: InstanceConfig,
     time_slices: Arc<TimeSlices>,
-    memory: Arc<SharedMemory>,
+    pub memory: Arc<SharedMemory>,
     reuse: Arc<Reuse<Instance>>,
 }
 
@@ -71,7 +71,7 @@ impl Handler {
         let is_doubtful = max_requests > 1 && reuse::has_fetch_event(component(&proxy));
         let reuse = Arc::new(Reuse::<Instance>::new(max_requests, is_doubtful));
         let idle_instances = Arc::downgrade(&reuse);
-        let memory = SharedMemory::new(limits.total_memory, move || {
+        let memory = SharedMemory::new(limits.total_memory, limits.response_reserve, move || {
             let oldest = idle_instances.upgrade().and_then(|reuse| reuse.take_oldest());
             // This runs on a guest's stack, which has no room to tear down another store.
             oldest.is_some_and(|idle| {
@@ -107,7 +107,7 @@ impl Handler {
     /// Runs `call` until the guest has finished. Dropping the future drops the instance, which
     /// aborts the bodies that the guest has not finished.
     pub async fn run(&self, call: Call) -> wasmtime::Result<()> {
-        let Call { mut request, attempt, response, body_sent, is_trial } = call;
+        let Call { mut request, attempt, response, mut body_sent, is_trial } = call;
         self.guest.gate.taint_by_request();
         let mut idle = match self.reuse.take(attempt) {
             Some((idle, is_on_trial)) => {
@@ -122,6 +122,7 @@ impl Handler {
             make_uri_absolute(&mut request);
         }
         let _running = self.time_slices.apply_to(store);
+        let sent = &mut body_sent;
         let handled = store.run_concurrent(async move |accessor| {
             let prepared = accessor.with(|mut store| {
                 Prepared::new(store.as_context_mut(), proxy, request, ComponentHost::http, response)
@@ -130,7 +131,7 @@ impl Handler {
             // A WASI 0.3 handler returns its response first, and writes the body afterwards. The
             // store must also keep running if the body is a stream that the host fills.
             if is_p3 {
-                let _ = body_sent.await;
+                let _ = sent.await;
                 std::future::poll_fn(|context| accessor.poll_no_interesting_tasks(context)).await;
             }
             wasmtime::Result::<()>::Ok(())
@@ -146,6 +147,10 @@ impl Handler {
             !store.data_mut().table.iter_mut().any(is_unfinished),
             "the handler returned before it had set its response and finished every body"
         );
+        // The buffered part of the response counts as this instance's memory until it has been sent.
+        if !is_p3 && self.limits.is_memory_limited {
+            let _ = body_sent.await;
+        }
         idle.served += 1;
         self.reuse.put(idle);
         Ok(())
@@ -155,8 +160,8 @@ impl Handler {
         let charge = MemoryCharge::new(&self.memory, self.limits.stack)?;
         let mut host =
             ComponentHost::new(&self.guest, &self.config).map_err(wasmtime::Error::from_anyhow)?;
-        let remaining = self.limits.instance_memory;
-        host.limiter = Box::new(MemoryLimiter { charge: charge.clone(), remaining });
+        let limit = self.limits.instance_memory;
+        host.limiter = Box::new(MemoryLimiter { charge: charge.clone(), limit, used: 0 });
         let mut store = AbortingStore(Store::new(component(&self.proxy).engine(), host));
         store.0.limiter(|host| &mut *host.limiter);
         let _running = self.time_slices.apply_to(&mut store.0);

@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use wasmlsm_policy::HttpLimits;
 use wasmtime::component::Component;
 
+use super::memory::response_buffers;
+
 const MIB: u64 = 1 << 20;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The default of `http-concurrency`, if the task's memory can hold that many instances.
@@ -94,8 +96,12 @@ pub(super) struct Limits {
     pub instance_memory: u64,
     /// The most bytes that the memories, tables and stacks of all instances may use together.
     pub total_memory: u64,
+    /// The bytes beyond `total_memory` that responses may hold until their clients read them.
+    pub response_reserve: u64,
     /// The bytes of `total_memory` that each instance takes for its stack.
     pub stack: u64,
+    /// Whether the task has a limit on its memory or its address space.
+    pub is_memory_limited: bool,
     pub connections: usize,
     pub surplus_connections: usize,
     /// The most bytes that a connection buffers in each direction.
@@ -121,8 +127,11 @@ impl Limits {
 
         let available = (memory - connection_memory).saturating_sub(BASE_MEMORY);
         let per_instance = match http.memory {
-            Some(_) => instance_memory,
-            None => size.all_memories.saturating_add(TYPICAL_GROWTH).min(instance_memory),
+            Some(_) => instance_memory + response_buffers(instance_memory),
+            None => {
+                size.all_memories.saturating_add(TYPICAL_GROWTH).min(instance_memory)
+                    + response_buffers(size.all_memories)
+            }
         };
         let by_memory = available / (per_instance + size.stack + SLOT_MEMORY);
         // Half of the address space is for creating instances and half for their growth. A memory
@@ -136,17 +145,20 @@ impl Limits {
 
         // An interpreter's initial memory is mostly pages of its file that it never writes to, so
         // one instance is always allowed, with some room to grow.
+        let overhead = size.stack + response_buffers(u64::MAX);
         let one_instance = size
             .all_memories
-            .saturating_add(size.stack + (available.min(address_space) / 4).max(TYPICAL_GROWTH));
+            .saturating_add(overhead + (available.min(address_space) / 4).max(TYPICAL_GROWTH));
         let slots = (concurrency * SLOT_MEMORY).min(available / 2);
         let total_memory = (available - slots).min(address_space / 4).max(one_instance);
         Ok(Self {
             timeout: http.timeout_or(DEFAULT_TIMEOUT),
             concurrency: concurrency.try_into()?,
-            instance_memory: instance_memory.min(total_memory - size.stack),
+            instance_memory: instance_memory.min(total_memory - overhead),
             total_memory,
+            response_reserve: connection_memory,
             stack: size.stack,
+            is_memory_limited: process.memory.or(process.address_space).is_some(),
             connections: connections.try_into()?,
             surplus_connections: surplus_connections.try_into()?,
             connection_buffer: (connection_memory / connections)
@@ -215,7 +227,7 @@ mod tests {
     fn all_instances_together_get_less_than_the_memory_limit_but_one_always_fits() {
         let http = HttpLimits::default();
         let small = limits(&http, memory(64), MIB).unwrap();
-        assert_eq!((small.total_memory, small.connections), (40 * MIB, 128));
+        assert_eq!((small.total_memory, small.connections), (87 * MIB / 2, 128));
         assert!(small.instance_memory < small.total_memory);
         assert!(limits(&http, memory(64), 100 * MIB).unwrap().instance_memory > 100 * MIB);
     }

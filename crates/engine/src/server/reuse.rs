@@ -53,7 +53,7 @@ struct State<T> {
 }
 
 /// Whether `component` contains StarlingMonkey, which has a single `FetchEvent` for the life of an
-/// instance. A handler that listens for `fetch` traps at its second request, and one that exports
+/// instance. A handler that listens for `fetch` fails its second request, and one that exports
 /// the WASI interface itself does not.
 pub(super) fn has_fetch_event(component: &Component) -> bool {
     let (image, marker) = (component.image_range(), FETCH_EVENT_MARKER);

@@ -190,6 +190,22 @@ fn requests_that_want_ten_times_the_tasks_memory_cause_no_oom_kill() {
 }
 
 #[test]
+fn clients_that_do_not_read_their_large_responses_cause_no_oom_kill() {
+    let server = Server::start(&task(HANDLERS[0]).flags("--memory-limit 67108864"), PORT);
+    let download = || server.run_curl("download+50 --output /dev/null").status;
+    assert_eq!(download(), 0);
+    let mut stalled = Vec::new();
+    for _ in 0..4 {
+        stalled.extend(send_many(55, "download+50"));
+        eventually("each has had an answer", || stalled.iter().all(Client::is_readable));
+        assert_eq!(status_of("healthz"), 200);
+    }
+    drop(stalled);
+    eventually("there is room again", || download() == 0 && status_of("eat+20") == 200);
+    assert_eq!(server.stop().assert_stderr_has("the server answers 503").status, 0);
+}
+
+#[test]
 fn a_server_under_an_address_space_limit_starts_and_refuses_what_does_not_fit() {
     let image = TempTree::new("probe=");
     fs::copy(paths::guests().join("server.wasm"), image.path("server.wasm")).unwrap();
