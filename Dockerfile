@@ -1,6 +1,6 @@
 # Builds `wasmlsm` and the shim, and the image that installs them on a Kubernetes node.
 # Both base images must be Debian-based. A node's glibc must be at least as new as the builder's.
-ARG BUILDER=rust:1.95-bookworm
+ARG BUILDER=rust:1.95.0-bookworm
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS base

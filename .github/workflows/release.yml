@@ -20,7 +20,7 @@ jobs:
         architecture: [amd64, arm64]
     runs-on: ubuntu-24.04
     # The release links Debian 12's C libraries statically and ships their source.
-    container: rust:1.95-bookworm
+    container: rust:1.95.0-bookworm
     timeout-minutes: 120
     env:
       ARCHITECTURE: ${{ matrix.architecture }}

@@ -26,7 +26,7 @@ jobs:
         with:
           init-shell: none
           micromamba-binary-path: /usr/local/bin/micromamba
-      - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - run: rustup toolchain install
       # The tests of `wasmlsm run --review` need unprivileged user namespaces, which Ubuntu
       # restricts by default.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
