@@ -52,7 +52,7 @@ impl SharedState {
     /// cause a fault in every process that has it mapped.
     pub(crate) fn allocate() -> io::Result<OwnedFd> {
         let memory = rustix::fs::memfd_create(
-            "wasmlsm-board",
+            "wasmlsm-shared-state",
             MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
         )?;
         rustix::fs::ftruncate(&memory, size_of::<Fields>() as u64)?;

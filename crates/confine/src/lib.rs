@@ -1,7 +1,7 @@
 //! Enforces a [`Plan`](wasmlsm_policy::Plan) with the kernel's mechanisms.
 //!
 //! - [`files`] resolves the file rules in a container, changes its mounts and builds its Landlock
-//!   rulesets. It runs in a privileged helper.
+//!   rulesets. It runs in a root worker of the shim, or in `wasmlsm run`.
 //! - [`capabilities`], [`landlock`] and [`seccomp`] are called by the task's process to restrict
 //!   itself, and [`compiler`] by the process that compiles a module.
 //! - [`bpf`] registers a task's cgroup ([`cgroup2`]) with the BPF LSM and reads the kernel's

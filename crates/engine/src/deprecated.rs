@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
+use wasmlsm_audit::SharedState;
+use wasmlsm_policy::evaluator::Evaluator;
 
 use crate::cache::{CODE_FILE, Cache, Digest, LockedEntry};
-use crate::{GuestContext, TlsRoots};
+use crate::{Functions, Gate, GuestContext, Reporter, TlsRoots};
 
 /// The former name of [`GuestContext`].
 #[deprecated(note = "renamed to `GuestContext`")]
@@ -76,5 +78,26 @@ impl Cache {
         on_uncached: impl FnOnce(&[u8], &anyhow::Error) -> Result<T>,
     ) -> Result<T> {
         self.lock_or_compile_with_fallback(digest, compile, on_cached, on_uncached)
+    }
+}
+
+impl Gate {
+    /// The former name of [`Self::with_evaluator`].
+    #[deprecated(note = "renamed to `with_evaluator`")]
+    pub fn of(
+        evaluator: impl Into<Evaluator>,
+        functions: Functions,
+        resolver: Option<crate::lookup::Resolver>,
+        reporter: Reporter,
+    ) -> Self {
+        Self::with_evaluator(evaluator.into(), functions, resolver, reporter)
+    }
+}
+
+impl Reporter {
+    /// The former name of [`Self::with_shared_state`].
+    #[deprecated(note = "renamed to `with_shared_state`")]
+    pub fn sharing(self, shared_state: SharedState) -> Self {
+        self.with_shared_state(shared_state)
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use containerd_shim_wasm::sandbox::Sandbox;
+use containerd_shim_wasm::sandbox::Sandbox as _;
 use tokio::runtime::{Builder, Runtime};
 use wasmlsm_audit::{EventSender, SharedState};
 use wasmlsm_confine::files::Confinement;
@@ -40,7 +40,7 @@ pub struct GuestFds {
     pub review: Option<UnixStream>,
 }
 
-/// A guest whose code is mapped, and none of which has run. Only [`crate::Confined`] can run it.
+/// A guest whose code is mapped, and none of which has run. [`crate::Confined::run`] runs it.
 pub struct Guest {
     sandbox: WasmSandbox,
     /// The descriptors that the engine uses. All others are closed before the guest runs.
@@ -87,8 +87,8 @@ impl Guest {
         }
         let evaluator = Evaluator::new(policy, access, confinement.watched.clone());
         let reporter = Reporter::new(policy, Some(File::from(events.pipe)));
-        let reporter = reporter.sharing(SharedState::map(events.board)?);
-        let gate = Gate::of(evaluator, functions, resolver.map(Resolver), reporter);
+        let reporter = reporter.with_shared_state(SharedState::map(events.board)?);
+        let gate = Gate::with_evaluator(evaluator, functions, resolver.map(Resolver), reporter);
         let in_bpf = plan.bpf_enforces_taint();
         let gate = gate.when_tainted(move || revoke_startup_rules(taint_ruleset.as_ref(), in_bpf));
 
@@ -124,8 +124,9 @@ impl Guest {
         Ok(Self { sandbox, descriptors, server })
     }
 
-    /// Closes every descriptor and forbids every system call that the engine does not need, and then
-    /// instantiates the guest. Once it has closed anything, it exits and does not return.
+    /// Closes the descriptors that the engine does not use, forbids the system calls that it does
+    /// not need, and then instantiates the guest. Once it has closed anything, it exits and does
+    /// not return.
     #[expect(clippy::disallowed_methods, reason = "this is the one place where a guest is run")]
     pub(crate) fn instantiate_and_run(self, invocation: &Invocation) -> Result<Infallible> {
         rustix::thread::set_name(c"wasmlsm-guest")?;

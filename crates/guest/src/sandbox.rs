@@ -1,14 +1,15 @@
 //! The order in which a process confines itself, for the shim and for `wasmlsm run`.
 //!
 //! [`Sandbox::enter`] is the only place where that order is written, and the only place that makes
-//! a [`Confined`]. Running a guest is a method of `Confined<Guest>`, so code that would instantiate
-//! a guest outside the sandbox does not compile.
+//! a [`Confined`]. Running a guest is a method of `Confined<Guest>`. Two other routes exist for
+//! compatibility, and this workspace can use neither: the deprecated
+//! `Guest::close_all_else_and_run` is a lint error, and `clippy.toml` forbids runwasi's `run_wasi`.
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use wasmlsm_confine::files::{Confinement, Program};
 use wasmlsm_confine::{capabilities, landlock, seccomp};
 use wasmlsm_policy::Plan;
@@ -47,6 +48,10 @@ impl Sandbox<'_> {
         // 2. The workload is loaded but does not run. This needs access that the next steps remove:
         //    to the code cache, and to the address of an HTTP listener.
         let taint_ruleset = self.rulesets.pop_if(|_| self.confinement.has_taint_ruleset);
+        ensure!(
+            !self.plan.has_landlock() || !self.rulesets.is_empty(),
+            "the sandbox has no Landlock ruleset, although its plan relies on one"
+        );
         let workload = load(taint_ruleset)?;
 
         // 3. Landlock restricts files and ports.
@@ -61,7 +66,8 @@ impl Sandbox<'_> {
         }
         seccomp::install(self.plan, self.confinement.guard_truncation)?;
 
-        // A Wasm guest is narrowed further as it starts, in `Guest::instantiate_and_run`.
+        // A Wasm guest enters a second seccomp filter as it starts, in
+        // `Guest::instantiate_and_run`.
         Ok(Confined { workload, _not_send: PhantomData })
     }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::FileAccess;
 
-/// The file rules that grant nothing, resolved in one container, and the paths of that container
+/// The `audit` and `taint` file rules as resolved in one container, and the paths of that container
 /// that audit records depend on.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct AuditContext {

@@ -7,7 +7,7 @@
 //!   result is a [`Policy`].
 //! - [`Plan::new`] assigns each rule to the layers that enforce it on this kernel, or refuses the
 //!   task.
-//! - [`FileAccess::evaluate`] and [`NetAccess::evaluate`] give the verdict for one operation.
+//! - [`evaluator::Evaluator`] gives the verdict for one operation.
 //!
 //! This crate makes no system calls, so the shim and every `wasmlsm` command can share it.
 

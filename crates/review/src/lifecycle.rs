@@ -117,8 +117,14 @@ impl Review {
             let original = Tree::new(source).io_context("open", source)?;
             self.about.file_systems.push(original.file_system().io_context("inspect", source)?);
             self.create_layer(index, source).io_context("hold changes in", &self.path)?;
-            Baseline::record(&original, &self.layer_path(index, "baseline"))
-                .io_context("record the baseline of", source)?;
+            let recorded = Baseline::record(&original, &self.layer_path(index, "baseline"));
+            // A full disk is the review's, whereas most other errors come from reading the source.
+            match recorded.as_ref().map_err(std::io::Error::kind) {
+                Err(std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded) => {
+                    recorded.io_context("hold changes in", &self.path)?
+                }
+                _ => recorded.io_context("record the baseline of", source)?,
+            }
         }
         let write_metadata = || {
             let staged = self.path.join("about.new");

@@ -9,10 +9,13 @@
 //! | [`start`] | The `start` action, as root | Finds or spawns the server of a pod |
 //! | [`server`] | The server, as root | Serves containerd's ttrpc requests |
 //! | [`delete`] | The `delete` action, as root | Cleans up after a server that has died |
-//! | [`task`] | The server | Creates, starts and deletes tasks and their processes |
-//! | [`audit`], [`code`], [`dns`], [`stdio`] | The server | Serve a task: its log, code, lookups, streams |
-//! | [`sandbox`] | Workers, as root | Turns a policy into mounts, Landlock rulesets and BPF rules |
-//! | [`runtime`] | Workers, as root | Builds the container as runc would |
+//! | [`task`] | The server; the teardown also in a worker or `delete` | Creates, starts and deletes tasks |
+//! | [`audit`] | The server; subscribing in a worker | Writes a task's audit log |
+//! | [`code`] | The server; its clean-up also in `delete` | Finds or compiles a task's code |
+//! | [`dns`] | The server; each lookup in a worker, as `nobody` | Resolves host names for a guest |
+//! | [`stdio`] | The server | Copies a task's streams |
+//! | [`sandbox`] | Workers and the server, as root | Turns a policy into mounts, rulesets and BPF rules |
+//! | [`runtime`] | Workers and the server, as root | Builds the container as runc would |
 //! | [`init`] | The container, as the spec's user | Confines itself, then runs the workload |
 //! | [`protocol`] | The server and init | Carries the messages between the two |
 //! | [`worker`] | The server and workers | Runs a job in a single-threaded process |

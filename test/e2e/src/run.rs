@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 /// The timeout exists only to end a test that hangs. It is long because emulated machines are slow.
 fn test_timeout() -> Duration {
     Duration::from_secs(
-        std::env::var("WASMLSM_TEST_PATIENCE").map_or(300, |value| value.parse().expect("seconds")),
+        std::env::var("WASMLSM_TEST_TIMEOUT").map_or(300, |value| value.parse().expect("seconds")),
     )
 }
 

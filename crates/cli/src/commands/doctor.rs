@@ -152,7 +152,7 @@ fn check_landlock(
 
 fn check_bpf_lsm(availability: &bpf::Availability) -> Finding {
     match availability {
-        Ok(()) => ("it denied the canary".into(), None),
+        Ok(()) => ("it denied a test call".into(), None),
         Err(reason) => problem_from_message(
             Status::Warning,
             &format!("rules that need it are refused: {reason}"),

@@ -80,13 +80,13 @@ pub(super) fn resolve_taint(
 
 /// Resolves the `audit` rules and collects what the audit log needs to know about the container.
 ///
-/// `taint` is the result of [`resolve_taint`]. `trial` is the access that `policy` would grant, if
-/// the policy is only on trial and not enforced.
+/// `taint` is the result of [`resolve_taint`]. In audit mode, `recorded_only` is the access that
+/// `policy` would grant if it were enforced.
 pub(super) fn resolve_watched(
     tree: &FileTree,
     policy: &Policy,
     taint: &MatchedFiles,
-    trial: Option<FileAccess>,
+    recorded_only: Option<FileAccess>,
     program: Option<&Program>,
     grants: &mut Grants,
 ) -> Result<AuditContext> {
@@ -97,7 +97,7 @@ pub(super) fn resolve_watched(
     Ok(AuditContext {
         audit: audit.access,
         taint: taint.access.clone(),
-        trial,
+        trial: recorded_only,
         moved: moved
             .map(|volume| (volume.path.clone().into(), volume.destination.clone().into()))
             .collect(),

@@ -306,7 +306,7 @@ pub(super) fn check_not_redirected(
     });
     Err(Error::refused(
         item,
-        format!("a symbolic link leads {} into another mount, {place}", display_path(written)),
+        format!("a symlink leads {} into another mount, {place}", display_path(written)),
         "if that is meant, write the path as it is in that mount",
     ))
 }

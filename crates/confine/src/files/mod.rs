@@ -1,8 +1,8 @@
 //! Turns a plan's file rules into mounts and Landlock rulesets.
 //!
-//! This code runs in a privileged helper whose root directory is the container's. The image is
-//! hostile, so only [`FileTree::resolve`] follows symlinks, and every path that is opened is free
-//! of them.
+//! In the shim this code runs in a root worker whose root directory is the container's, and in
+//! `wasmlsm run` it runs as the user. The image is untrusted, so only [`FileTree::resolve`] follows
+//! symlinks, and every path that is opened is free of them.
 //!
 //! "The gate" is the policy check that the engine makes in front of each WASI call. It gets the
 //! resolved rules from the [`Confinement`] that this module returns.
@@ -105,8 +105,8 @@ pub fn confine(
             ..Grants::resolve(tree, policy, workload, max_rights)?
         };
         volume_overlap::check(tree, &enforced)?;
-        // The rules on trial are not enforced. If they forbid the program, that is only recorded,
-        // so `check_allowed` is not called for them.
+        // In audit mode these rules are only recorded. They may therefore forbid the program, so
+        // `check_allowed` is not called for them.
         implicit::add(tree, plan, program, &mut grants)?;
         let patterns = deny_patterns::resolve(tree, policy.requested(), workload, &mut grants)?;
         grants.access.deny_matching(patterns);

@@ -58,7 +58,7 @@ pub(super) fn apply(
         has_append_only: plan.policy().has_append_only(),
     };
     let root = Path::new("/");
-    let layers = planner.layers(tree);
+    let planned_mounts = planner.planned_mounts(tree);
 
     // Our mounts must not propagate to the node, and the node's mounts must not propagate to a path
     // beneath an exception.
@@ -71,14 +71,15 @@ pub(super) fn apply(
 
     // The mounts are cloned before everything becomes read-only, so that each clone is writable
     // exactly where the spec made it writable.
-    let prepared = layers.iter().map(|&(path, kind)| planner.prepare(path, kind, &layers));
+    let prepared =
+        planned_mounts.iter().map(|&(path, kind)| planner.prepare(path, kind, &planned_mounts));
     let prepared = prepared.collect::<Result<Vec<_>>>()?;
     if grants.access.write_root(root).is_none() {
         Attributes::READ_ONLY
             .apply_recursively(mount::open_path(root)?.as_fd())
             .context("make the mounts read-only")?;
     }
-    for ((path, _), copy) in layers.iter().zip(prepared) {
+    for ((path, _), copy) in planned_mounts.iter().zip(prepared) {
         mount::attach(copy.as_fd(), path)?;
     }
 
@@ -101,7 +102,7 @@ struct MountPlanner<'a> {
 
 impl<'a> MountPlanner<'a> {
     /// The paths that need a mount of their own, outermost first.
-    fn layers(&self, tree: &FileTree) -> Vec<(&'a Path, MountKind)> {
+    fn planned_mounts(&self, tree: &FileTree) -> Vec<(&'a Path, MountKind)> {
         let Grants { list, exceptions, sealed, unrenamable, .. } = self.grants;
         let granted: BTreeSet<_> = list.iter().map(|grant| &*grant.path).collect();
         let tainting = self.taint.iter().flat_map(|taint| &taint.paths);
@@ -113,7 +114,7 @@ impl<'a> MountPlanner<'a> {
 
         let root = Path::new("/");
         let mut enclosing = vec![(root, self.kind(root, &granted))];
-        let mut layers = Vec::new();
+        let mut planned_mounts = Vec::new();
         for path in paths.into_iter().filter(|path| *path != root) {
             enclosing.retain(|(directory, _)| path.starts_with(directory));
             let (outer_path, outer) = enclosing[enclosing.len() - 1];
@@ -136,11 +137,11 @@ impl<'a> MountPlanner<'a> {
                 }
             };
             if needed {
-                layers.push((path, kind));
+                planned_mounts.push((path, kind));
                 enclosing.push((path, kind));
             }
         }
-        layers
+        planned_mounts
     }
 
     fn kind(&self, path: &Path, granted: &BTreeSet<&Path>) -> MountKind {
@@ -187,7 +188,7 @@ impl<'a> MountPlanner<'a> {
         &self,
         path: &Path,
         kind: MountKind,
-        layers: &[(&Path, MountKind)],
+        planned_mounts: &[(&Path, MountKind)],
     ) -> Result<OwnedFd> {
         let (copy, set) = match kind {
             MountKind::Visible { writable, devices, .. } => {
@@ -199,9 +200,10 @@ impl<'a> MountPlanner<'a> {
                 (unopenable_file(), libc::MOUNT_ATTR_RDONLY)
             }
             MountKind::Hidden => (mount::tmpfs("0").map_err(Into::into), libc::MOUNT_ATTR_RDONLY),
-            MountKind::Sealed => {
-                (self.sealed_directory(path, layers).map_err(Into::into), libc::MOUNT_ATTR_RDONLY)
-            }
+            MountKind::Sealed => (
+                self.sealed_directory(path, planned_mounts).map_err(Into::into),
+                libc::MOUNT_ATTR_RDONLY,
+            ),
         };
         let copy = copy.path_context("prepare a mount for", path)?;
         if set != 0 {
@@ -217,12 +219,12 @@ impl<'a> MountPlanner<'a> {
     fn sealed_directory(
         &self,
         directory: &Path,
-        layers: &[(&Path, MountKind)],
+        planned_mounts: &[(&Path, MountKind)],
     ) -> rustix::io::Result<OwnedFd> {
         let root = mount::tmpfs("555")?;
         let ignore_existing = |result| if result == Err(Errno::EXIST) { Ok(()) } else { result };
         let mode = Mode::from_raw_mode(0o555);
-        let mount_points = layers.iter().map(|(path, _)| (*path, None));
+        let mount_points = planned_mounts.iter().map(|(path, _)| (*path, None));
         let symlinks = self.grants.symlinks.iter().map(|(path, target)| (&**path, Some(target)));
         for (path, target) in mount_points.chain(symlinks).filter(|(path, _)| *path != directory) {
             let Ok(inside) = path.strip_prefix(directory) else { continue };

@@ -146,7 +146,7 @@ impl FileTree {
             }
             None => Err(Error::refused(
                 format!("the volume {}", display_path(&destination)),
-                "the image's symbolic links put another mount over it",
+                "the image's symlinks put another mount over it",
                 "mount it at a path that is not a symlink in the image",
             )),
         }

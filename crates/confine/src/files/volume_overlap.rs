@@ -40,7 +40,7 @@ fn check_symlinks(
             return Err(Error::refused(
                 &grant.item,
                 format!(
-                    "a symbolic link makes it cover the volume {}",
+                    "a symlink makes it cover the volume {}",
                     display_path(&volume.destination)
                 ),
                 "if that is meant, give the volume a rule too; if not, an `fs-deny`",

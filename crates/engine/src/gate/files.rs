@@ -250,7 +250,8 @@ impl FileCall<'_> {
         review.reserve_change(&paths, copied).map(Some)
     }
 
-    /// Decides whether the policy allows `operation`. Every file decision is made here.
+    /// Asks the evaluator whether the policy allows `operation`. Every file call passes through
+    /// here.
     ///
     /// This also reports the operation if it is to be recorded, and taints the task if a `taint`
     /// rule matches. It returns the operation's name in the audit log, or the error for the guest.

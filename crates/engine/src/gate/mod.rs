@@ -1,7 +1,7 @@
 //! The gate: the policy check in front of each WASI file and network call.
 //!
 //! The gate runs in the guest's own process, inside the sandbox. The wrappers in [`crate::wasi`]
-//! only translate a call's arguments. Every decision is made here.
+//! only translate a call's arguments. The gate asks the policy evaluator, and enforces its answer.
 //!
 //! # One denied `open`, step by step
 //!

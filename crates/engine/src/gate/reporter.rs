@@ -87,7 +87,7 @@ impl Reporter {
 
     /// Uses the memory page that the task's other processes and its audit recorder share, in place
     /// of a private one. The page has the taint and tracing flags and the counts of lost events.
-    pub fn sharing(self, shared_state: SharedState) -> Self {
+    pub fn with_shared_state(self, shared_state: SharedState) -> Self {
         Self { shared_state, ..self }
     }
 

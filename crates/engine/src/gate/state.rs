@@ -55,12 +55,12 @@ impl Gate {
             files,
             AuditContext::default(),
         );
-        Self::of(evaluator, Functions::default(), resolver, reporter)
+        Self::with_evaluator(evaluator, Functions::default(), resolver, reporter)
     }
 
     /// Creates a gate that enforces the rules of `evaluator`. `functions` locates the functions
     /// that its function rules name. Without a `resolver`, every host name lookup fails.
-    pub fn of(
+    pub fn with_evaluator(
         evaluator: Evaluator,
         functions: Functions,
         resolver: Option<Resolver>,

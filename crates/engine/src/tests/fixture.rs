@@ -76,7 +76,7 @@ impl Fixture {
         let policy = Policy { log: LogMode::Node, ..config.policy };
         let reporter = Reporter::new(&policy, Some(self.event_log.reopen().unwrap()));
         let evaluator = Evaluator::new(&policy, config.files, config.watched);
-        Gate::of(evaluator, config.functions, config.resolver, reporter)
+        Gate::with_evaluator(evaluator, config.functions, config.resolver, reporter)
     }
 
     /// The gate state of an instance that has the tree open as [`ROOT_FD`].

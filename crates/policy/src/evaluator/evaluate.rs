@@ -96,8 +96,8 @@ impl Evaluator {
     /// The `taint` rule that would no longer cover a file after `operation` renames or hard-links
     /// it.
     ///
-    /// Only the gate needs this, because it identifies a file by its path. The kernel's marks stay
-    /// with the file whatever its name is.
+    /// Only the gate needs this, because it identifies a file by its path. The BPF LSM identifies
+    /// the file by its mount, so a rename cannot evade the rule there.
     pub fn taint_rule_evaded_by(&self, operation: FileOp<'_>) -> Option<String> {
         let (FileOp::Rename { from, to, .. } | FileOp::Link { from, to, .. }) = operation else {
             return None;

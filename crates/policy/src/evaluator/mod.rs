@@ -16,8 +16,8 @@
 //! 3. **Enforced:** on [`Verdict::Denied`], the gate fails the WASI call with `EACCES` and opens
 //!    nothing. Landlock, the mounts and the BPF LSM, which `crates/confine` sets up from the same
 //!    policy, confine code that escapes from Wasm.
-//! 4. **Logged:** `crates/audit` builds an event from the decision (`describe.rs`), prints it to
-//!    the task's stderr (`denial_logger.rs`) and writes it to the audit log (`recorder.rs`).
+//! 4. **Logged:** the gate's `Reporter` prints the denial on the task's stderr and sends it out of
+//!    the sandbox. In the shim, `AuditLoop::handle` writes it to the audit log.
 //!
 //! A native program has no gate, so the kernel both decides and enforces. The shim asks the
 //! evaluator afterwards, to explain in the log which rule caused the kernel's denial

@@ -1,23 +1,23 @@
-//! Receives the BPF programs' reports about native programs and escaped guests, and converts them
-//! to audit events.
+//! Receives the BPF programs' reports about a task's accesses, and converts them to audit events.
+//!
+//! A native task gets these reports by default. A Wasm task gets them only with `bpf=required`, and
+//! without them the denials of escaped code or of an exec'd native program are not logged.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
 use wasmlsm_audit::{Event, KernelEventMapper, SharedState};
 use wasmlsm_confine::bpf::Availability;
 use wasmlsm_confine::bpf::watch::{
-    EventFilter, EventReader, EventSource, KernelEvent, KernelOperation, Subscription,
+    EventFilter, EventReader, KernelEvent, KernelOperation, Subscription,
 };
-use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_policy::evaluator::Evaluator;
 use wasmlsm_policy::{BpfMode, NetAccess, Plan, Policy, Rights, Workload};
 
+use super::subscribe::Subscribe;
 use crate::oci::bundle::Bundle;
 use crate::worker::Job;
 
@@ -72,7 +72,7 @@ impl KernelEvents {
             BpfMode::Auto if is_native => Reporting::Denials,
             BpfMode::Auto | BpfMode::Off => Reporting::Never,
         };
-        let interest = EventFilter {
+        let filter = EventFilter {
             everything: reporting == Reporting::Everything,
             network: !policy.allow.net.is_empty() || !policy.startup.net.is_empty(),
             ipc: policy.has_ipc_rules(),
@@ -80,7 +80,7 @@ impl KernelEvents {
         let subscribe = Subscribe {
             init: init.as_raw_pid(),
             cgroup: bundle.cgroup.path().into(),
-            interest,
+            filter,
             is_native,
             is_bpf_off: policy.bpf == BpfMode::Off,
         };
@@ -137,7 +137,7 @@ impl KernelEvents {
         if is_tracing
             && !self.watch.as_ref().is_some_and(|(subscription, _)| subscription.can_see_everything)
         {
-            self.subscribe.interest.everything = true;
+            self.subscribe.filter.everything = true;
             self.open().context("tracing a native program needs the kernel's reports")?;
         }
         self.watch.iter().try_for_each(|(_, watch)| Ok(watch.set_report_allowed(is_tracing)?))
@@ -154,17 +154,17 @@ impl KernelEvents {
 
     /// Passes one batch of reports to `each`. With `all`, it passes every pending report and every
     /// count of repeats.
-    pub fn read(&mut self, board: &SharedState, all: bool, mut each: impl FnMut(Event)) {
+    pub fn read(&mut self, shared_state: &SharedState, all: bool, mut each: impl FnMut(Event)) {
         let (Some((_, watch)), Some(mapper)) = (&mut self.watch, &self.mapper) else { return };
         let mut handle_report = |report: KernelEvent| {
             let (event, taint) = match &report.seen {
                 KernelOperation::File(file) => mapper.map_file(
                     file.operation(|path| mapper.right_to_append(path)),
                     report.error,
-                    board,
+                    shared_state,
                 ),
                 KernelOperation::Net(operation, protocol, address) => {
-                    mapper.map_address(*operation, *protocol, *address, report.error, board)
+                    mapper.map_address(*operation, *protocol, *address, report.error, shared_state)
                 }
                 KernelOperation::Ipc(kind) => (KernelEventMapper::map_ipc(*kind), None),
             };
@@ -189,31 +189,5 @@ impl KernelEvents {
             0 => {}
             lost => each(Event::dropped(lost)),
         }
-    }
-}
-
-/// The job that subscribes to the kernel's reports about the cgroup of a task's init.
-#[derive(Clone, Serialize, Deserialize)]
-struct Subscribe {
-    init: i32,
-    cgroup: PathBuf,
-    interest: EventFilter,
-    is_native: bool,
-    is_bpf_off: bool,
-}
-
-impl Job for Subscribe {
-    type Output = Availability<Subscription>;
-
-    fn execute(self) -> Result<Self::Output> {
-        anyhow::ensure!(!self.is_bpf_off, "`bpf=off` turns them off; remove that annotation");
-        let watchers = match EventSource::try_attach(self.interest)? {
-            Ok(watchers) => watchers,
-            Err(reason) => return Ok(Err(reason)),
-        };
-        let cgroup = Hierarchy::try_find()?
-            .context("cgroup v2 is gone")?
-            .ensure_dedicated(self.init, &self.cgroup)?;
-        Ok(Ok(watchers.subscribe(cgroup, self.interest.everything)?))
     }
 }

@@ -2,11 +2,12 @@
 //! kernel, and writes the audit log.
 //!
 //! This code runs in the server, as root, and treats every event from the task as untrusted.
-//! Subscribing to the kernel's reports is a job for a worker. It may call [`crate::worker`],
-//! [`crate::oci`] and [`crate::sys`].
+//! Subscribing to the kernel's reports is a job for a worker, and the teardown calls
+//! [`remove_socket`]. This code may call [`crate::worker`], [`crate::oci`] and [`crate::sys`].
 
 mod audit_loop;
 mod kernel;
+mod subscribe;
 mod trace_socket;
 
 use std::fs::File;

@@ -1,9 +1,10 @@
 //! Finds or compiles the machine code of a module, which is a file of the container or a layer of
 //! its image.
 //!
-//! This code runs in the server, as root. It hashes a module and passes it on, but never parses it:
-//! that is left to the confined compiler process in [`wasmlsm_guest::compiler`]. It may call
-//! [`crate::cgroups`], [`crate::containerd`] and [`crate::sys`].
+//! This code runs in the server, as root, and the `delete` action calls [`clear_abandoned`]. The
+//! server hashes a module and passes it on, but never parses it: that is left to the confined
+//! compiler process in [`wasmlsm_guest::compiler`]. This code may call [`crate::cgroups`],
+//! [`crate::containerd`] and [`crate::sys`].
 
 mod budget;
 mod compile;

@@ -51,7 +51,7 @@ pub enum Workload {
     Native(Program),
 }
 
-/// What only a Wasm guest needs.
+/// The network settings and descriptors of a Wasm guest.
 #[derive(Serialize, Deserialize)]
 pub struct WasmConfig {
     pub network: NetworkConfig,

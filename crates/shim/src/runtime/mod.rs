@@ -1,9 +1,10 @@
 //! The part of the shim that does runc's job: namespaces, mounts, cgroups and hooks, mostly through
 //! libcontainer.
 //!
-//! It runs as root. The jobs [`BuildContainer`], [`StartContainer`] and [`JoinContainer`] run in
-//! workers, and the server itself mounts the root file system and brings up the loopback interface.
-//! Nothing here knows the task's policy, apart from the check in `spec_fixups/root.rs`.
+//! It runs as root. The jobs [`BuildContainer`], [`JoinContainer`] and `MountIdmapped` run in
+//! workers, and so does [`StartContainer`] if there are `poststart` hooks. The server itself mounts
+//! the root file system and brings up the loopback interface. Nothing here knows the task's policy,
+//! apart from the check in `spec_fixups/root.rs`.
 //!
 //! It may call [`crate::worker`], [`crate::oci`], [`crate::cgroups`] and [`crate::sys`], and the
 //! processes that it forks continue in [`crate::init`].

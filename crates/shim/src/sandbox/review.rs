@@ -71,7 +71,7 @@ pub fn mount_overlays(
         directories,
         symlink_path: symlink_path.clone(),
     }
-    .run_in_worker()?;
+    .run_before_teardown(bundle)?;
     let review = Review::open(&symlink_path)?;
     let (id, cgroup, max_mib) = (bundle.id.clone(), bundle.cgroup.clone(), storage.max_size >> 20);
     let guard = review.monitor_quota(storage, move || {

@@ -1,7 +1,8 @@
 //! The server: the long-lived shim process that serves containerd's requests for one pod.
 //!
-//! It runs as root, with several threads. It never enters a container's namespaces and never parses
-//! a module; workers and the compiler do that. It may call every directory but [`crate::start`].
+//! It runs as root, with several threads. It never parses a module, which is the compiler's job. It
+//! enters a container's namespace only in the short-lived thread of `runtime/loopback.rs`, and
+//! leaves all other such work to workers. It may call every directory but [`crate::start`].
 //!
 //! `containerd_shim` runs the `delete` action through the same [`Shim`] trait, so that action also
 //! passes through this file on its way to [`crate::delete`].

@@ -61,6 +61,10 @@ fn spawn_server(request: &StartRequest, listener: &UnixListener) -> Result<Pid> 
     let read_only = wasmlsm_confine::mount::detached_read_only(&program)?;
     let read_only = rustix::io::fcntl_dupfd_cloexec(read_only, LISTENER_FD + 1)?;
 
+    // The OOM killer should pick a shim before containerd. The score is raised here and inherited,
+    // because the server forks its zygote at once. It is only a preference, so a failure is ignored.
+    let _ = containerd_shim::cgroup::adjust_oom_score(std::process::id());
+
     let Containerd { address, namespace } = &request.containerd;
     let is_kept = |(name, _): &(OsString, _)| ENVIRONMENT.iter().any(|kept| name == kept);
     let parent_fd = listener.try_clone()?.into();
@@ -78,8 +82,5 @@ fn spawn_server(request: &StartRequest, listener: &UnixListener) -> Result<Pid> 
         .fd_mappings(vec![FdMapping { parent_fd, child_fd: LISTENER_FD }])?
         .spawn()
         .context("cannot start the shim's server")?;
-    // The OOM killer should pick a shim before containerd. This is only a preference, so a failure
-    // is ignored.
-    let _ = containerd_shim::cgroup::adjust_oom_score(server.id());
     Ok(Pid::from_child(&server))
 }

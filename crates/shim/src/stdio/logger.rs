@@ -71,7 +71,7 @@ fn await_ready(mut pipe: PipeReader, url: &Url) -> Result<()> {
     ensure!(
         url.scheme() == "binary" || pipe.read(&mut [0])? == 1,
         "it ended or closed descriptor 5 without writing the byte that says it is ready; if it \
-         never writes poll_fds, use `binary://`"
+         never writes one, use `binary://`"
     );
     Ok(())
 }

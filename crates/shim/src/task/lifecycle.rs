@@ -1,4 +1,5 @@
-//! Every step from Create to the first instruction of the workload, in order.
+//! The steps from Create to the first instruction of the workload. This file takes steps 1 to 5,
+//! and `Task::start_init` begins step 6.
 //!
 //! | Step | Process | Does | Code |
 //! |---|---|---|---|
@@ -9,10 +10,10 @@
 //! | 5 | A worker | Registers the cgroup with the BPF LSM | `sandbox/bpf.rs` |
 //! | 6 | Init, after Start | Runs the workload | `init/workload.rs` |
 //!
-//! No other order works. The paths in rules can be resolved only after `pivot_root`. Init has lost
-//! its capabilities by then, so a worker must make the mounts. Landlock restricts a single thread,
-//! so init must confine itself before it starts another. libcontainer needs its descriptors until
-//! Start, so they can be closed only in step 6.
+//! No other order works. The paths in rules can be resolved only after `pivot_root`. By then init
+//! has only the spec's capabilities, which need not allow mounting, so a worker must make the
+//! mounts. Landlock restricts a single thread, so init must confine itself before it starts
+//! another. libcontainer needs its descriptors until Start, so they can be closed only in step 6.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;

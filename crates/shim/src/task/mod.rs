@@ -1,9 +1,9 @@
 //! A task's life as containerd sees it: create, start, exec, pause, kill and delete, and the events
 //! that these publish.
 //!
-//! This code runs in the server, as root, and the `delete` action also runs the [`Teardown`]. It
-//! directs every directory below it in the table of `main.rs`, except that it reaches
-//! [`crate::init`] only through [`crate::protocol`].
+//! This code runs in the server, as root, except that the [`Teardown`] also runs in the `delete`
+//! action, and in a worker if there are `poststop` hooks. This code calls every directory below it
+//! in the table of `main.rs`, but reaches [`crate::init`] only through [`crate::protocol`].
 //!
 //! [`lifecycle`] has the steps in which a task is confined.
 

@@ -23,7 +23,7 @@ use crate::protocol::{PassedFd, SandboxConfig, WasmConfig, Workload};
 use crate::sandbox::ResolvedEntrypoint;
 use crate::{dns, oci};
 
-/// What confines a task. It is kept after Create, because each exec'd process enters it too.
+/// A task's plan, rulesets, code and audit thread. They are kept after Create for exec'd processes.
 pub struct TaskSandbox {
     pub plan: Plan,
     pub confinement: Confinement,

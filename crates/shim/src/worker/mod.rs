@@ -1,11 +1,13 @@
 //! Runs a job in a worker: a single-threaded root process that exits when the job is done.
 //!
 //! Workers are forked from a zygote, which the server forks before it has any thread or task, so a
-//! worker's memory contains nothing about other tasks. A job needs a worker if it changes namespaces
-//! or the working directory, forks, or waits for children, none of which the server can do safely.
+//! worker's memory contains nothing about other tasks. A job needs a worker if it enters a mount or
+//! user namespace, changes the working directory, runs our code after a fork, or calls `waitpid`,
+//! which would race with the server's reaper. The one exception is in `runtime/rootfs.rs`, where
+//! `containerd_shim` forks the server for an unusual mount.
 //!
-//! The first half of this file runs in the server and the second in the worker. It may call only
-//! [`crate::oci`]. The jobs themselves are in the directories that need them.
+//! `worker_main` and [`Job::execute`] run in the worker, and the rest in the server. This code may
+//! call only [`crate::oci`]. The jobs themselves are in the directories that need them.
 
 use std::fs::File;
 

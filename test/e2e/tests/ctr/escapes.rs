@@ -146,8 +146,8 @@ fn the_image_cannot_redirect_a_rule_into_a_secret_volume() {
                 .with("fs-allow", rules)
         };
         task("/cache:rw")
-            .assert_refused("a symbolic link leads /cache into another mount, the volume /secret");
-        task("/everything:ro").assert_refused("a symbolic link makes it cover the volume");
+            .assert_refused("a symlink leads /cache into another mount, the volume /secret");
+        task("/everything:ro").assert_refused("a symlink makes it cover the volume");
         task("/alias:ro")
             .start()
             .expect("read /alias/file -> ok text \n read /secret/token -> denied");

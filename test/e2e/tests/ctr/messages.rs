@@ -97,7 +97,7 @@ fn the_exit_status_is_the_guests_own_and_a_trap_is_134_with_a_backtrace() {
             );
         }
     }
-    // A WASI 0.2 component can exit only with success or failure.
+    // This probe's libc calls `exit` and not `exit-with-code`, so every failure becomes status 1.
     assert_eq!(Task::new(Guest::Component).run(&["exit 7"]).status, 1);
     for guest in Guest::WASM {
         let outcome = Task::new(guest).run(&["abort"]);
