@@ -86,7 +86,10 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
         Vec::from_iter(log.ok().lines().filter(|line| !line.starts_with("wasmlsm: denied ")))
             .join(", ")
     };
-    assert_eq!(answers("prepare"), "ok, ok, EACCES");
+    // The denied file does not exist yet when this container starts, which earns it a warning.
+    let prepared = answers("prepare");
+    assert!(prepared.starts_with("wasmlsm: `fs-deny=?/shared/private:*` is not"), "{prepared}");
+    assert!(prepared.ends_with("directory, ok, ok, EACCES"), "{prepared}");
     assert_eq!(answers("sidecar"), "ok hidden, EACCES, EACCES");
     if node::reports_denials() {
         wait_for_log("whole -c sidecar", "allow with fs-allow=/config:R");
