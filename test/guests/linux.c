@@ -188,6 +188,7 @@ OPERATION(rulesets) {
 }
 
 #ifdef __x86_64__
+#define SYSCALL_INSTRUCTION 0x050f
 #define SYSCALL_INSTRUCTION_SIZE 2
 
 // Attaches to a thread, and stops it at a moment when it is inside a system call.
@@ -198,7 +199,9 @@ static int stop_in_system_call(pid_t thread, struct user_regs_struct *registers)
         if (ptrace(PTRACE_INTERRUPT, thread, 0, 0) || waitpid(thread, NULL, __WALL) < 0 ||
             ptrace(PTRACE_GETREGS, thread, 0, registers))
             return -1;
-        if ((long)registers->orig_rax >= 0)
+        // The kernel may already have moved `rip` back in order to restart the call.
+        long code = ptrace(PTRACE_PEEKTEXT, thread, registers->rip - SYSCALL_INSTRUCTION_SIZE, 0);
+        if ((long)registers->orig_rax >= 0 && (code & 0xffff) == SYSCALL_INSTRUCTION)
             return 0;
         if (ptrace(PTRACE_CONT, thread, 0, 0))
             return -1;
@@ -225,10 +228,18 @@ OPERATION(open_in_thread) {
     call.rsi = (unsigned long)remote.iov_base;
     call.rdx = O_RDONLY;
     if (process_vm_writev(thread, &local, 1, &remote, 1, 0) < 0 ||
-        ptrace(PTRACE_SETREGS, thread, 0, &call) || ptrace(PTRACE_SINGLESTEP, thread, 0, 0) ||
-        waitpid(thread, NULL, __WALL) < 0 || ptrace(PTRACE_GETREGS, thread, 0, &call) ||
-        ptrace(PTRACE_SETREGS, thread, 0, &saved) || ptrace(PTRACE_DETACH, thread, 0, 0))
+        ptrace(PTRACE_SETREGS, thread, 0, &call))
         return -1;
+    // The thread can stop for another reason before it has executed the instruction. `rax` would
+    // then still be the number of the call, and look like a descriptor.
+    while (call.rip == saved.rip - SYSCALL_INSTRUCTION_SIZE)
+        if (ptrace(PTRACE_SINGLESTEP, thread, 0, 0) || waitpid(thread, NULL, __WALL) < 0 ||
+            ptrace(PTRACE_GETREGS, thread, 0, &call))
+            return -1;
+    if (ptrace(PTRACE_SETREGS, thread, 0, &saved) || ptrace(PTRACE_DETACH, thread, 0, 0))
+        return -1;
+    if (call.orig_rax != SYS_openat)
+        return errno = EPROTO, -1;
     errno = -call.rax;
     return (long)call.rax < 0 ? -1 : 0;
 }
