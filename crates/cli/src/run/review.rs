@@ -16,6 +16,7 @@ use rustix::thread::UnshareFlags;
 use wasmlsm_audit::Identity;
 use wasmlsm_confine::files::Confinement;
 use wasmlsm_engine::review::{self, Request};
+use wasmlsm_policy::Preopen;
 use wasmlsm_policy::node::Storage;
 use wasmlsm_review::{QuotaMonitor, Review, ReviewedDirectory, XattrNamespace};
 
@@ -31,8 +32,9 @@ fn is_root() -> bool {
 
 /// Creates a review that covers each outermost preopened directory that the guest may write to.
 pub fn create(storage: &Storage, identity: &Identity, confinement: &Confinement) -> Result<Review> {
-    let mut writable: Vec<_> =
-        confinement.preopens.iter().filter(|preopen| !preopen.is_read_only()).collect();
+    // The preopen of `/dev` is not read-only, but writing to a device changes no file.
+    let is_writable = |preopen: &&Preopen| confinement.access.allows_changes_within(preopen.path());
+    let mut writable: Vec<_> = confinement.preopens.iter().filter(is_writable).collect();
     writable.sort_by_key(|preopen| preopen.path());
     writable.dedup_by(|later, earlier| later.path().starts_with(earlier.path()));
     for path in confinement.access.write_roots() {
@@ -42,7 +44,7 @@ pub fn create(storage: &Storage, identity: &Identity, confinement: &Confinement)
             path.display()
         );
     }
-    let review_directory = |preopen: &&wasmlsm_policy::Preopen| {
+    let review_directory = |preopen: &&Preopen| {
         ReviewedDirectory::new(preopen.path(), preopen.path())
             .with_context(|| format!("cannot hold {} for review", preopen.name()))
     };

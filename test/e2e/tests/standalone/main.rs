@@ -72,6 +72,19 @@ fn a_review_needs_no_root_and_ends_with_the_summary() {
 }
 
 #[test]
+fn a_review_works_with_a_containers_policy_that_also_allows_stdout() {
+    let home = home();
+    fs::write(home.path("policy.yaml"), "allow: {fs: ['/srv:rw', '/dev/stdout:W']}").unwrap();
+    let flags = "--mapdir data:/srv --policy policy.yaml --review --name edit";
+    as_user(&home, &format!("run probe.wasm {flags} -- replace+/srv/a+new"))
+        .assert_stderr_has("Held: 1 change")
+        .ok();
+    assert_eq!(home.read("data/a"), "1");
+    as_user(&home, "commit edit").ok();
+    assert_eq!(home.read("data/a"), "new");
+}
+
+#[test]
 fn a_file_that_cannot_be_written_stays_held_while_the_others_are_committed() {
     let home = home();
     let review = |flags: &str| {
