@@ -53,9 +53,7 @@ impl Hints {
 fn would_allow(policy: &UnacceptedPolicy, denial: &Event) -> bool {
     let has_advice = denial.note.as_deref().is_some_and(|note| note.starts_with("allow with "));
     match (denial.op, denial.allow.as_deref().and_then(|allow| allow.split_once('='))) {
-        (_, Some(("fs-allow", rules))) => parse_list::<FileRule>(rules).iter().all(|parsed| {
-            parsed.as_ref().is_ok_and(|(rule, _)| policy.grants(rule.path.as_path(), rule.rights()))
-        }),
+        (_, Some(("fs-allow", rules))) => would_allow_files(policy, rules),
         (_, Some(("net-allow", rule))) => would_allow_address(policy, denial, rule) == Some(true),
         (Op::Socket, _) if has_advice => {
             denial.protocol.is_some_and(|protocol| policy.network().uses(protocol))
@@ -66,6 +64,15 @@ fn would_allow(policy: &UnacceptedPolicy, denial: &Event) -> bool {
         }
         _ => false,
     }
+}
+
+fn would_allow_files(policy: &UnacceptedPolicy, suggested: &str) -> bool {
+    let rules = parse_list::<FileRule>(suggested);
+    // An operation has at most two paths. A longer list is forged, and would only cost time.
+    (1..=2).contains(&rules.len())
+        && rules.iter().all(|parsed| {
+            parsed.as_ref().is_ok_and(|(rule, _)| policy.grants(rule.path.as_path(), rule.rights()))
+        })
 }
 
 /// `suggested` is the rule that the denial suggests, which has the host name if the guest used one.

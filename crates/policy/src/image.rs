@@ -1,12 +1,12 @@
 //! The policy document that an image may carry. It is only a request, and grants nothing unless the
 //! deployer or the node's operator accepts it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-
+use crate::document::tree::{Node, Value};
 use crate::document::{self, Format};
 use crate::path::{self, Segment};
+pub use crate::policy::{ImagePolicy, UnacceptedPolicy};
 use crate::rule::{FileRule, RulePath};
 use crate::{Diagnostics, NetAccess, Policy, Rights};
 
@@ -15,7 +15,10 @@ use crate::{Diagnostics, NetAccess, Policy, Rights};
 pub const POLICY_PATH: &str = "/wasmlsm-policy.yaml";
 /// The maximum size of an image's policy. It is lower than that of other documents, because root
 /// parses the file even if nobody has accepted it.
-pub const MAX_POLICY_BYTES: usize = 256 << 10;
+pub const MAX_POLICY_BYTES: usize = 64 << 10;
+/// A deeper path is not compared with an unaccepted policy. The task chooses both the path and the
+/// patterns, and the cost of a comparison is the product of their lengths.
+const MAX_COMPARED_DEPTH: usize = 64;
 
 /// Parses the content of an image's policy file. Errors refer to the file as `name`.
 ///
@@ -28,12 +31,31 @@ pub fn parse_policy(
     if content.is_empty() {
         return Ok(None);
     }
-    if content.len() > MAX_POLICY_BYTES {
+    let too_large = || {
         let message = format!("an image's policy may have at most {} KiB", MAX_POLICY_BYTES >> 10);
         let help = "write rules for directories, not for each file";
-        return Err(Diagnostics::about_file(Path::new(name), message, help));
+        Diagnostics::about_file(Path::new(name), message, help)
+    };
+    if content.len() > MAX_POLICY_BYTES {
+        return Err(too_large());
     }
-    document::parse(name, &document::decode(name, content)?, Format::Yaml, cwd).map(Some)
+    let text = document::decode(name, content)?;
+    if Node::parse(&text, Format::Yaml).is_ok_and(|root| expanded_size(&root) > MAX_POLICY_BYTES) {
+        return Err(too_large());
+    }
+    document::parse(name, &text, Format::Yaml, cwd).map(Some)
+}
+
+/// The size of a document's values, with each alias counted in full.
+fn expanded_size(node: &Node) -> usize {
+    match &node.value {
+        Value::Null => 1,
+        Value::Scalar(text) => text.len().max(1),
+        Value::List(items) => items.iter().map(expanded_size).sum(),
+        Value::Map(entries) => {
+            entries.iter().map(|(key, value)| expanded_size(key) + expanded_size(value)).sum()
+        }
+    }
 }
 
 /// The `image-policy` setting of a task, a namespace or a node.
@@ -52,35 +74,13 @@ impl Consent {
         [("ignore", Self::Ignore), ("accept", Self::Accept), ("forbid", Self::Forbid)];
 }
 
-/// What a task's admission has done with the policy of its image.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ImagePolicy {
-    /// The task does not accept an image's policy, and its image has none.
-    #[default]
-    Absent,
-    /// The task accepts an image's policy. If its image has one, the rules have been added.
-    Accepted,
-    /// The image has this policy, which has no effect.
-    Ignored(Box<UnacceptedPolicy>),
-}
-
-/// An image's policy that nobody has accepted. It is kept only to explain denials.
-///
-/// Its paths are matched as they are written. Resolving them would let an image alone make root
-/// search the task's volumes.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UnacceptedPolicy {
-    pub(crate) policy: Policy,
-    /// The directory that the policy's relative paths start from.
-    pub(crate) cwd: PathBuf,
-    /// Whether the node would refuse a task that accepts the policy.
-    pub is_forbidden: bool,
-}
-
 impl UnacceptedPolicy {
     /// Whether the policy would grant `rights` on the absolute `path`.
     pub fn grants(&self, path: &Path, rights: Rights) -> bool {
         let path: Vec<Segment> = RulePath::of(path).segments(Path::new("/"));
+        if path.len() > MAX_COMPARED_DEPTH {
+            return false;
+        }
         let covers = |rule: &&FileRule| path::covers(&rule.path.segments(&self.cwd), &path);
         let granted = self.policy.file_grants().map(|(_, rule)| rule).filter(covers);
         let denied = self.policy.deny.fs.iter().filter(covers);

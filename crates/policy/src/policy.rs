@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::image::ImagePolicy;
 use crate::rule::{Action, DevRule, FileRule, IpcRule, NetRule, Rule, SpannedText};
 use crate::{Capabilities, HttpLimits, When};
 
@@ -81,6 +81,31 @@ pub struct Ceiling {
     pub name: String,
     /// The rules of the ceiling. Every path in them is optional.
     pub policy: Policy,
+}
+
+/// What a task's admission has done with the policy of its image.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ImagePolicy {
+    /// The task does not accept an image's policy, and its image has none.
+    #[default]
+    Absent,
+    /// The task accepts an image's policy. If its image has one, the rules have been added.
+    Accepted,
+    /// The image has this policy, which has no effect.
+    Ignored(Box<UnacceptedPolicy>),
+}
+
+/// An image's policy that nobody has accepted. It is kept only to explain denials.
+///
+/// Its paths are matched as they are written. Resolving them would let an image alone make root
+/// search the task's volumes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnacceptedPolicy {
+    pub(crate) policy: Policy,
+    /// The directory that the policy's relative paths start from.
+    pub(crate) cwd: PathBuf,
+    /// Whether the node would refuse a task that accepts the policy.
+    pub is_forbidden: bool,
 }
 
 /// The `mode` annotation.

@@ -106,7 +106,7 @@ fn an_image_cannot_show_one_policy_and_carry_another() {
         (("tmp/alias", Link, POLICY.as_bytes()), "through a link"),
         ((POLICY, Symlink, b"other"), "not a regular file"),
         ((POLICY, Regular, b"allow: {fs: '/a:Wrte'}"), "unknown flag `Wrte`"),
-        ((POLICY, Regular, &[b' '; 300 << 10]), "at most 256 KiB"),
+        ((POLICY, Regular, &[b' '; 300 << 10]), "at most 64 KiB"),
     ] {
         check_layers(&lower, &[entry]).fails(message);
     }

@@ -81,3 +81,14 @@ fn an_ignored_policy_still_says_what_it_would_grant() {
         assert_eq!(ignored.grants(Path::new(path), rights), is_granted, "{path}");
     }
 }
+
+#[test]
+fn aliases_count_towards_the_size_limit_of_an_images_policy() {
+    let parse = |aliases| {
+        let text =
+            format!("allow: {{fs: [&a '{}'{}]}}", "/a:R;".repeat(200), ", *a".repeat(aliases));
+        image::parse_policy("image", text.as_bytes(), None).map_err(|errors| errors.to_string())
+    };
+    assert_eq!(parse(1).unwrap().unwrap().rule_count(), 400);
+    assert_refused(parse(80), "at most 64 KiB");
+}

@@ -78,6 +78,6 @@ mod tests {
             assert!(read_made(make).unwrap_err().to_string().contains("not a regular file"));
         }
         let huge = read_made(|path, _| File::create(path).unwrap().set_len(1 << 40).unwrap());
-        assert!(huge.unwrap_err().to_string().contains("at most 256 KiB"));
+        assert!(huge.unwrap_err().to_string().contains("at most 64 KiB"));
     }
 }
