@@ -9,7 +9,7 @@ def answer(path):
     if path == "/":
         return b"hello"
     try:
-        with open(path.removeprefix("/relative/"), "rb") as file:
+        with open(path, "rb") as file:
             return file.read(4096)
     except OSError as error:
         return type(error).__name__.encode()

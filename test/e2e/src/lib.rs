@@ -12,6 +12,7 @@ mod client;
 pub mod differential;
 mod environment;
 pub mod image;
+pub mod learning;
 pub mod node;
 pub mod paths;
 pub mod records;

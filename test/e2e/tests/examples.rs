@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
+use wasmlsm_e2e::learning::assert_learned_policy_is_minimal;
 use wasmlsm_e2e::walkthrough::{assert_works, python_shell, shell};
 use wasmlsm_e2e::{Server, Task, paths, run};
 
@@ -42,9 +43,28 @@ fn the_javascript_service_reaches_only_its_server_and_answers_every_request_unde
 }
 
 #[test]
-fn the_python_service_reads_its_template_and_products_but_no_order() {
+fn the_python_service_starts_cold_in_a_small_pod_and_serves_the_same_under_its_learned_policy() {
     let (directory, readme) = copy_example("python");
     assert_works(&readme, python_shell(directory.path()).env("WASI_WIT", paths::tool("wasi-wit")));
+
+    // This part shares the test so that the large component is built and compiled only once.
+    let serve = |key: &str, value: &str| {
+        let task = Task::from_entrypoint("/app/app.wasm")
+            .mount_read_only(directory.path(), "/app")
+            .mount_read_only(directory.path().join("data"), "/data")
+            .flags("--cpus 0.1 --memory-limit 67108864 --cwd /app");
+        Server::start(&task.with(key, value), 8080)
+    };
+    let policy = assert_learned_policy_is_minimal(|key, value| {
+        let server = serve(key, value);
+        let (id, page) = (server.session.id.clone(), server.get("spices"));
+        assert!(key != "mode" || page.starts_with("<h1>Salt &amp; pepper</h1>"), "{page}");
+        server.stop().ok();
+        (id, page)
+    });
+    let server = serve("policy-inline", &policy);
+    assert_eq!(server.get("../orders/1001"), "Permission denied.\n|403|1.1");
+    server.stop().ok();
 }
 
 #[test]

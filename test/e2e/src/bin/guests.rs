@@ -1,5 +1,5 @@
 //! Builds the programs of `test/guests` into `target/guests`. With the argument `python`, it builds
-//! only the Python component.
+//! only the Python component of the benchmarks.
 
 use std::error::Error;
 use std::fs;

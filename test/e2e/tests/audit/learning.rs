@@ -3,69 +3,11 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
-use wasmlsm_e2e::{Guest, Server, Task, TempTree, paths, records, run, run_ok};
+use serde_json::json;
+use wasmlsm_e2e::learning::{assert_learned_policy_is_minimal, learn};
+use wasmlsm_e2e::{Guest, Task, TempTree, paths, records, run, run_ok};
 
 use crate::{recordable_guests, task_with_data};
-
-fn learn(id: &str) -> String {
-    run_ok(&format!("wasmlsm learn {id}"))
-}
-
-/// Returns one variant of the policy learned from `id` for each of its file rights and network
-/// rules. Each pair holds the removed right and the policy without it.
-fn policies_missing_one_right(id: &str) -> Vec<(String, String)> {
-    let policy = serde_json::from_str::<Value>(&run_ok(&format!("wasmlsm learn --json {id}")))
-        .unwrap()["policy"]
-        .take();
-    let rules = |kind: &str| {
-        Vec::from_iter(
-            policy["allow"][kind]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .map(|rule| rule.as_str().unwrap()),
-        )
-    };
-    let mut edits = Vec::from_iter(rules("net").iter().map(|rule| format!("net-allow={rule}")));
-    for (path, flags) in rules("fs").iter().map(|rule| rule.rsplit_once(':').unwrap()) {
-        edits.extend(flags.replace("ro", "R,RDir").split(',').map(|flag| format!("{path}:{flag}")));
-    }
-    let without = |edit: String| {
-        fs::write("/run/less.json", policy.to_string()).unwrap();
-        run(["wasmlsm", "policy", "remove", "/run/less.json", &edit]).ok();
-        (edit, fs::read_to_string("/run/less.json").unwrap())
-    };
-    edits.into_iter().map(without).collect()
-}
-
-/// Asserts that the learned policy gives the same results as audit mode, and that removing any
-/// right causes a denial. Returns the policy.
-///
-/// `work` sets up its files, runs a task with the given annotation, and returns the task's id and
-/// results.
-fn assert_learned_policy_is_minimal(work: impl Fn(&str, &str) -> (String, String)) -> String {
-    let denials = |id: &str| records::count(id, json!({ "verdict": "denied" }));
-    let (audit_id, results) = work("mode", "audit");
-    let policy = learn(&audit_id);
-    let (enforced_id, enforced_results) = work("policy-inline", &policy);
-    assert_eq!(
-        (denials(&enforced_id), enforced_results),
-        (0, results),
-        "under {policy}{:#?}",
-        records::read_all(&enforced_id)
-    );
-    let narrower = policies_missing_one_right(&audit_id);
-    assert!(!narrower.is_empty());
-    for (right, narrowed) in narrower {
-        let (id, results) = work("policy-inline", &narrowed);
-        // Without any network rule, seccomp denies a native program's `socket` call, and that
-        // denial produces no record.
-        let is_denied = denials(&id) > 0 || results.contains("EACCES");
-        assert!(is_denied, "{right} is not needed in {policy}");
-    }
-    policy
-}
 
 #[test]
 fn a_learned_policy_allows_the_same_work_and_has_no_unneeded_right() {
@@ -129,30 +71,6 @@ mod slow {
             .with("policy-inline", &policy)
             .run(&["src/secret.ts"])
             .assert_fails_with("denied reading /data/src/secret.ts");
-    }
-
-    #[test]
-    fn a_python_component_starts_cold_in_a_small_pod_and_serves_the_same_under_its_learned_policy()
-    {
-        let data = TempTree::new("page=welcome secret=s");
-        let serve = |key: &str, value: &str| {
-            let task = Task::from_entrypoint("/tool/app.wasm")
-                .mount_read_only(paths::tool("python"), "/tool")
-                .mount(data.root(), "/data");
-            Server::start(
-                &task.flags("--cpus 0.1 --memory-limit 67108864 --cwd /data").with(key, value),
-                8080,
-            )
-        };
-        let policy = assert_learned_policy_is_minimal(|key, value| {
-            let server = serve(key, value);
-            let results = (server.session.id.clone(), server.body("") + &server.body("data/page"));
-            assert!(key != "mode" || results.1 == "hellowelcome", "{results:?}");
-            assert_eq!(server.body("relative/page"), server.body("data/page"));
-            assert_eq!(server.stop().status, 0);
-            results
-        });
-        assert_eq!(serve("policy-inline", &policy).body("data/secret"), "PermissionError");
     }
 
     #[test]
