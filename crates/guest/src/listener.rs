@@ -40,19 +40,20 @@ pub fn bind(
     let needs_no_rule = requested.is_some() || (is_default && !on_node_network);
     let cannot_listen = |address| move || format!("cannot listen on {address}");
 
-    // `[::]` stands for both families. It becomes IPv4 alone if the kernel has no IPv6, or if the
-    // rules allow only IPv4.
-    let is_dual_stack = address.ip() == Ipv6Addr::UNSPECIFIED;
-    if is_dual_stack && gate.admits_listener(address, needs_no_rule) == NetVerdict::Allowed {
-        match listen(address) {
+    // `[::]` stands for both families. It becomes one family alone if the rules allow only that one,
+    // and IPv4 alone if the kernel has no IPv6.
+    let (is_dual_stack, port) = (address.ip() == Ipv6Addr::UNSPECIFIED, address.port());
+    let any_ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, port));
+    let is_allowed = |address| gate.admits_listener(address, needs_no_rule) == NetVerdict::Allowed;
+    if is_dual_stack && is_allowed(address) {
+        match listen(address, is_allowed(any_ipv4)) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::ADDRINUSE) => {}
             listener => return listener.with_context(cannot_listen(address)),
         }
     }
-    let port = address.port();
-    let address = if is_dual_stack { (Ipv4Addr::UNSPECIFIED, port).into() } else { address };
+    let address = if is_dual_stack { any_ipv4 } else { address };
     match gate.admits_listener(address, needs_no_rule) {
-        NetVerdict::Allowed => listen(address).with_context(cannot_listen(address)),
+        NetVerdict::Allowed => listen(address, true).with_context(cannot_listen(address)),
         NetVerdict::Lacks(rule) => {
             let place = if on_node_network { " of the node's network" } else { "" };
             let rule = if is_dual_stack { format!("bind tcp *:{port}") } else { rule.to_string() };
@@ -64,13 +65,13 @@ pub fn bind(
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+fn listen(address: SocketAddr, accepts_ipv4: bool) -> io::Result<TcpListener> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
     let socket = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
         // The default depends on `net.ipv6.bindv6only`.
-        sockopt::set_ipv6_v6only(&socket, false)?;
+        sockopt::set_ipv6_v6only(&socket, !accepts_ipv4)?;
     }
     rustix::net::bind(&socket, &address)?;
     rustix::net::listen(&socket, BACKLOG)?;

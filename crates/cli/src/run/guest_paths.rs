@@ -45,15 +45,19 @@ impl GuestPaths {
     /// its rules, so that a container's `/tmp:rw` is never taken for this machine's `/tmp`.
     pub fn translate(&self, document: &mut Policy) -> Result<bool> {
         let Policy { allow, deny, audit, startup, taint, functions, .. } = document;
+        // A document is for this machine only if a rule says so and none is for the guest. A deny
+        // rule that was wrongly taken for this machine's would match nothing, and so fail open.
+        let denies_on_host = deny.fs.iter().any(|rule| self.is_preopened(&self.on_host(rule)));
+        let others = [&*allow, audit, startup, taint].into_iter().map(|rules| &rules.fs);
+        let others = Vec::from_iter(others.chain(functions.values()).flatten());
+        let is_for_host = denies_on_host || others.iter().any(|rule| self.may_be_host_path(rule));
+        let mut rules = others.into_iter().chain(&deny.fs).peekable();
+        let has_rules = rules.peek().is_some() && !self.directories.is_empty();
+        let is_for_guest =
+            rules.any(|rule| self.is_guest_path(rule)) || (has_rules && !is_for_host);
+
         let sections = [allow, deny, audit, startup, taint].map(|rules| &mut rules.fs);
         let lists = Vec::from_iter(sections.into_iter().chain(functions.values_mut()));
-        let is_root = |rule: &FileRule| rule.path.as_path() == "/";
-        // A rule for `/` covers all of the guest's directories in either view.
-        let mut others = lists.iter().flat_map(|rules| rules.iter()).filter(|rule| !is_root(rule));
-        let is_for_guest = match others.clone().next() {
-            Some(_) => others.any(|rule| self.is_guest_path(rule)),
-            None => !self.directories.is_empty() && lists.iter().any(|rules| !rules.is_empty()),
-        };
         for rules in lists.into_iter().filter(|_| is_for_guest) {
             let translated = rules.iter().map(|rule| self.translate_rule(rule));
             *rules = translated.collect::<Result<Vec<_>>>()?.concat();
@@ -61,17 +65,34 @@ impl GuestPaths {
         Ok(is_for_guest)
     }
 
+    /// The path on this machine that `rule` names, up to its first wildcard.
+    fn on_host(&self, rule: &FileRule) -> PathBuf {
+        literal_prefix(Path::new("/"), &rule.path.segments(&self.host_cwd))
+    }
+
+    fn is_preopened(&self, on_host: &Path) -> bool {
+        self.directories.iter().any(|(_, host)| on_host.starts_with(host))
+    }
+
+    /// Whether `rule` is a sign of a document for this machine. A rule for `/`, a pattern that starts
+    /// there and an optional rule for a missing file make sense in either view.
+    fn may_be_host_path(&self, rule: &FileRule) -> bool {
+        let on_host = self.on_host(rule);
+        on_host != Path::new("/")
+            && (!rule.optional || self.is_preopened(&on_host) || on_host.exists())
+    }
+
     /// Whether `rule` means something else to the guest than on this machine, and the guest's meaning
     /// is the plausible one: the guest has such a file, or this machine lacks a file that must exist.
     fn is_guest_path(&self, rule: &FileRule) -> bool {
-        let on_host = literal_prefix(Path::new("/"), &rule.path.segments(&self.host_cwd));
+        let on_host = self.on_host(rule);
         let segments = rule.path.segments(&self.guest_cwd);
-        let is_preopened = self.directories.iter().any(|(_, host)| on_host.starts_with(host));
-        let is_missing_on_host = !(rule.optional || is_preopened || on_host.exists());
+        let is_missing_on_host =
+            !(rule.optional || self.is_preopened(&on_host) || on_host.exists());
         let is_renamed = |directory: &Path| {
             self.directories.iter().any(|(guest, host)| host == directory && guest != host)
         };
-        // A pattern that starts with a wildcard matches in either view.
+        // A pattern that starts with a wildcard is no sign of either view.
         matches!(segments.first(), Some(Segment::Name(_)))
             && self.matches(&segments).into_iter().any(|(directory, rest)| {
                 let in_guest = literal_prefix(directory, rest);
@@ -192,7 +213,7 @@ mod tests {
     use super::*;
 
     /// Translates the allow `rules` for a guest with the directories `mappings`, as (host, guest).
-    /// `@` stands for a temporary directory, which contains `root/etc`, `data/a` and `scratch`.
+    /// Rules after ` but not ` are deny rules. `@` stands for a temporary directory, which contains `root/etc`, `data/a` and `scratch`.
     fn translate(mappings: &[(&str, &str)], rules: &str) -> Result<String> {
         let home = tempfile::tempdir().unwrap();
         for directory in ["root/etc", "data/a", "scratch"] {
@@ -202,10 +223,12 @@ mod tests {
             |(host, guest): &(&str, &str)| Preopen::new(guest.as_ref(), &home.path().join(host));
         let paths = GuestPaths::new(&Vec::from_iter(mappings.iter().map(preopen)), "/".as_ref())?;
         let home = home.path().to_str().unwrap();
-        let text = format!("allow: {{fs: '{}'}}", rules.replace('@', home));
+        let rules = rules.replace('@', home).replace(" but not ", "'}\ndeny: {fs: '");
+        let text = format!("allow: {{fs: '{rules}'}}");
         let mut policy = document::parse("policy", &text, Format::Yaml, None)?;
         paths.translate(&mut policy)?;
-        let rules = Vec::from_iter(policy.allow.fs.iter().map(ToString::to_string));
+        let rules =
+            Vec::from_iter(policy.allow.fs.iter().chain(&policy.deny.fs).map(ToString::to_string));
         Ok(rules.join("; ").replace(home, "@"))
     }
 
@@ -221,6 +244,17 @@ mod tests {
         ] {
             assert_eq!(translate(&mappings, written).unwrap(), translated);
         }
+    }
+
+    #[test]
+    fn a_deny_rule_beside_an_allow_of_the_root_is_the_guests() {
+        for (denied, translated) in [("?/*.key:*", "?@/root/*.key:*"), ("?/usr:*", "?@/root/usr:*")]
+        {
+            let rules = translate(&[("root", "/")], &format!("/:ro but not {denied}")).unwrap();
+            assert_eq!(rules, format!("@/root:ro; {translated}"));
+        }
+        let for_host = translate(&[("root", "/")], "/:ro but not @/root/etc:*").unwrap();
+        assert_eq!(for_host, "/:ro; @/root/etc:*");
     }
 
     #[test]

@@ -6,7 +6,7 @@ use wasmlsm_policy::rule::FileRule;
 use wasmlsm_policy::{AuditContext, FileAccess, FileKind, Plan, Policy, Rights, When, Workload};
 
 use super::entrypoint::Program;
-use super::grants::{Grants, targets};
+use super::grants::{Grants, standard_stream, targets};
 use super::tree::FileTree;
 use crate::{Error, Result};
 
@@ -33,6 +33,10 @@ impl MatchedFiles {
             let mut rights = rule.rights();
             // The right to write includes appending, so a rule for appending matches writes too.
             rights.set(Rights::WRITE, rights.intersects(Rights::WRITE | Rights::APPEND));
+            // The gate knows a standard stream by its path in `/dev`, wherever that symlink leads.
+            if let Some(path) = standard_stream(tree, rule) {
+                matched.access.allow_when(path, FileKind::Dir, rights, When::Always, &text);
+            }
             for (_, found) in targets {
                 // The rule also applies at every other mount of the same files, which would
                 // otherwise bypass it.

@@ -56,6 +56,7 @@ pub(super) fn enforce_in_gate(tree: &FileTree, policy: &Policy, grants: &mut Gra
     let mut patterns = resolve(tree, policy, Workload::Wasm, grants)?;
     for rule in &policy.deny.fs {
         let item = format!("`fs-deny={rule}`");
+        grants.deny_standard_stream(tree, rule, &item);
         for (_, found) in targets(tree, rule, &item, &[])? {
             let aliases = tree.mounts.paths_into(&tree.mounts.locate(&found.path)?);
             for path in aliases.iter().chain([&found.path]) {

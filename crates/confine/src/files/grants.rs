@@ -79,11 +79,19 @@ impl Grants {
         }
         for rule in &policy.deny.fs {
             let item = format!("`fs-deny={rule}`");
+            grants.deny_standard_stream(tree, rule, &item);
             for (_, found) in targets(tree, rule, &item, &[])? {
                 grants.deny(tree, policy, &item, &found, rule.rights())?;
             }
         }
         Ok(grants)
+    }
+
+    /// If the deny `rule` names a standard stream, denies the path by which the gate knows it.
+    pub fn deny_standard_stream(&mut self, tree: &FileTree, rule: &FileRule, item: &str) {
+        if let Some(path) = standard_stream(tree, rule) {
+            self.access.deny(path, rule.rights(), item.into());
+        }
     }
 
     fn allow(

@@ -5,9 +5,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use wasmlsm_audit::{Event, Op, Verdict};
 use wasmlsm_policy::{FileKind, Preopen};
@@ -77,6 +79,35 @@ impl FileGate {
         let name = wasmlsm_policy::path::absolute(cwd.as_ref(), preopen.name().as_ref());
         let is_working_directory = preopen.name() == "." && name != Path::new("/");
         self.preopens.insert(fd, OpenPreopen { name, is_working_directory });
+    }
+
+    /// Does the same as [`Self::record_preopen`] if `directory` is the directory at the preopen's
+    /// path, and returns whether it is.
+    ///
+    /// A preopen that is no mount point can be moved or replaced with a symlink, both before
+    /// Wasmtime opens it and afterwards. The gate would then judge other files than Wasmtime opens.
+    pub fn record_verified_preopen(
+        &mut self,
+        fd: u32,
+        directory: BorrowedFd<'_>,
+        preopen: &Preopen,
+        cwd: &str,
+    ) -> bool {
+        let identity_of = |directory: BorrowedFd<'_>| {
+            rustix::fs::fstat(directory).map(|status| (status.st_dev, status.st_ino))
+        };
+        let (flags, no_symlinks) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        let at_path = rustix::fs::openat2(CWD, preopen.path(), flags, Mode::empty(), no_symlinks);
+        let identity = identity_of(directory);
+        if identity.is_err() || at_path.and_then(|path| identity_of(path.as_fd())) != identity {
+            return false;
+        }
+        self.record_preopen(fd, preopen, cwd);
+        // Another instance may have replaced the directory since the comparison.
+        self.descriptors
+            .entry(fd)
+            .and_modify(|open| open.identity = open.identity.and(Some(identity)));
+        true
     }
 
     pub fn record_open(&mut self, fd: u32, path: PathBuf, kind: FileKind) {

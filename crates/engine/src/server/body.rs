@@ -2,7 +2,7 @@
 //! server can break while the guest is blocked.
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 
 use hyper::body::{Body, Bytes, Frame, SizeHint};
@@ -16,12 +16,32 @@ use super::memory::{MemoryInUse, SharedMemory};
 /// The default value is an empty body.
 #[derive(Default)]
 pub(super) struct ResponseBody {
-    body: WasiBody,
+    body: Arc<GuestBody>,
     /// The number of bytes that the client still expects, if the headers say so.
     remaining: Option<u64>,
     ended: Option<oneshot::Sender<Ending>>,
     aborted: Option<oneshot::Receiver<()>>,
     memory: Option<Arc<SharedMemory>>,
+}
+
+/// The body as the guest writes it, with the chunks that the connection has not taken yet. It is
+/// `None` once the server has broken it.
+struct GuestBody(Mutex<Option<WasiBody>>);
+
+impl GuestBody {
+    fn new(body: WasiBody) -> Self {
+        Self(Mutex::new(Some(body)))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<WasiBody>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Default for GuestBody {
+    fn default() -> Self {
+        Self::new(WasiBody::default())
+    }
 }
 
 /// Why a body is no longer being sent.
@@ -35,13 +55,23 @@ pub(super) enum Ending {
 /// The server's end of a [`ResponseBody`]. Dropping it breaks the body, unless that has ended.
 pub(super) struct BodyWatch {
     ended: oneshot::Receiver<Ending>,
+    body: Weak<GuestBody>,
     _abort: oneshot::Sender<()>,
 }
 
 impl BodyWatch {
-    pub async fn ending(self) -> Ending {
-        let Self { ended, _abort } = self;
-        ended.await.unwrap_or(Ending::ClientLeft)
+    pub async fn ending(mut self) -> Ending {
+        (&mut self.ended).await.unwrap_or(Ending::ClientLeft)
+    }
+}
+
+impl Drop for BodyWatch {
+    /// Frees the waiting chunks, which were charged to the instance. hyper does not poll the body of
+    /// a client that has stopped reading, so they would otherwise outlive that charge.
+    fn drop(&mut self) {
+        if let Some(body) = self.body.upgrade() {
+            body.lock().take();
+        }
     }
 }
 
@@ -62,16 +92,15 @@ impl ResponseBody {
     ) -> (Self, BodyWatch) {
         let ((end, ended), (_abort, aborted)) = (oneshot::channel(), oneshot::channel());
         let (remaining, aborted) = (expected_length, Some(aborted));
-        (
-            Self { body, remaining, ended: Some(end), aborted, memory: Some(memory) },
-            BodyWatch { ended, _abort },
-        )
+        let body = Arc::new(GuestBody::new(body));
+        let watch = BodyWatch { ended, body: Arc::downgrade(&body), _abort };
+        (Self { body, remaining, ended: Some(end), aborted, memory: Some(memory) }, watch)
     }
 }
 
 impl Drop for ResponseBody {
     fn drop(&mut self) {
-        let is_at_end = self.remaining == Some(0) || self.body.is_end_stream();
+        let is_at_end = self.remaining == Some(0) || self.is_end_stream();
         if let Some(ended) = self.ended.take().filter(|_| is_at_end) {
             let _ = ended.send(Ending::Sent);
         }
@@ -91,7 +120,10 @@ impl Body for ResponseBody {
         {
             return Poll::Ready(Some(Err(Error::HttpProtocolError)));
         }
-        let mut frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        let mut frame = match &mut *self.body.lock() {
+            Some(body) => ready!(Pin::new(body).poll_frame(context)),
+            None => return Poll::Ready(Some(Err(Error::HttpProtocolError))),
+        };
         let data = frame.as_mut().and_then(|frame| frame.as_mut().ok()?.data_mut());
         if let Some((data, memory)) = data.zip(self.memory.as_ref()) {
             match memory.charge_chunk(std::mem::take(data)) {
@@ -113,10 +145,10 @@ impl Body for ResponseBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.body.lock().as_ref().is_some_and(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.body.lock().as_ref().map(Body::size_hint).unwrap_or_default()
     }
 }

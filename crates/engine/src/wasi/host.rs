@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
-use wasmtime::component::ResourceTable;
-use wasmtime_wasi::filesystem::WasiFilesystemCtx;
+use wasmtime::component::{Resource, ResourceTable};
+use wasmtime_wasi::filesystem::{Descriptor, WasiFilesystemCtx};
 use wasmtime_wasi::p1::WasiP1Ctx;
 use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
@@ -53,7 +54,7 @@ pub(crate) struct ComponentHost {
     pub table: ResourceTable,
     pub files: FileGate,
     /// For each of the instance's preopens, its index in [`GuestContext::preopens`].
-    pub preopen_indices: Vec<usize>,
+    preopen_indices: Vec<usize>,
     pub guest: Arc<GuestContext>,
     /// Applies only to a store that installs it as its limiter.
     pub limiter: Box<dyn wasmtime::ResourceLimiter + Sync>,
@@ -95,6 +96,26 @@ impl ComponentHost {
             http: WasiHttpCtx::new(),
             http_sender: HttpSender(guest.clone()),
         })
+    }
+
+    /// Tells the gate about the `directories` that Wasmtime's `get-directories` has returned, and
+    /// leaves out each one that is no longer at its path.
+    pub fn record_preopens(
+        &mut self,
+        directories: Vec<(Resource<Descriptor>, String)>,
+    ) -> wasmtime::Result<Vec<(Resource<Descriptor>, String)>> {
+        let mut recorded = Vec::new();
+        for ((fd, name), index) in directories.into_iter().zip(&self.preopen_indices) {
+            let (preopen, cwd) = (&self.guest.preopens[*index], &self.guest.cwd);
+            if let Descriptor::Dir(directory) = self.table.get(&fd)?
+                && self.files.record_verified_preopen(fd.rep(), directory.dir.as_fd(), preopen, cwd)
+            {
+                recorded.push((fd, name));
+            } else {
+                self.table.delete(fd)?;
+            }
+        }
+        Ok(recorded)
     }
 }
 
@@ -140,12 +161,12 @@ fn add_preopens(wasi: &mut WasiCtxBuilder, guest: &GuestContext) -> Result<Vec<u
     let mut opened = Vec::new();
     for (index, preopen) in guest.preopens.iter().enumerate() {
         // The task's user cannot reach this volume, not even through `/`, so it is left out.
-        // So is a server's working directory, once it has been removed.
-        let is_left_out = |error: std::io::Error| {
-            error.kind() == ErrorKind::PermissionDenied
-                || (error.kind() == ErrorKind::NotFound && preopen.name() == ".")
+        // So is a server's working directory, once it has been removed or replaced with a file.
+        let is_left_out = match preopen.path().metadata() {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => true,
+            status => preopen.name() == "." && !status.is_ok_and(|status| status.is_dir()),
         };
-        if preopen.path().metadata().is_err_and(is_left_out) {
+        if is_left_out {
             continue;
         }
         // Most preopens are read-write in Wasmtime, because the gate and the kernel enforce which

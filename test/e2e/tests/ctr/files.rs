@@ -248,3 +248,24 @@ fn each_request_to_a_server_has_the_working_directory_and_the_standard_streams()
     }
     server.stop().assert_stderr_has("logged");
 }
+
+#[test]
+fn a_working_directory_that_becomes_a_symlink_is_no_way_round_a_rule_of_the_gate() {
+    let data = TempTree::new("work/a.key=public secrets/");
+    let task = Task::from_entrypoint("/server.wasm").mount(data.root(), "/data");
+    let task = task.with("fs-allow", "/data:ro").with("fs-deny", "?/data/secrets/*.key:*");
+    let server = Server::start(&task.flags("--cwd /data/work"), 8080);
+    std::fs::write(data.path("secrets/a.key"), "secret").unwrap();
+    assert_eq!(server.body("read+a.key"), "ok public");
+    std::fs::remove_dir_all(data.path("work")).unwrap();
+    std::os::unix::fs::symlink("secrets", data.path("work")).unwrap();
+    assert_eq!(server.body("read+a.key"), "ENOENT");
+    server.stop();
+}
+
+#[test]
+fn a_deny_rule_on_a_standard_stream_overrides_an_allow() {
+    let task = Task::new(Guest::Component).with("fs-allow", "/dev/stdout:W; /dev/stderr:W");
+    let task = task.with("fs-deny", "?/dev/stdout:W");
+    assert_eq!(task.run(&["write /dev/stderr a", "write /dev/stdout b"]).ok(), "ok\nEACCES");
+}

@@ -206,6 +206,21 @@ fn clients_that_do_not_read_their_large_responses_cause_no_oom_kill() {
 }
 
 #[test]
+fn responses_that_time_out_unread_cause_no_oom_kill() {
+    let task = task(HANDLERS[0]).flags("--memory-limit 67108864").with("http-timeout", "1s");
+    let server = Server::start(&task, PORT);
+    let mut stalled = Vec::new();
+    for _ in 0..5 {
+        stalled.extend(send_many(16, "download+50"));
+        eventually("each has had an answer", || stalled.iter().all(Client::is_readable));
+        std::thread::sleep(Duration::from_millis(1200));
+        assert_eq!(status_of("healthz"), 200);
+    }
+    drop(stalled);
+    assert_eq!(server.stop().status, 0);
+}
+
+#[test]
 fn a_server_under_an_address_space_limit_starts_and_refuses_what_does_not_fit() {
     let image = TempTree::new("probe=");
     fs::copy(paths::guests().join("server.wasm"), image.path("server.wasm")).unwrap();

@@ -227,6 +227,7 @@ fn the_default_listener_takes_both_ip_families_or_as_many_as_it_can_and_may() {
     assert_eq!(families(task(), 8080), [true, true]);
     assert_eq!(families(on_the_node("bind tcp *:8080"), 8080), [true, true]);
     assert_eq!(families(on_the_node("bind tcp 0.0.0.0:8080"), 8080), [true, false]);
+    assert_eq!(families(on_the_node("bind tcp [::]:8080"), 8080), [false, true]);
     assert_eq!(families(task().with("net-deny", "bind tcp [::1]:*"), 8080), [true, false]);
     // `http-listen` needs no rule, and wins over the variable.
     let listening = |address| task().flags(OTHER_ADDRESS).with("http-listen", address);

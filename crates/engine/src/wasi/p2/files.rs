@@ -179,10 +179,7 @@ pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
     linker.instance(PREOPENS)?.func_wrap("get-directories", |mut store: Store<'_>, ()| {
         let host = store.data_mut();
         let directories = preopens::Host::get_directories(&mut host.filesystem())?;
-        for ((fd, _), index) in directories.iter().zip(&host.preopen_indices) {
-            host.files.record_preopen(fd.rep(), &host.guest.preopens[*index], &host.guest.cwd);
-        }
-        Ok((directories,))
+        Ok((host.record_preopens(directories)?,))
     })
 }
 

@@ -179,6 +179,11 @@ impl Archive {
                 pending.extend(find(manifest).map(|blob| (blob, name)));
             }
             if document["config"].is_object() {
+                let mut types = items(&document["layers"]).iter().map(|layer| &layer["mediaType"]);
+                anyhow::ensure!(
+                    !types.any(|kind| kind.as_str().is_some_and(|kind| kind.contains("erofs"))),
+                    "it has an EROFS layer, which cannot be read here; export the image with tar layers"
+                );
                 let is_unpacked =
                     |layer: &&Value| layer["mediaType"].as_str().is_some_and(is_file_layer);
                 let layers = items(&document["layers"]).iter().filter(is_unpacked).map(find);
@@ -218,13 +223,9 @@ impl Archive {
 
 /// Whether containerd unpacks a layer of this media type.
 fn is_file_layer(media_type: &str) -> bool {
-    [
-        "application/vnd.oci.image.layer.",
-        "application/vnd.docker.image.rootfs.",
-        "application/vnd.erofs.",
-    ]
-    .iter()
-    .any(|prefix| media_type.starts_with(prefix))
+    ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."]
+        .iter()
+        .any(|prefix| media_type.starts_with(prefix))
 }
 
 fn items(list: &Value) -> &[Value] {

@@ -38,7 +38,8 @@ fn apply(
     let whiteout_name = format!(".wh.{policy_name}");
     let mut is_in_this_layer = false;
     for entry in tar::Archive::new(layer).entries()? {
-        let entry = entry?;
+        let mut entry = entry?;
+        check_name_is_unambiguous(&mut entry)?;
         let (path, kind) = (path::absolute(root, &entry.path()?), entry.header().entry_type());
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
         if kind.is_symlink() || kind.is_hard_link() {
@@ -65,4 +66,41 @@ fn apply(
         }
     }
     Ok(())
+}
+
+/// Refuses the PAX records with which containerd would give an entry another name than we do.
+fn check_name_is_unambiguous(entry: &mut tar::Entry<'_, impl Read>) -> Result<()> {
+    let mut seen = HashSet::new();
+    for record in entry.pax_extensions()?.into_iter().flatten() {
+        let key = record?.key_bytes();
+        let is_repeated = matches!(key, b"path" | b"linkpath" | b"size") && !seen.insert(key);
+        ensure!(
+            !is_repeated && key != b"GNU.sparse.name",
+            "an entry has more than one name or size, or is a sparse file; build the layer without `--sparse`"
+        );
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_that_containerd_would_name_differently_is_refused() {
+        let policy_of = |records: &[(&str, &str)]| {
+            let mut layer = tar::Builder::new(Vec::new());
+            layer.append_pax_extensions(
+                records.iter().map(|(key, value)| (*key, value.as_bytes())),
+            )?;
+            let mut header = tar::Header::new_ustar();
+            header.set_size(6);
+            layer.append_data(&mut header, "x", &b"policy"[..])?;
+            let mut content = Vec::new();
+            apply(&*layer.into_inner()?, &mut content, &mut HashSet::new()).map(|()| content)
+        };
+        assert_eq!(policy_of(&[("path", "wasmlsm-policy.yaml")]).unwrap(), b"policy");
+        assert!(policy_of(&[("path", "x"), ("path", "wasmlsm-policy.yaml")]).is_err());
+        assert!(policy_of(&[("GNU.sparse.name", "wasmlsm-policy.yaml")]).is_err());
+    }
 }
