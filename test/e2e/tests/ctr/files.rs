@@ -266,6 +266,6 @@ fn a_working_directory_that_becomes_a_symlink_is_no_way_round_a_rule_of_the_gate
 #[test]
 fn a_deny_rule_on_a_standard_stream_overrides_an_allow() {
     let task = Task::new(Guest::Component).with("fs-allow", "/dev/stdout:W; /dev/stderr:W");
-    let task = task.with("fs-deny", "?/dev/stdout:W");
+    let task = task.with("fs-deny", "?/dev/stdout:write");
     assert_eq!(task.run(&["write /dev/stderr a", "write /dev/stdout b"]).ok(), "ok\nEACCES");
 }
