@@ -5,11 +5,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use wasmlsm_audit::{Event, Op, Verdict};
 use wasmlsm_policy::{FileKind, Preopen};
@@ -60,6 +60,15 @@ fn device_and_inode(path: &Path) -> Result<(u64, u64), Errno> {
     wasmlsm_longpath::lstat(path).map(|status| (status.st_dev, status.st_ino))
 }
 
+/// Opens the directory at the absolute `path` one name at a time, and fails at any symlink.
+/// `openat2` could do this in one call, but our seccomp filter refuses it before Landlock ABI 3.
+fn open_without_symlinks(path: &Path) -> Result<OwnedFd, Errno> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let root = rustix::fs::openat(CWD, "/", flags, Mode::empty())?;
+    let open = |parent, name| rustix::fs::openat(parent, name, flags, Mode::empty());
+    path.iter().skip(1).try_fold(root, open)
+}
+
 /// Converts `errno` to the WASI error that the guest gets.
 pub(super) fn error_code(errno: Errno) -> ErrorCode {
     std::io::Error::from(errno).into()
@@ -96,8 +105,7 @@ impl FileGate {
         let identity_of = |directory: BorrowedFd<'_>| {
             rustix::fs::fstat(directory).map(|status| (status.st_dev, status.st_ino))
         };
-        let (flags, no_symlinks) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
-        let at_path = rustix::fs::openat2(CWD, preopen.path(), flags, Mode::empty(), no_symlinks);
+        let at_path = open_without_symlinks(preopen.path());
         let identity = identity_of(directory);
         if identity.is_err() || at_path.and_then(|path| identity_of(path.as_fd())) != identity {
             return false;
