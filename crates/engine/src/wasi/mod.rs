@@ -4,6 +4,7 @@
 //! that each first asks the [gate](crate::gate), which checks the call against the policy. The
 //! wrappers translate arguments and errors, and make no decisions of their own.
 
+mod descriptor_methods;
 #[cfg(all(feature = "escape", debug_assertions))]
 mod escape;
 mod host;

@@ -26,6 +26,7 @@ use super::file_error::{error_code, from_gate, outcome, to_guest_result};
 use super::reserving_writer::ReservingWriter;
 use super::standard_streams::{read_stdin, write_stderr, write_stdout};
 use crate::gate::{CallGuard, FileCall, Gate, Listing, OpenRequest, Permit, StandardStream};
+use crate::wasi::descriptor_methods::define_descriptor_methods;
 use crate::wasi::host::ComponentHost;
 use crate::wasi::routing;
 
@@ -81,28 +82,7 @@ macro_rules! define_metadata_methods {
 /// The remaining functions use a descriptor whose `open` was checked.
 pub(super) fn add_to_linker(linker: &mut Linker<ComponentHost>) -> Result<()> {
     let mut types = linker.instance(TYPES)?;
-    define_checked_methods! { types,
-        set_size(fd: Fd, size: u64), |call| call.check_resize(fd.rep());
-        set_times(fd: Fd, accessed: NewTimestamp, modified: NewTimestamp),
-            |call| call.check_set_times(fd.rep(), None);
-        set_times_at(fd: Fd, lookup: PathFlags, path: String, accessed: NewTimestamp, modified: NewTimestamp),
-            |call| routing::set_times(&call, &mut fd, &mut path, follows_symlink(lookup));
-        create_directory_at(fd: Fd, path: String),
-            |call| call.check_create(routing::entry(&call, &mut fd, &mut path)?, FileKind::Dir);
-        symlink_at(fd: Fd, target: String, path: String),
-            |call| call.check_create(routing::entry(&call, &mut fd, &mut path)?, FileKind::Symlink);
-        unlink_file_at(fd: Fd, path: String), |call| routing::remove(&call, &mut fd, &mut path);
-        remove_directory_at(fd: Fd, path: String), |call| routing::remove(&call, &mut fd, &mut path);
-        link_at(fd: Fd, lookup: PathFlags, path: String, to_fd: Fd, to: String),
-            |call| call.check_hard_link(routing::entry(&call, &mut fd, &mut path)?, routing::entry(&call, &mut to_fd, &mut to)?);
-    }
-    define_metadata_methods! { types,
-        stat_at(fd: Fd, lookup: PathFlags, path: String),
-            |call| routing::metadata(&call, &mut fd, &mut path, follows_symlink(lookup));
-        metadata_hash_at(fd: Fd, lookup: PathFlags, path: String),
-            |call| routing::metadata(&call, &mut fd, &mut path, follows_symlink(lookup));
-        readlink_at(fd: Fd, path: String), |call| routing::metadata(&call, &mut fd, &mut path, false);
-    }
+    define_descriptor_methods!(types);
     types.func_wrap_concurrent("[method]descriptor.open-at", |store, arguments| {
         Box::pin(async move { to_guest_result(open_at(store, arguments).await) })
     })?;
