@@ -103,7 +103,15 @@ fn parse_event(line: &[u8]) -> Option<Event> {
     let event: Event = serde_json::from_slice(line).ok()?;
     let is_invalid = matches!(event.op, Op::Start | Op::Unknown) || event.count == 0;
     let (layer, secrets, programs) = (Some(Layer::Gate), Vec::new(), Vec::new());
-    (!is_invalid).then_some(Event { layer, mode: None, secrets, programs, ..event })
+    (!is_invalid).then_some(Event {
+        layer,
+        mode: None,
+        service: None,
+        pod_uid: None,
+        secrets,
+        programs,
+        ..event
+    })
 }
 
 impl AsFd for EventReceiver {

@@ -71,8 +71,10 @@ impl DenialLogger {
             &event.path,
             &event.to,
             &event.address,
+            &event.call,
             &event.allow,
             &event.note,
+            &event.component,
         ));
         if !event.is_denial() || self.logged.contains(&hash) {
             return;

@@ -5,10 +5,15 @@
 
 use std::path::Path;
 
+use wasmlsm_policy::edit::is_within;
 use wasmlsm_policy::evaluator::{Decision, Evaluator, NetCall};
-use wasmlsm_policy::rule::{FileRule, HostName, NetRule, Protocol};
+use wasmlsm_policy::path::{INTERFACE_DIRECTORY, KERNEL_DIRECTORIES};
+use wasmlsm_policy::rule::{Address, FileRule, HostName, IpcKind, Protocol};
 use wasmlsm_policy::{FileOp, FileVerdict, IsActive, NetAccess, NetOp, NetVerdict, Rights, When};
 
+use crate::suggest::files::FileRequest;
+use crate::suggest::network::{self, Base};
+use crate::suggest::{FileHistory, Suggestion, ipc};
 use crate::{Event, Op, Verdict};
 
 const CEILING_NOTE: &str = "this node allows it to no task, in audit mode either";
@@ -25,6 +30,18 @@ pub trait DescribeDecision {
         operation: FileOp<'_>,
         decision: &Decision<FileVerdict>,
         is_active: IsActive<'_>,
+    ) -> Event {
+        self.file_event_after(&FileHistory::default(), operation, decision, is_active)
+    }
+
+    /// Like [`Self::file_event`], for a task with `history`. The event's rules then name no file
+    /// that the task has created.
+    fn file_event_after(
+        &self,
+        history: &FileHistory,
+        operation: FileOp<'_>,
+        decision: &Decision<FileVerdict>,
+        is_active: IsActive<'_>,
     ) -> Event;
 
     /// The event for `call`, for which [`Evaluator::evaluate_address`] has returned `decision`.
@@ -33,14 +50,21 @@ pub trait DescribeDecision {
     /// Evaluates the creation of a socket, and returns the event, which contains the verdict.
     fn socket_event(&self, protocol: Protocol) -> Event;
 
+    /// The event for the netlink socket through which `getifaddrs` lists the network interfaces.
+    fn interface_event(&self, verdict: Verdict) -> Event;
+
     /// Evaluates the lookup of a host name, and returns the event, which contains the verdict.
     /// `port` is used only in the suggested rule.
     fn lookup_event(&self, name: &HostName, port: Option<u16>, tainted: bool) -> Event;
+
+    /// The event for an IPC operation that the kernel has denied.
+    fn ipc_event(&self, op: Op, kind: IpcKind) -> Event;
 }
 
 impl DescribeDecision for Evaluator {
-    fn file_event(
+    fn file_event_after(
         &self,
+        history: &FileHistory,
         operation: FileOp<'_>,
         decision: &Decision<FileVerdict>,
         is_active: IsActive<'_>,
@@ -48,12 +72,11 @@ impl DescribeDecision for Evaluator {
         let files = self.requested_rules().files();
         let guest_path =
             |path| Some(self.watched().guest_path(path).to_string_lossy().into_owned());
-        let needs =
-            operation.required_rights().map(|(path, rights)| (path, rights - files.implicit(path)));
+        let request = FileRequest { evaluator: self, history, operation };
         let mut event = Event {
             path: guest_path(operation.path()),
             verdict: Some(decision.verdict),
-            needs: fs_allow_annotation(self, needs),
+            needs: request.needs(),
             ..Event::of(Op::of(operation))
         };
         if let FileOp::Rename { to, .. } | FileOp::Link { to, .. } = operation {
@@ -68,7 +91,6 @@ impl DescribeDecision for Evaluator {
             }
             FileVerdict::Lacks(missing) => {
                 let missing = || missing.iter().map(|(path, rights)| (&**path, *rights));
-                event.allow = fs_allow_annotation(self, missing());
                 let is_inactive = |when| !is_active(when);
                 if let Some((when, rule)) =
                     missing().find_map(|(path, rights)| files.rule_for(path, rights, &is_inactive))
@@ -78,6 +100,7 @@ impl DescribeDecision for Evaluator {
                     (event.rule, event.note) =
                         (Some(rule.into()), Some(format!("`{rule}` {reason}")));
                 }
+                event.advise(request.advice(&Vec::from_iter(missing())));
             }
             FileVerdict::Excepted(reason) => {
                 // A reason in backticks is the text of a rule. Any other reason is a description.
@@ -89,29 +112,32 @@ impl DescribeDecision for Evaluator {
             }
             FileVerdict::Apart(directory) => {
                 event.note = Some("within one volume".into());
-                event.allow = fs_allow_annotation(self, [(&**directory, Rights::REFER)]);
+                event.advise(request.advice(&[(directory, Rights::REFER)]));
             }
             FileVerdict::Gains(rights) => {
                 let path = operation.path();
-                event.allow = fs_allow_annotation(self, [(path.parent().unwrap_or(path), *rights)]);
+                event.advise(request.advice(&[(path.parent().unwrap_or(path), *rights)]));
             }
         }
-        explain_ceiling_denial(self, event)
+        // Audit mode hides the kernel's file systems from a Wasm guest until a rule names them.
+        match is_within(operation.path(), &KERNEL_DIRECTORIES) {
+            true => event,
+            false => explain_ceiling_denial(self, event),
+        }
     }
 
     fn address_event(&self, call: NetCall<'_>, decision: &Decision<NetVerdict>) -> Event {
-        let NetCall { operation, protocol, address, names } = call;
+        let NetCall { operation, protocol, address, .. } = call;
         let op = match operation {
             NetOp::Connect => Op::Connect,
             NetOp::Bind => Op::Bind,
             NetOp::Listen => Op::Listen,
         };
-        let narrowest_rule = NetRule::narrowest_for(operation, protocol, address, names);
         let mut event = Event {
             protocol: Some(protocol),
             address: Some(address.to_string()),
             verdict: Some(decision.verdict),
-            needs: Some(format!("net-allow={narrowest_rule}")),
+            needs: network::for_address(self, call, Base::Empty).ok().map(|rule| rule.annotation),
             ..Event::of(op)
         };
         let requested = self.requested_rules();
@@ -125,10 +151,10 @@ impl DescribeDecision for Evaluator {
             find_rule(after_taint, "net-allow").or_else(|| find_rule(before_taint, "startup.net"));
         match &decision.why {
             NetVerdict::Allowed => event.rule = matching_rule,
-            NetVerdict::Lacks(rule) => {
-                event.allow = Some(format!("net-allow={rule}"));
+            NetVerdict::Lacks(_) => {
                 event.note = matching_rule.as_ref().map(|rule| format!("`{rule}` has ended"));
                 event.rule = matching_rule;
+                event.advise(network::for_address(self, call, Base::Requested));
             }
             NetVerdict::Excepted(rule) => {
                 event.rule = Some(format!("net-deny={rule}"));
@@ -139,11 +165,40 @@ impl DescribeDecision for Evaluator {
     }
 
     fn socket_event(&self, protocol: Protocol) -> Event {
-        let verdict = self.evaluate_socket(protocol);
-        let advice = format!(
-            "allow with net-allow=connect {protocol} ADDRESS:PORT, or bind {protocol} ADDRESS:PORT"
-        );
-        Event { protocol: Some(protocol), ..event_with_advice(self, Op::Socket, verdict, advice) }
+        let rule = |base| {
+            let rule = network::for_socket(self, protocol, base)?;
+            let address = if rule.address == Address::Any { "*" } else { "ADDRESS" };
+            let advice = format!(
+                "allow with net-allow=connect {protocol} {address}:PORT, or bind {protocol} \
+                 {address}:PORT; to have the next denial name them, "
+            );
+            Ok((advice, format!("net-allow={rule}")))
+        };
+        let event = event_with_advice(self, Op::Socket, self.evaluate_socket(protocol), rule);
+        Event { protocol: Some(protocol), ..event }
+    }
+
+    fn interface_event(&self, verdict: Verdict) -> Event {
+        let directory = Path::new(INTERFACE_DIRECTORY);
+        let accepted =
+            self.watched().hints.acceptance.accepted_path(directory, directory, Rights::LIST);
+        let rule =
+            accepted.map(|_| format!("fs-allow={}", FileRule::text_for(directory, Rights::LIST)));
+        let mut event = Event {
+            path: Some(INTERFACE_DIRECTORY.into()),
+            verdict: Some(verdict),
+            needs: rule.clone().ok(),
+            note: Some("getifaddrs lists the interfaces through a netlink socket".into()),
+            ..Event::of(Op::List)
+        };
+        if event.is_denial() {
+            event.advise(rule.map(|annotation| Suggestion {
+                annotation,
+                notes: Vec::new(),
+                flag: None,
+            }));
+        }
+        event
     }
 
     fn lookup_event(&self, name: &HostName, port: Option<u16>, tainted: bool) -> Event {
@@ -152,28 +207,32 @@ impl DescribeDecision for Evaluator {
             Verdict::Denied => self.network(false),
             _ => self.requested_rules().network(false),
         };
-        let port = port.map_or("PORT".into(), |port| port.to_string());
-        let advice = format!("allow with net-allow=connect tcp {name}:{port}");
-        let mut event = event_with_advice(self, Op::Lookup, verdict, advice);
+        let rule = |base| {
+            let rule = network::for_lookup(self, name, port, base)?;
+            let advice = (rule == network::for_host(name, None)).then(|| {
+                format!(
+                    "allow with net-allow=connect tcp {name}:PORT if you know the port; if not, "
+                )
+            });
+            Ok((advice.unwrap_or_default(), format!("net-allow={rule}")))
+        };
+        let mut event = event_with_advice(self, Op::Lookup, verdict, rule);
         event.address = Some(name.to_string());
-        if let Some(rule) = deciding_rules.exception_for(name).filter(|_| event.is_denial()) {
+        let exception = deciding_rules
+            .exception_for(name)
+            .filter(|rule| event.is_denial() && port.is_none_or(|port| rule.ports.contains(&port)));
+        if let Some(rule) = exception {
             (event.rule, event.note) = (Some(format!("net-deny={rule}")), None);
+            (event.allow, event.needs) = (None, None);
         }
         event
     }
-}
 
-/// The annotation `fs-allow=RULES` that grants `needs`, or `None` if no right is needed.
-fn fs_allow_annotation<'a>(
-    evaluator: &Evaluator,
-    needs: impl IntoIterator<Item = (&'a Path, Rights)>,
-) -> Option<String> {
-    let rule = |(path, rights): (_, Rights)| {
-        FileRule::text_for(&evaluator.watched().rule_path(path), rights.with_implied())
-    };
-    let rules: Vec<_> =
-        needs.into_iter().filter(|(_, rights)| !rights.is_empty()).map(rule).collect();
-    (!rules.is_empty()).then(|| format!("fs-allow={}", rules.join(";")))
+    fn ipc_event(&self, op: Op, kind: IpcKind) -> Event {
+        let mut event = Event { verdict: Some(Verdict::Denied), ..Event::of(op) };
+        event.advise(ipc::for_kind(&self.watched().hints, kind));
+        event
+    }
 }
 
 /// Replaces the suggested rule of a denial in audit mode with a note. In that mode only the node
@@ -186,15 +245,31 @@ fn explain_ceiling_denial(evaluator: &Evaluator, mut event: Event) -> Event {
     event
 }
 
-/// The event for creating a socket or looking up a host name. These operations have no port, so
-/// `advice` is not a complete rule, and it goes in the event's `note` rather than in `allow`.
-fn event_with_advice(evaluator: &Evaluator, op: Op, verdict: Verdict, advice: String) -> Event {
-    let note = match verdict {
-        Verdict::Allowed => None,
-        Verdict::Denied if evaluator.is_audit_mode() => Some(CEILING_NOTE.into()),
-        _ => Some(advice),
-    };
-    Event { verdict: Some(verdict), note, ..Event::of(op) }
+/// The event for creating a socket or looking up a host name. These operations may have no port, so
+/// `rule` returns advice on a narrower rule together with the annotation that is certain to work.
+fn event_with_advice(
+    evaluator: &Evaluator,
+    op: Op,
+    verdict: Verdict,
+    rule: impl Fn(Base) -> Result<(String, String), String>,
+) -> Event {
+    let mut event = Event { verdict: Some(verdict), ..Event::of(op) };
+    match verdict {
+        // The gate builds this event for every such call, so it must cost little.
+        Verdict::Allowed if !evaluator.is_audit_mode() => return event,
+        Verdict::Allowed => {}
+        Verdict::Denied if evaluator.is_audit_mode() => {
+            return Event { note: Some(CEILING_NOTE.into()), ..event };
+        }
+        _ => match rule(Base::Requested) {
+            Ok((advice, annotation)) => {
+                event.note = Some(format!("{advice}allow with {annotation}"));
+                event.allow = Some(annotation);
+            }
+            Err(reason) => event.advise(Err(reason)),
+        },
+    }
+    Event { needs: rule(Base::Empty).ok().map(|(_, annotation)| annotation), ..event }
 }
 
 impl Event {

@@ -39,6 +39,8 @@ pub enum Op {
     List,
     Truncate,
     SetTimes,
+    /// Changing a file's mode, owner or extended attributes.
+    SetAttributes,
     Create,
     Remove,
     Rename,
@@ -55,6 +57,8 @@ pub enum Op {
     Unix,
     Sysv,
     Ptrace,
+    /// A system call that is denied as such, whatever it is used on.
+    Syscall,
     /// The first record of a log.
     Start,
     /// The task was tainted.
@@ -79,6 +83,8 @@ pub enum Layer {
     Mounts,
     /// The BPF programs.
     Bpf,
+    /// The seccomp filter, which denies system calls and observes them in audit mode.
+    Seccomp,
     /// The kernel denied the operation, and no rule explains why.
     Kernel,
 }
@@ -97,9 +103,15 @@ pub struct Event {
     /// The protocol of a network operation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<Protocol>,
-    /// `IP:PORT`, or the host name of a lookup.
+    /// `IP:PORT`, the host name of a lookup, or `HOST:PORT` for a URL that a component's list lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
+    /// The name of a denied system call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<String>,
+    /// For a path in `/proc`, the pid that the calling process has in the container.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
     /// Whether the operation was allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
@@ -112,6 +124,9 @@ pub struct Event {
     /// The annotation to add to the policy to allow the operation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow: Option<String>,
+    /// Under `wasmlsm run`, `allow` with the host's paths, if it has the guest's. It is only printed.
+    #[serde(skip)]
+    pub flag: Option<String>,
     /// The annotation that would allow the operation if the policy had no other rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub needs: Option<String>,
@@ -121,6 +136,12 @@ pub struct Event {
     /// The Wasm function that made the call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<String>,
+    /// The component of an application that made the call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub component: Option<String>,
+    /// In a start event, `PROJECT/SERVICE` if Docker Compose has created the task.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     /// In a start event, the task's mode.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
@@ -130,6 +151,9 @@ pub struct Event {
     /// In a start event, the programs that the task may execute without a rule.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub programs: Vec<String>,
+    /// In a start event, the UID of the task's pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
     /// How many times the operation happened.
     pub count: u64,
 }
@@ -151,6 +175,13 @@ impl Event {
         Self { count, ..Self::of(Op::Drop) }
     }
 
+    /// Notes that the process `pid` made the call, if that tells what a path in `/proc` means. Any
+    /// other event has no pid, so that the same operation of many processes is one record.
+    pub fn made_by(self, pid: u32) -> Self {
+        let is_in_proc = self.path.as_ref().is_some_and(|path| path.starts_with("/proc/"));
+        Self { pid: (is_in_proc && pid != 0).then_some(pid), ..self }
+    }
+
     /// Whether the operation was denied, or would have been outside audit mode.
     pub fn is_denial(&self) -> bool {
         self.verdict.is_some_and(|verdict| verdict != Verdict::Allowed)
@@ -164,8 +195,9 @@ impl Event {
 
     /// The approximate number of bytes that the event occupies in memory.
     pub fn size(&self) -> usize {
-        let Self { path, to, address, rule, allow, needs, note, function, .. } = self;
-        let texts = [path, to, address, rule, allow, needs, note, function];
+        let Self { path, to, address, call, rule, allow, needs, note, function, component, .. } =
+            self;
+        let texts = [path, to, address, call, rule, allow, needs, note, function, component];
         size_of::<Self>() + texts.into_iter().flatten().map(String::len).sum::<usize>()
     }
 }

@@ -1,8 +1,9 @@
-//! The hints that follow a denial whose likely cause is that some rules never took effect.
+//! The lines that follow a denial. They say that some rules never took effect, or what the user
+//! must know in order to add the suggested rule.
 
 use wasmlsm_policy::image::{ImagePolicy, UnacceptedPolicy};
 use wasmlsm_policy::rule::{Address, FileRule, HostName, NetRule, parse_list};
-use wasmlsm_policy::{NetOp, NetVerdict, PREFIX, Policy};
+use wasmlsm_policy::{NetOp, NetVerdict, PREFIX, Policy, printable};
 
 use crate::{Event, Op};
 
@@ -11,6 +12,7 @@ use crate::{Event, Op};
 pub(crate) struct Hints {
     /// Whether the task belongs to a pod and has no annotation, which containerd may have dropped.
     may_have_lost_annotations: bool,
+    has_default_rules: bool,
     ignored_image_policy: Option<Box<UnacceptedPolicy>>,
 }
 
@@ -20,7 +22,11 @@ impl Hints {
             ImagePolicy::Ignored(ignored) => Some(ignored.clone()),
             ImagePolicy::Absent | ImagePolicy::Accepted => None,
         };
-        Self { may_have_lost_annotations: policy.in_pod && !policy.annotated, ignored_image_policy }
+        Self {
+            may_have_lost_annotations: policy.in_pod && !policy.annotated,
+            has_default_rules: policy.has_default_rules,
+            ignored_image_policy,
+        }
     }
 
     /// Returns the lines to print after `denial`.
@@ -44,7 +50,17 @@ impl Hints {
                  add \"{PREFIX}*\" to `pod_annotations` of this runtime in containerd's configuration"
             )
         });
-        image_hint.into_iter().chain(annotation_hint)
+        let would_lose_default =
+            denial.allow.is_some() && std::mem::take(&mut self.has_default_rules);
+        let default_hint = would_lose_default.then(|| {
+            "this task has the node's default policy, which an allow rule replaces; give the task \
+             those of the default's rules that it needs as well"
+                .to_owned()
+        });
+        let flag_hint = denial.flag.as_ref().map(|flag| {
+            format!("that rule is for the policy document; as a flag, write --{}", printable(flag))
+        });
+        [flag_hint, image_hint, annotation_hint, default_hint].into_iter().flatten()
     }
 }
 
@@ -54,7 +70,6 @@ fn would_allow(policy: &UnacceptedPolicy, denial: &Event) -> bool {
     let has_advice = denial.note.as_deref().is_some_and(|note| note.starts_with("allow with "));
     match (denial.op, denial.allow.as_deref().and_then(|allow| allow.split_once('='))) {
         (_, Some(("fs-allow", rules))) => would_allow_files(policy, rules),
-        (_, Some(("net-allow", rule))) => would_allow_address(policy, denial, rule) == Some(true),
         (Op::Socket, _) if has_advice => {
             denial.protocol.is_some_and(|protocol| policy.network().uses(protocol))
         }
@@ -62,14 +77,15 @@ fn would_allow(policy: &UnacceptedPolicy, denial: &Event) -> bool {
             let name = denial.address.as_deref().and_then(HostName::new);
             name.is_some_and(|name| policy.network().allows_lookup(&name))
         }
+        (_, Some(("net-allow", rule))) => would_allow_address(policy, denial, rule) == Some(true),
         _ => false,
     }
 }
 
 fn would_allow_files(policy: &UnacceptedPolicy, suggested: &str) -> bool {
     let rules = parse_list::<FileRule>(suggested);
-    // An operation has at most two paths. A longer list is forged, and would only cost time.
-    (1..=2).contains(&rules.len())
+    // An operation needs only a few rules. A longer list is forged, and would only cost time.
+    (1..=8).contains(&rules.len())
         && rules.iter().all(|parsed| {
             parsed.as_ref().is_ok_and(|(rule, _)| policy.grants(rule.path.as_path(), rule.rights()))
         })

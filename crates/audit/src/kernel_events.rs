@@ -12,7 +12,7 @@ use wasmlsm_policy::evaluator::{Decision, Evaluator, NetCall};
 use wasmlsm_policy::rule::{IpcKind, Protocol};
 use wasmlsm_policy::{FileOp, FileVerdict, NetOp, Rights, When};
 
-use crate::{DescribeDecision, Event, Layer, Op, SharedState, Verdict};
+use crate::{DescribeDecision, Event, FileHistory, Layer, Op, SharedState, Verdict};
 
 /// The event for an operation, if it is to be recorded, and the taint event, if it tainted the
 /// task.
@@ -27,12 +27,30 @@ type MappedEvents = (Option<Event>, Option<Event>);
 pub struct KernelEventMapper {
     evaluator: Evaluator,
     has_bpf_lsm: bool,
+    history: FileHistory,
 }
 
 impl KernelEventMapper {
     /// Creates a mapper. `has_bpf_lsm` says whether the task is registered with the BPF LSM.
     pub fn new(evaluator: impl Into<Evaluator>, has_bpf_lsm: bool) -> Self {
-        Self { evaluator: evaluator.into(), has_bpf_lsm }
+        let evaluator = evaluator.into();
+        // Outside audit mode, the kernel does not report the files that the task creates.
+        let history = if evaluator.is_audit_mode() {
+            FileHistory::default()
+        } else {
+            FileHistory::incomplete()
+        };
+        Self { evaluator, has_bpf_lsm, history }
+    }
+
+    /// See [`FileHistory::note_missing`].
+    pub fn note_missing(&self, operation: FileOp<'_>) {
+        self.history.note_missing(operation);
+    }
+
+    /// The task's rules.
+    pub fn evaluator(&self) -> &Evaluator {
+        &self.evaluator
     }
 
     /// See [`Evaluator::right_to_append`].
@@ -67,7 +85,11 @@ impl KernelEventMapper {
                 "the file rules allow it, so check whether it was replaced after the task started, `dev-deny`, and the node's other security modules"
             }
         };
-        let event = self.evaluator.file_event(operation, &decision, &is_active);
+        let event =
+            self.evaluator.file_event_after(&self.history, operation, &decision, &is_active);
+        if error.is_none() {
+            self.history.note_allowed(operation);
+        }
         let event = Event { layer: Some(layer), ..event };
         self.reconcile(event, &decision, error.map(|_| fallback_note), state)
     }
@@ -131,6 +153,12 @@ impl KernelEventMapper {
                 (should_record.then_some(event), taint)
             }
         }
+    }
+
+    /// Like [`Self::map_ipc`], with the rule that this task's policy lacks in place of general advice.
+    pub fn explain_ipc(&self, kind: IpcKind) -> Option<Event> {
+        let Event { op, layer, .. } = Self::map_ipc(kind)?;
+        Some(Event { layer, ..self.evaluator.ipc_event(op, kind) })
     }
 
     /// Returns the event for an IPC operation that the BPF LSM denied. Records have no operation

@@ -27,6 +27,7 @@ pub mod log;
 mod message;
 mod recorder;
 mod shared_state;
+mod suggest;
 pub mod text;
 
 pub use channel::{EventReceiver, EventSender};
@@ -37,6 +38,7 @@ pub use event::{Event, Identity, Layer, Op, Record, VERSION};
 pub use kernel_events::KernelEventMapper;
 pub use recorder::Recorder;
 pub use shared_state::SharedState;
+pub use suggest::FileHistory;
 pub use wasmlsm_policy::evaluator::Verdict;
 
 /// The directory that has a subdirectory `TASK@NAMESPACE` for each running task that can be traced.
@@ -46,3 +48,6 @@ pub const TRACE_DIRECTORY: &str = "/run/wasmlsm/tasks";
 pub const TRACE_SOCKET: &str = "trace";
 /// The file in a task's trace directory that contains the task's [`Identity`] as JSON.
 pub const TRACE_IDENTITY: &str = "identity.json";
+/// The file in the trace directory of a pod's task that lists the task's rules, with one
+/// [`wasmlsm_policy::origins::Entry`] as JSON on each line.
+pub const TASK_POLICY: &str = "policy.jsonl";

@@ -6,7 +6,9 @@
 use std::fmt;
 use std::path::Path;
 
-use wasmlsm_policy::rule::{FileRule, NetRule, Protocol, Rule, RulePath, SpannedText, parse_list};
+use wasmlsm_policy::rule::{
+    DevRule, FileRule, NetRule, Protocol, Rule, RulePath, SpannedText, parse_list,
+};
 use wasmlsm_policy::{Mode, printable, quoted};
 
 use crate::{Event, Op, Verdict};
@@ -17,13 +19,14 @@ const VERDICTS: [(Verdict, &str); 3] = [
     (Verdict::WouldDeny, "would deny "),
     (Verdict::Allowed, "allowed "),
 ];
-const VERBS: [(Op, &str); 20] = [
+const VERBS: [(Op, &str); 22] = [
     (Op::Read, "reading "),
     (Op::Write, "writing "),
     (Op::Execute, "executing "),
     (Op::List, "listing "),
     (Op::Truncate, "truncating "),
     (Op::SetTimes, "setting the times of "),
+    (Op::SetAttributes, "changing the attributes of "),
     (Op::Create, "creating "),
     (Op::Remove, "removing "),
     (Op::Rename, "renaming "),
@@ -38,8 +41,12 @@ const VERBS: [(Op, &str); 20] = [
     (Op::Unix, "reaching a unix socket"),
     (Op::Sysv, "using a System V object"),
     (Op::Ptrace, "inspecting a process"),
+    (Op::Syscall, "calling "),
 ];
 const ALLOW_PREFIX: &str = "allow with ";
+/// Surrounds the name of a component, before the advice.
+const COMPONENT_PREFIX: &str = "in component `";
+const COMPONENT_SUFFIX: &str = "`, ";
 /// Follows the count in the line that reports denials suppressed by the rate limit.
 pub(crate) const SUPPRESSED_SUFFIX: &str = " more denials came too fast to be shown";
 /// The start of the warning that a task prints in audit mode.
@@ -81,6 +88,7 @@ pub(crate) fn is_valid_annotation(allow: &str) -> bool {
     match allow.split_once('=') {
         Some(("fs-allow", rules)) => parses::<FileRule>(rules),
         Some(("net-allow", rules)) => parses::<NetRule>(rules),
+        Some(("dev-allow", rules)) => parses::<DevRule>(rules),
         other => other.is_some(),
     }
 }
@@ -91,6 +99,7 @@ impl Event {
         let mut text = phrase_for(&VERBS, &self.op).to_owned();
         text.extend(self.path.as_deref().map(format_path));
         text.extend(self.to.as_deref().map(|to| format!(" to {}", format_path(to))));
+        text.extend(self.call.as_deref());
         text.extend(self.protocol.map(|protocol| format!("{protocol} ")));
         text.extend(self.address.as_deref().or((self.op == Op::Socket).then_some("socket")));
         text
@@ -98,6 +107,8 @@ impl Event {
 
     fn advice(&self) -> Option<String> {
         Some(match (&self.note, &self.allow, &self.rule) {
+            // The note on a socket or a lookup is the whole advice.
+            (Some(note), Some(_), _) if note.starts_with(ALLOW_PREFIX) => note.clone(),
             (Some(note), Some(allow), _) => format!("{note}, {ALLOW_PREFIX}{allow}"),
             (None, Some(allow), _) => format!("{ALLOW_PREFIX}{allow}"),
             (Some(note), None, _) => note.clone(),
@@ -152,8 +163,20 @@ impl Event {
                     Protocol::ALL.into_iter().find(|known| known.to_string() == protocol);
                 event.address = Some(take("; ")?).filter(|_| op != Op::Socket);
             }
+            Op::Syscall => event.call = Some(take("; ")?),
             Op::Lookup => event.address = Some(take("; ")?),
             _ => event.path = Some(take("; ")?).filter(|path| !path.is_empty()),
+        }
+        if let Some((name, advice)) =
+            text.strip_prefix(COMPONENT_PREFIX).and_then(|rest| rest.split_once(COMPONENT_SUFFIX))
+        {
+            (event.component, text) = (Some(name.into()), advice);
+        }
+        if matches!(op, Op::Socket | Op::Lookup) && text.starts_with(ALLOW_PREFIX) {
+            // The last rule is the complete one. Earlier releases printed only a form to fill in.
+            let allow = text.rsplit(ALLOW_PREFIX).next().filter(|allow| !allow.ends_with(":PORT"));
+            (event.allow, event.note) = (allow.map(String::from), Some(text.into()));
+            return allow.is_none_or(is_valid_annotation).then_some(event);
         }
         let after_note = || text.split_once(&format!(", {ALLOW_PREFIX}")).map(|(_, allow)| allow);
         event.allow = text.strip_prefix(ALLOW_PREFIX).or_else(after_note).map(String::from);
@@ -184,7 +207,13 @@ impl fmt::Display for Event {
             Op::Unknown => "something that this version does not know".into(),
             _ => {
                 let verdict = self.verdict.map_or("", |verdict| phrase_for(&VERDICTS, &verdict));
-                let advice = self.advice().map(|advice| format!("; {advice}")).unwrap_or_default();
+                let component = (self.component.as_ref()).map_or(String::new(), |name| {
+                    format!("{COMPONENT_PREFIX}{name}{COMPONENT_SUFFIX}")
+                });
+                let advice = self
+                    .advice()
+                    .map(|advice| format!("; {component}{advice}"))
+                    .unwrap_or_default();
                 format!("{verdict}{}{advice}", self.action())
             }
         };

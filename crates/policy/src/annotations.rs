@@ -5,8 +5,10 @@ use std::path::Path;
 
 use crate::diagnostic::{Source, suggest};
 use crate::document::{self, Format};
+use crate::ephemeral::{self, DEBUGGER};
 use crate::image::{Consent, UnacceptedPolicy};
 use crate::library::{self, BuiltIn, Library};
+use crate::origins::{self, Entry, Origins};
 use crate::rule::{ParseError, Rule, RulePath, SpannedText, parse_list};
 use crate::{
     BpfMode, Diagnostic, Diagnostics, LogMode, Mode, Policy, limits, misleading_allows, resources,
@@ -18,11 +20,13 @@ pub const PREFIX: &str = "wasmlsm.io/";
 pub const CONTAINER_NAME: &str = "io.kubernetes.cri.container-name";
 /// The annotation in which containerd's CRI plugin gives the pod's Kubernetes namespace.
 pub const POD_NAMESPACE: &str = "io.kubernetes.cri.sandbox-namespace";
+/// The annotation in which containerd's CRI plugin gives the pod's UID.
+pub const POD_UID: &str = "io.kubernetes.cri.sandbox-uid";
 /// The annotation and value with which containerd's CRI plugin marks a pod's pause container.
 const PAUSE_ANNOTATION: (&str, &str) = ("io.kubernetes.cri.container-type", "sandbox");
 
 /// The annotation keys without their prefix, in the order in which their rules are added.
-const KEYS: [&str; 24] = [
+pub const KEYS: [&str; 24] = [
     "policy",
     "policy-inline",
     "fs-allow",
@@ -75,7 +79,12 @@ pub struct Request {
     /// The policy that the task's image carries.
     pub(crate) image_policy: Option<UnacceptedPolicy>,
     pub(crate) is_pause: bool,
+    pub(crate) is_ephemeral: bool,
     pub(crate) namespace: Option<String>,
+    /// In a pod, the rules of each annotation, and whether that annotation is for the whole pod.
+    sources: Vec<(origins::Source, bool)>,
+    /// The annotations that are settings.
+    settings: Vec<Entry>,
 }
 
 /// A parsed annotation key. The derived order puts the pod's keys before those of a container.
@@ -96,6 +105,16 @@ impl Request {
         cwd: Option<&Path>,
         library: &dyn Library,
     ) -> Result<Self, Diagnostics> {
+        Self::parse_in_pod(annotations, cwd, library, &[])
+    }
+
+    /// Like [`Self::parse`], for a caller that knows the names of the pod's ephemeral containers.
+    pub fn parse_in_pod<'a>(
+        annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
+        cwd: Option<&Path>,
+        library: &dyn Library,
+        ephemeral_containers: &[String],
+    ) -> Result<Self, Diagnostics> {
         let annotations: BTreeMap<_, _> = annotations.into_iter().collect();
         if annotations.get(PAUSE_ANNOTATION.0) == Some(&PAUSE_ANNOTATION.1) {
             return Ok(Self { is_pause: true, ..Self::default() });
@@ -109,16 +128,32 @@ impl Request {
             }
         }
         known.sort();
+        let is_ephemeral = container.is_some_and(|name| {
+            ephemeral::is_generated_name(name)
+                || ephemeral_containers.iter().any(|known| known == name)
+        });
+        // A container's own settings come last, to overwrite those for every ephemeral container.
+        known.sort_by_key(|(key, ..)| key.container.as_deref() == container);
 
         let namespace = annotations.get(POD_NAMESPACE).map(|name| (*name).into());
-        let mut request = Self { namespace, ..Self::default() };
+        let mut request = Self { namespace, is_ephemeral, ..Self::default() };
         request.container_policy.annotated = !known.is_empty();
         request.container_policy.in_pod = container.is_some();
         for (key, text, value) in known {
-            if key.container.is_some() && key.container.as_deref() != container {
+            let applies = |name| Some(name) == container || (is_ephemeral && name == DEBUGGER);
+            if !key.container.as_deref().is_none_or(applies) {
                 continue;
             }
             let name = KEYS[key.position];
+            let is_rule =
+                name.starts_with("policy") || name.ends_with("allow") || name.ends_with("deny");
+            if !is_rule {
+                request.settings.push(Entry::new(
+                    name,
+                    value.trim(),
+                    &format!("annotation {text}"),
+                ));
+            }
             if name == "image-policy" {
                 match SpannedText::new(value).keyword("value", &Consent::FOR_TASK) {
                     Ok(consent) => request.image_consent = Some(consent),
@@ -135,18 +170,62 @@ impl Request {
                 &mut request.container_names_none
             };
             *names_none |= name == "policy" && value.trim().eq_ignore_ascii_case("none");
-            // All settings go into the container's policy. The pod's keys are sorted first, so the
-            // container's settings overwrite them.
-            let is_rule =
-                name.starts_with("policy") || name.ends_with("allow") || name.ends_with("deny");
-            let policy = if is_pod_wide && is_rule {
-                &mut request.pod_policy
+            if is_rule {
+                let mut policy = Policy::default();
+                errors.extend(policy.apply(name, text, value, cwd, library));
+                let origin = || match name {
+                    "policy" => origins::of_named_policy(library, value.trim()),
+                    _ => format!("annotation {text}"),
+                };
+                request.add_rules(policy, is_pod_wide, origin);
             } else {
-                &mut request.container_policy
-            };
-            errors.extend(policy.apply(name, text, value, cwd, library));
+                // All settings go into the container's policy. The pod's keys are sorted first, so
+                // the container's settings overwrite them.
+                errors.extend(request.container_policy.apply(name, text, value, cwd, library));
+            }
+        }
+        if is_ephemeral && let Err(more) = request.adapt_to_ephemeral(library) {
+            errors.extend(more.0);
         }
         Diagnostics::into_result(errors, request)
+    }
+
+    fn add_rules(&mut self, policy: Policy, is_pod_wide: bool, origin: impl FnOnce() -> String) {
+        if self.container_policy.in_pod {
+            let source = origins::Source { origin: origin(), policy: policy.clone() };
+            self.sources.push((source, is_pod_wide));
+        }
+        let merged = if is_pod_wide { &mut self.pod_policy } else { &mut self.container_policy };
+        merged.add(policy);
+    }
+
+    /// The annotations as sources, without the rules that [`Self::merge`] leaves out.
+    pub(crate) fn origins(&self, takes_pod_allows: bool) -> Origins {
+        let requested = self.sources.iter().cloned().map(|(mut source, is_pod_wide)| {
+            if is_pod_wide && (self.has_container_grants || !takes_pod_allows) {
+                source.policy = source.policy.restrictions();
+            }
+            source
+        });
+        Origins {
+            requested: requested.collect(),
+            settings: self.settings.clone(),
+            ..Origins::default()
+        }
+    }
+
+    /// Gives an ephemeral container that has no grants of its own the policy [`DEBUGGER`], if there
+    /// is one, and lets the container lack the paths of the pod's rules.
+    fn adapt_to_ephemeral(&mut self, library: &dyn Library) -> Result<(), Diagnostics> {
+        if !self.has_container_grants
+            && let Some(policy) = library.find(DEBUGGER)?
+        {
+            self.add_rules(policy, false, || origins::of_named_policy(library, DEBUGGER));
+            self.has_container_grants = true;
+        }
+        self.pod_policy.make_paths_optional();
+        self.container_policy.has_inherited_grants = !self.has_container_grants;
+        Ok(())
     }
 
     /// Adds the policy that the task's image carries, whose relative paths start from `cwd`. It takes
@@ -164,7 +243,13 @@ impl Request {
                 || (self.pod_policy.name.is_some() && !self.has_container_grants);
             policy.name.take_if(|_| is_named);
             self.container_policy.add(policy);
+            self.container_policy.has_inherited_grants = false;
         }
+    }
+
+    /// Whether the task is an ephemeral container of a pod.
+    pub fn is_ephemeral(&self) -> bool {
+        self.is_ephemeral
     }
 
     /// Whether the annotations say that this is a pod's pause container.

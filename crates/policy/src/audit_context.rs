@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::FileAccess;
+use crate::{FileAccess, HintContext};
 
 /// The `audit` and `taint` file rules as resolved in one container, and the paths of that container
 /// that audit records depend on.
@@ -26,6 +26,9 @@ pub struct AuditContext {
     pub secrets: Vec<String>,
     /// The native entrypoint and its interpreters, which the task may execute without a rule.
     pub programs: Vec<String>,
+    /// What the rule that a denial suggests must take into account.
+    #[serde(default)]
+    pub hints: HintContext,
 }
 
 impl AuditContext {

@@ -5,27 +5,86 @@
 
 use std::fmt::Display;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 
-use crate::rule::{DevNumbers, DevRule, FileRule, IpcRule, NetRule, Protocol};
-use crate::{Ceiling, NetOp, Policy, Refusal, Rules};
+use crate::rule::{DevNumbers, DevRule, FileRule, IpcRule, NetRule, Protocol, RulePath};
+use crate::{Ceiling, NetOp, Policy, Refusal, Rights, Rules, path};
 
 impl Ceiling {
     /// Makes `policy` a ceiling. Its paths become optional, because one ceiling applies to many
     /// images and each may lack some of the paths.
     pub(crate) fn new(name: &str, mut policy: Policy) -> Self {
-        let Policy { allow, deny, audit, taint, .. } = &mut policy;
-        for rule in [allow, deny, audit, taint].into_iter().flat_map(|rules| &mut rules.fs) {
-            rule.optional = true;
+        policy.make_paths_optional();
+        Self { name: name.into(), constraint: None, policy }
+    }
+
+    /// The reasons why `policy`, which is called `name`, cannot be a ceiling, each with its remedy.
+    pub(crate) fn faults(name: &str, policy: &Policy) -> Vec<(String, &'static str)> {
+        let mut faults = Vec::new();
+        let mut rules = policy.allow.fs.iter().chain(&policy.deny.fs);
+        if let Some(rule) = rules.find(|rule| rule.path.as_path().is_relative()) {
+            let message = format!(
+                "`{name}` has the relative path `{}`, whose meaning a task could change through its working directory",
+                rule.path
+            );
+            faults.push((message, "make the path absolute"));
         }
-        Self { name: name.into(), policy }
+        if !policy.startup.is_empty() || !policy.functions.is_empty() {
+            let message = format!(
+                "`{name}` has `startup` or `functions` rules, which have no meaning in a ceiling"
+            );
+            faults.push((message, "list everything that a task may be allowed under `allow`"));
+        }
+        faults
     }
 
     /// The cause and the remedy to report for a rule that exceeds this ceiling.
     pub fn cause_and_remedy(&self) -> (String, &'static str) {
-        (
-            format!("it is above this node's ceiling `{}`", self.name),
-            "narrow it, or ask the node's operator",
-        )
+        let name = &self.name;
+        match &self.constraint {
+            None => (
+                format!("it is above this node's ceiling `{name}`"),
+                "narrow it, or ask the node's operator",
+            ),
+            Some(constraint) => (
+                format!("it is above the ceiling `{name}` of SandboxConstraint {constraint}"),
+                "narrow it, or ask the cluster's operator",
+            ),
+        }
+    }
+
+    /// Refuses a file rule of `policy` that exceeds the ceiling in every container, as far as the
+    /// written paths show. It is for checking a policy when there is no container to resolve it in.
+    pub fn check_written_paths(&self, policy: &Policy) -> Result<(), Refusal> {
+        let root = Path::new("/");
+        for (when, rule) in policy.file_grants() {
+            let written = rule.path.as_path();
+            if rule.optional || written.is_relative() || path::standard_stream(written).is_some() {
+                continue;
+            }
+            let segments = rule.path.segments(root);
+            let covers = |outer: &&FileRule| path::covers(&outer.path.segments(root), &segments);
+            // A pattern may happen to match only files that are within the ceiling.
+            let may_cover = |outer: &&FileRule| match rule.path {
+                RulePath::Literal(_) => covers(outer),
+                RulePath::Glob(_) => path::may_overlap(&outer.path.segments(root), &segments),
+            };
+            let Policy { allow, deny, .. } = &self.policy;
+            let granted: Rights = allow.fs.iter().filter(may_cover).map(FileRule::rights).collect();
+            let denied: Rights = deny.fs.iter().filter(covers).map(FileRule::rights).collect();
+            let asked = match rule.directory_only_flag() {
+                Some(_) => rule.rights(),
+                None => rule.rights() & Rights::ON_FILE,
+            };
+            let excess = asked - (granted - denied);
+            if !excess.is_empty() {
+                let (key, (cause, remedy)) = (policy.file_key(when), self.cause_and_remedy());
+                return Err(Refusal::new(format!(
+                    "`{key}={rule}`: {cause}, which does not give `{excess}` there; {remedy}"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses `policy` if it exceeds the ceiling. Otherwise adds the ceiling's restrictions to it.
@@ -64,6 +123,14 @@ impl Ceiling {
         policy.add(self.policy.restrictions());
         policy.ceilings.push(self.clone());
         Ok(())
+    }
+
+    /// Whether a task may have the network, device and IPC rules among `rules`.
+    pub(crate) fn covers(&self, rules: &Rules) -> bool {
+        let Policy { allow, deny, .. } = &self.policy;
+        rules.net.iter().all(|rule| covers_network(allow, deny, rule))
+            && rules.dev.iter().all(|rule| covers_device(allow, rule))
+            && rules.ipc.iter().all(|rule| self.allows_ipc(rule))
     }
 
     /// Whether the ceiling covers `rule`. A ceiling without `ipc-allow` rules allows all IPC.
@@ -108,13 +175,20 @@ fn covers_network(allow: &Rules, deny: &Rules, rule: &NetRule) -> bool {
             ceiling_rule.applies_to(rule.action, protocol)
                 && ceiling_rule.address.covers(&rule.address)
         };
-        let covers_port = |rules: &[NetRule], port| {
-            rules.iter().filter(covering).any(|ceiling_rule| ceiling_rule.ports.contains(&port))
+        let covers_ports = |rules: &[NetRule]| {
+            let mut ranges = Vec::from_iter(rules.iter().filter(covering).map(|rule| &rule.ports));
+            ranges.sort_by_key(|ports| ports.start());
+            let mut first_uncovered = u32::from(*rule.ports.start());
+            for ports in ranges {
+                if u32::from(*ports.start()) <= first_uncovered {
+                    first_uncovered = first_uncovered.max(u32::from(*ports.end()) + 1);
+                }
+            }
+            first_uncovered > u32::from(*rule.ports.end())
         };
         // The ceiling may deny a part of the rule. If it denies all of the rule, the task's author
         // has made a mistake and should be told.
-        rule.ports.clone().all(|port| covers_port(&allow.net, port))
-            && !rule.ports.clone().all(|port| covers_port(&deny.net, port))
+        covers_ports(&allow.net) && !covers_ports(&deny.net)
     })
 }
 

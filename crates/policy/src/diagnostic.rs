@@ -86,6 +86,16 @@ impl Diagnostic {
         (before.matches('\n').count() + 1, line.chars().count() + 1)
     }
 
+    /// The error on one line, after the text of the line that it is in. This is for input that the
+    /// user never sees in the form in which it was parsed, so that a position would mean nothing.
+    pub fn with_quoted_line(&self) -> String {
+        let line = self.source.text.lines().nth(self.position().0 - 1).unwrap_or_default();
+        match line.trim().trim_end_matches([',', '{', '[', ':', ' ']) {
+            "" => self.error.to_string(),
+            line => format!("{}: {}", printable(&truncate_middle(line.into())), self.error),
+        }
+    }
+
     /// Renders the error with its source line underlined, in ANSI colours.
     pub fn underlined(&self) -> String {
         let snippet = Snippet::source(&self.source.text)

@@ -8,7 +8,10 @@ use std::path::{Path, PathBuf};
 use crate::ceiling::covers_ipc;
 #[allow(deprecated)]
 pub use crate::deprecated::Patterns;
-use crate::path::{KERNEL_DIRECTORIES, Segment, UNKNOWN_CWD, covers, may_overlap};
+pub use crate::network_index::NetworkIndex;
+use crate::path::{
+    INTERFACE_DIRECTORY, KERNEL_DIRECTORIES, Segment, UNKNOWN_CWD, covers, may_overlap,
+};
 use crate::rule::{DevRule, FileRule, NetRule};
 use crate::{Capabilities, Policy, Rights, Rules};
 
@@ -44,6 +47,11 @@ impl PatternIndex {
         let top = KERNEL_DIRECTORIES
             .into_iter()
             .find(|directory| path.starts_with(directory))
+            .map(
+                |top| {
+                    if path == Path::new(INTERFACE_DIRECTORY) { INTERFACE_DIRECTORY } else { top }
+                },
+            )
             .unwrap_or("/");
         let above = path.ancestors().take_while(|directory| directory.starts_with(top));
         let candidates = above.filter_map(|directory| self.0.get(directory)).flatten();
@@ -97,7 +105,7 @@ impl Rules {
             .zip(adds_rights)
             .filter_map(|(rule, adds_rights)| adds_rights.then_some(rule))
             .collect();
-        drop_covered(&mut self.net, NetRule::covers);
+        NetworkIndex::drop_covered(&mut self.net);
         drop_covered(&mut self.dev, covers_device);
         drop_covered(&mut self.ipc, covers_ipc);
     }
@@ -132,14 +140,14 @@ impl Rules {
                 .cloned()
                 .collect()
         }
-        let patterns = PatternIndex::of(&other.fs);
+        let (patterns, network) = (PatternIndex::of(&other.fs), NetworkIndex::of(&other.net));
         Self {
             fs: self
                 .fs
                 .iter()
                 .filter_map(|rule| without(rule, patterns.rights_for(rule)))
                 .collect(),
-            net: uncovered(&self.net, &other.net, NetRule::covers),
+            net: self.net.iter().filter(|rule| !network.covers(rule)).cloned().collect(),
             dev: uncovered(&self.dev, &other.dev, covers_device),
             ipc: uncovered(&self.ipc, &other.ipc, covers_ipc),
         }

@@ -272,6 +272,27 @@ impl FileAccess {
         self.exceptions(path).map(|(rights, _)| *rights).collect()
     }
 
+    /// Whether a mount covers `path`, so that it cannot be opened or seems not to exist. That is so
+    /// under a `*` exception, and in a directory that does not inherit the grants of its parent.
+    pub fn is_covered(&self, path: &Path) -> bool {
+        let denies = path.ancestors().filter_map(|ancestor| self.denies.get(ancestor.as_os_str()));
+        let is_sealed = |directory: &Path| {
+            self.inheritance_stops.contains(directory.as_os_str()) && self.is_sealed(directory)
+        };
+        denies.flatten().any(|(rights, _)| rights.is_all())
+            || (path.ancestors().skip(1).any(is_sealed) && self.granted(path).is_empty())
+    }
+
+    /// Whether any path [is covered](Self::is_covered).
+    pub fn has_covers(&self) -> bool {
+        self.inheritance_stops.iter().any(|directory| self.is_sealed(directory.as_ref()))
+            || self.denies.values().flatten().any(|(rights, _)| rights.is_all())
+    }
+
+    fn is_sealed(&self, directory: &Path) -> bool {
+        self.granted(directory).is_empty() && !self.granted(parent(directory)).is_empty()
+    }
+
     /// The rights that are granted on `path` and not denied.
     pub fn allowed(&self, path: &Path) -> Rights {
         self.granted(path) - self.denied(path)

@@ -58,12 +58,13 @@ fn expanded_size(node: &Node) -> usize {
     }
 }
 
-/// The `image-policy` setting of a task, a namespace or a node.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+/// The `image-policy` setting of a task, a namespace or a node. A stricter one compares as greater.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Consent {
+    Accept,
     #[default]
     Ignore,
-    Accept,
     /// The policy is ignored, and a task may not accept it. Only the operator can set this.
     Forbid,
 }

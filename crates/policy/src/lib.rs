@@ -13,26 +13,33 @@
 
 #![forbid(unsafe_code)]
 
+mod acceptance;
 mod annotations;
 mod audit_context;
 mod audit_mode;
 mod capability;
 mod ceiling;
+pub mod cluster;
 pub mod convert;
 mod deny_pattern;
 mod deprecated;
 mod diagnostic;
 pub mod document;
 pub mod edit;
+mod ephemeral;
 pub mod evaluator;
 mod files;
+mod hint_context;
 pub mod image;
 mod library;
 pub mod limits;
 mod misleading_allows;
+mod narrowing;
 mod network;
+mod network_index;
 pub mod node;
 mod operation;
+pub mod origins;
 pub mod path;
 mod plan;
 mod policy;
@@ -41,19 +48,25 @@ mod refusal;
 mod resources;
 mod rights;
 pub mod rule;
+pub mod secrets;
 
-pub use annotations::{CONTAINER_NAME, POD_NAMESPACE, PREFIX, Request};
+pub use acceptance::{Acceptance, CeilingFiles};
+pub use annotations::{
+    CONTAINER_NAME, KEYS as ANNOTATION_KEYS, POD_NAMESPACE, POD_UID, PREFIX, Request,
+};
 pub use audit_context::AuditContext;
 pub use capability::Capabilities;
 pub use deny_pattern::DenyPattern;
 #[allow(deprecated)]
 pub use deprecated::{Holds, Support, Watched};
 pub use diagnostic::{Diagnostic, Diagnostics, printable, quoted, suggest};
+pub use ephemeral::DEBUGGER;
 pub use files::{FileAccess, FileVerdict, IsActive, Preopen, When};
+pub use hint_context::{HintContext, RuleDestination};
 pub use library::{BuiltIn, Library};
 pub use network::{NetAccess, NetOp, NetVerdict, PortSet};
 pub use operation::{FileKind, FileOp};
-pub use plan::{Assignment, KernelSupport, Layer, Plan, Workload};
+pub use plan::{Assignment, CgroupPrograms, KernelSupport, Layer, NodeSupport, Plan, Workload};
 pub use policy::{BpfMode, Ceiling, LogMode, Mode, Policy, Rules};
 pub use refusal::Refusal;
 pub use resources::{Bounds, DEFAULT_WASM_STACK, HttpLimits};

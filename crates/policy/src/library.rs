@@ -11,6 +11,12 @@ pub trait Library {
 
     /// The names of all policies in the library.
     fn names(&self) -> Vec<String>;
+
+    /// The resource that `name` selects, such as `SandboxPolicy team-a/web`. It is `None` for a
+    /// built-in policy and for one of the node's files.
+    fn origin(&self, _name: &str) -> Option<String> {
+        None
+    }
 }
 
 /// An empty library, with which only the built-in policies can be named.

@@ -77,8 +77,7 @@ fn appears_to_narrow(inner: &AbsoluteRule, outer: &AbsoluteRule) -> bool {
     let is_not_inherited = KERNEL_DIRECTORIES
         .iter()
         .any(|directory| inner.path.starts_with(directory) && !outer.path.starts_with(directory));
-    outer.rights.contains(inner.rights)
-        && (outer.rights - inner.rights).intersects(Rights::CHANGE)
+    inner.rights.appear_to_narrow(outer.rights)
         && (inner.path != outer.path || inner.index > outer.index)
         && !is_not_inherited
         && covers(&outer.segments, &inner.segments)

@@ -134,6 +134,11 @@ impl NetAccess {
             .any(|rule| rule.action == Action::Connect && !matches!(rule.address, Address::Net(_)))
     }
 
+    /// Whether any rule has a host name in place of an address.
+    pub fn names_hosts(&self) -> bool {
+        self.allow.iter().chain(&self.deny).any(|rule| matches!(rule.address, Address::Name(_)))
+    }
+
     /// Returns the verdict for `operation` on `address`. `names` are the host names that have
     /// resolved to this address.
     pub fn evaluate_resolved(

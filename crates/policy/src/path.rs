@@ -14,6 +14,10 @@ pub use crate::deprecated::KERNEL_FOLDERS;
 /// that names them, not through a rule on `/`.
 pub const KERNEL_DIRECTORIES: [&str; 2] = ["/proc", "/sys"];
 
+/// The directory whose rule also lets a native program list the network interfaces. A rule for a
+/// parent directory does not, so it never makes this one redundant.
+pub const INTERFACE_DIRECTORY: &str = "/sys/class/net";
+
 /// The paths by which rules name a task's own streams, in the order of their descriptors.
 pub const STANDARD_STREAMS: [&str; 3] = ["/dev/stdin", "/dev/stdout", "/dev/stderr"];
 

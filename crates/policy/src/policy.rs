@@ -42,6 +42,13 @@ pub struct Policy {
     /// Whether the task is a container of a Kubernetes pod.
     #[serde(default)]
     pub in_pod: bool,
+    /// Whether the task is an ephemeral container that has no grants of its own, and so gets those
+    /// of its pod or of the default policy.
+    #[serde(default)]
+    pub has_inherited_grants: bool,
+    /// Whether the task has rules from the node's default policy, which an allow rule would replace.
+    #[serde(default)]
+    pub has_default_rules: bool,
     /// What has become of the policy that the task's image carries.
     #[serde(default)]
     pub image_policy: ImagePolicy,
@@ -79,6 +86,9 @@ pub struct Policy {
 pub struct Ceiling {
     /// The name of the ceiling's policy on the node.
     pub name: String,
+    /// The SandboxConstraint that sets the ceiling, or `None` if the node's configuration does.
+    #[serde(default)]
+    pub constraint: Option<String>,
     /// The rules of the ceiling. Every path in them is optional.
     pub policy: Policy,
 }
@@ -273,6 +283,8 @@ impl Policy {
             log: _,
             annotated: _,
             in_pod: _,
+            has_inherited_grants: _,
+            has_default_rules: _,
             image_policy: _,
             ca_file: _,
             wasm_only: _,
@@ -295,6 +307,8 @@ impl Policy {
             log,
             annotated,
             in_pod,
+            has_inherited_grants,
+            has_default_rules,
             image_policy,
             ca_file,
             wasm_only,
@@ -321,6 +335,8 @@ impl Policy {
             log,
             annotated,
             in_pod,
+            has_inherited_grants,
+            has_default_rules,
             image_policy,
             ca_file,
             wasm_only,
@@ -352,6 +368,8 @@ impl Policy {
             log: _,
             annotated: _,
             in_pod: _,
+            has_inherited_grants: _,
+            has_default_rules: _,
             image_policy: _,
             ca_file: _,
             wasm_only: _,

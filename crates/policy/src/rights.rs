@@ -71,6 +71,12 @@ impl Rights {
         if self.contains(Self::WRITE) { self | Self::W } else { self }
     }
 
+    /// Whether an allow rule with these rights, beneath one with `outer`, looks as if it took away
+    /// some of that rule's write access. A list with such a pair of rules is refused.
+    pub fn appear_to_narrow(self, outer: Self) -> bool {
+        outer.contains(self) && (outer - self).intersects(Self::CHANGE)
+    }
+
     /// Lists the rights as comma-separated single flags, without group flags such as `rw`.
     pub fn to_single_flags(self) -> String {
         let present = SINGLE_FLAGS.into_iter().filter(|(_, rights)| match *rights {

@@ -20,4 +20,14 @@ pub enum Error {
         "the task used more {0} than a policy can list; write a wider rule for them by hand, and pass it to `--merge`"
     )]
     Endless(&'static str),
+    /// The rules, or the name of a container, exceed Kubernetes's limits for annotations.
+    #[error(
+        "a pod's annotations may have 256 KiB and keys of 63 characters, and these do not fit; use `--format sandbox-policy`, or `--max-rules`"
+    )]
+    TooLargeForAnnotations,
+    /// Kubernetes or the shim would refuse this name of a `SandboxPolicy` or of its namespace.
+    #[error(
+        "`{0}` cannot name a SandboxPolicy or its namespace; use up to 63 lower-case letters, digits, `-` and `.`, other than `none` and `container`"
+    )]
+    InvalidName(String),
 }

@@ -6,17 +6,18 @@
 //! dangerous. The fold that widens least per rule saved is made first.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::Rights;
 use wasmlsm_policy::edit::is_within;
-use wasmlsm_policy::path::KERNEL_DIRECTORIES;
+use wasmlsm_policy::path::{INTERFACE_DIRECTORY, KERNEL_DIRECTORIES};
+use wasmlsm_policy::rule::FileRule;
+use wasmlsm_policy::secrets::SECRET_DIRECTORIES;
 
 /// The rights that rules grant, by the path of the rule.
 pub(super) type PathRights = HashMap<PathBuf, Rights>;
 
-/// The usual mount points of secrets, which are protected even if a log lists no secret volume.
-const DEFAULT_SECRET_PATHS: [&str; 2] = ["/run/secrets", "/var/run/secrets"];
 /// The rights with which a task can put new content in a file.
 const CONTENT_WRITE_RIGHTS: Rights = Rights::WRITE.union(Rights::APPEND).union(Rights::MAKE_FILE);
 /// A directory is assumed to contain this many times as much as one of its subdirectories.
@@ -33,6 +34,20 @@ pub struct Widening {
     pub replaces: usize,
 }
 
+impl Widening {
+    /// The text of the rule.
+    pub fn rule(&self) -> String {
+        FileRule::text_for(&self.folder, self.rights)
+    }
+}
+
+impl fmt::Display for Widening {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.replaces == 1 { "" } else { "s" };
+        write!(f, "{} stands for {} rule{plural}", self.rule(), self.replaces)
+    }
+}
+
 /// The paths from the logs' start records that restrict folding.
 #[derive(Debug, Default)]
 pub(super) struct FoldLimits {
@@ -45,7 +60,7 @@ pub(super) struct FoldLimits {
 impl FoldLimits {
     pub fn may_fold_into(&self, directory: &Path) -> bool {
         let mut secrets =
-            self.secrets.iter().map(PathBuf::as_path).chain(DEFAULT_SECRET_PATHS.map(Path::new));
+            self.secrets.iter().map(PathBuf::as_path).chain(SECRET_DIRECTORIES.map(Path::new));
         directory.parent().is_some()
             && !is_within(directory, &["/proc", "/sys", "/dev"])
             && !secrets.any(|secret| secret.starts_with(directory) || directory.starts_with(secret))
@@ -67,7 +82,8 @@ pub(super) fn remove_redundant(paths: &mut PathRights, wider: Option<&PathRights
     let reduce = |(path, rights): (&PathBuf, &Rights)| {
         let above = path
             .parent()
-            .filter(|_| !KERNEL_DIRECTORIES.iter().any(|directory| path == *directory));
+            .filter(|_| !KERNEL_DIRECTORIES.iter().any(|directory| path == *directory))
+            .filter(|_| path != INTERFACE_DIRECTORY);
         let above = above.map_or(Rights::empty(), |directory| granted(paths, directory));
         let remaining =
             *rights - above - wider.map_or(Rights::empty(), |wider| granted(wider, path));

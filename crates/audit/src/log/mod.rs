@@ -17,6 +17,6 @@ mod reader;
 mod totals;
 mod writer;
 
-pub use reader::{Cursor, Entry, Run, runs};
+pub use reader::{Cursor, Entry, Position, Run, runs};
 pub use totals::Totals;
 pub use writer::Writer;

@@ -1,17 +1,20 @@
 //! Reads audit logs, which a writer may be appending to and rotating at the same time.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::layout::{
     LAYOUT_VERSION, TIME_DIGITS, TOTALS_FILE, file_numbers, list_directory, log_file,
     none_if_missing,
 };
 use super::totals::Totals;
-use crate::Identity;
 use crate::text::MAX_LINE_LENGTH;
+use crate::{Identity, Record};
 
 /// The log of one run of a task.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,6 +74,15 @@ impl Run {
 
     /// Reads the task's identity from the first record. Returns `None` if there is no record yet.
     pub fn read_identity(&self) -> io::Result<Option<Identity>> {
+        self.read_first()
+    }
+
+    /// Reads the first record, which is the start event. Returns `None` if there is no record yet.
+    pub fn read_start(&self) -> io::Result<Option<Record>> {
+        self.read_first()
+    }
+
+    fn read_first<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
         let mut cursor = self.cursor();
         loop {
             match cursor.next_entry()? {
@@ -97,9 +109,36 @@ impl Run {
     pub fn cursor(&self) -> Cursor {
         Cursor { directory: self.directory.clone(), next_number: 0, file: None, line: Vec::new() }
     }
+
+    /// A cursor that continues from `position`. If rotation has removed that position's file, its
+    /// first entry is a gap.
+    pub fn cursor_at(&self, position: Position) -> io::Result<Cursor> {
+        let mut cursor = Cursor { next_number: position.file, ..self.cursor() };
+        let path = log_file(&self.directory, position.file);
+        if let Some(mut file) = none_if_missing(File::open(path))? {
+            file.seek(SeekFrom::Start(position.offset))?;
+            cursor.file = Some(BufReader::with_capacity(1 << 16, file));
+            cursor.next_number = position.file.saturating_add(1);
+        }
+        Ok(cursor)
+    }
+
+    /// The position after the last record that has been written so far.
+    pub fn end(&self) -> io::Result<Position> {
+        let file = file_numbers(&self.directory)?.pop().unwrap_or(0);
+        let metadata = none_if_missing(log_file(&self.directory, file).metadata())?;
+        Ok(Position { file, offset: metadata.map_or(0, |metadata| metadata.len()) })
+    }
 }
 
-/// A position in a run's log.
+/// A place between two lines of a run's log, which can be stored. The default is the beginning.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    file: u64,
+    offset: u64,
+}
+
+/// Reads a run's log line by line.
 #[derive(Debug)]
 pub struct Cursor {
     directory: PathBuf,
@@ -150,11 +189,18 @@ impl Cursor {
         }
     }
 
+    /// The position after the last line that was returned.
+    pub fn position(&mut self) -> io::Result<Position> {
+        let Some(file) = &mut self.file else {
+            return Ok(Position { file: self.next_number, offset: 0 });
+        };
+        let unreturned = if is_complete(&self.line) { 0 } else { self.line.len() as u64 };
+        Ok(Position { file: self.next_number - 1, offset: file.stream_position()? - unreturned })
+    }
+
     /// Reads into `self.line`, and returns whether the line is complete. An incomplete line is
     /// kept, and the next call continues it.
     fn read_line(&mut self) -> io::Result<bool> {
-        let is_complete =
-            |line: &[u8]| line.ends_with(b"\n") || line.len() as u64 >= MAX_LINE_LENGTH;
         if is_complete(&self.line) {
             self.line.clear();
         }
@@ -163,4 +209,8 @@ impl Cursor {
         }
         Ok(is_complete(&self.line))
     }
+}
+
+fn is_complete(line: &[u8]) -> bool {
+    line.ends_with(b"\n") || line.len() as u64 >= MAX_LINE_LENGTH
 }

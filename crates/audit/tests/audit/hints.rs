@@ -39,3 +39,18 @@ fn a_network_denial_mentions_the_ignored_image_policy_only_if_that_would_have_al
         assert!(has_hint(&covered) && !has_hint(&other), "{covered} and {other}");
     }
 }
+
+#[test]
+fn the_first_suggestion_says_that_it_would_replace_the_nodes_default_policy() {
+    let config = Config::parse("config", "default-policy = 'container'", &BuiltIn).unwrap();
+    for (key, expected) in [("wasmlsm.io/fs-deny", 1), ("wasmlsm.io/fs-allow", 0)] {
+        let request = Request::parse([(key, "/key:*")], None, &BuiltIn).unwrap();
+        let (mut logger, mut count) = (DenialLogger::new(&config.admit(request, None).unwrap()), 0);
+        for path in ["/proc/a", "/proc/b"] {
+            logger.log(&crate::read(path), |line| {
+                count += usize::from(line.contains("default policy"))
+            });
+        }
+        assert_eq!(count, expected);
+    }
+}

@@ -104,3 +104,28 @@ fn a_log_that_cannot_be_opened_gives_an_error_and_counts_as_live() {
     assert!(run.is_live() && run.cursor().next_entry().is_err());
     assert!(run.read_identity().is_err() && run.read_totals().is_err());
 }
+
+#[test]
+fn a_cursor_continues_from_a_stored_position_even_within_an_unfinished_line() {
+    let dir = tempfile::tempdir().unwrap();
+    let directory = dir.path().join("00000000000000000001-task");
+    std::fs::create_dir(&directory).unwrap();
+    let write = |name, text| std::fs::write(directory.join(name), text).unwrap();
+    let run = Run::from_directory(directory.clone()).unwrap();
+    write("0.jsonl", "one\ntw");
+    let mut cursor = run.cursor();
+    assert_eq!(cursor.next_entry().unwrap(), Entry::Line(b"one\n"));
+    assert_eq!(cursor.next_entry().unwrap(), Entry::End);
+    let position = cursor.position().unwrap();
+
+    write("0.jsonl", "one\ntwo\n");
+    write("1.jsonl", "three\n");
+    let mut cursor = run.cursor_at(position).unwrap();
+    assert_eq!(cursor.next_entry().unwrap(), Entry::Line(b"two\n"));
+    assert_eq!(cursor.next_entry().unwrap(), Entry::Line(b"three\n"));
+    assert_eq!(cursor.position().unwrap(), run.end().unwrap());
+
+    let position = run.end().unwrap();
+    std::fs::rename(directory.join("1.jsonl"), directory.join("3.jsonl")).unwrap();
+    assert_eq!(run.cursor_at(position).unwrap().next_entry().unwrap(), Entry::Gap);
+}

@@ -2,9 +2,11 @@
 
 mod events;
 mod hints;
+mod lasting;
 mod learning;
 mod logs;
 mod messages;
+mod suggestions;
 
 use wasmlsm_audit::{Event, Layer, Op, Verdict};
 

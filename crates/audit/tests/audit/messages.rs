@@ -47,6 +47,17 @@ fn a_log_saved_with_crlf_or_as_utf16_gives_the_same_events() {
     }
 }
 
+#[test]
+fn a_message_names_its_component_and_can_still_be_learned_from() {
+    let ended = Some("`startup.fs=/a:R` has ended".into());
+    let original = Event { component: Some("api".into()), note: ended, ..read("/a") };
+    let message = format!("wasmlsm: {original}");
+    assert!(message.contains("reading /a; in component `api`, `startup.fs"), "{message}");
+    let parsed = Event::from_message(&message).unwrap();
+    assert_eq!((parsed.component, parsed.allow), (original.component, original.allow));
+    assert_eq!(parsed.rule.as_deref(), Some("startup.fs=/a:R"));
+}
+
 proptest! {
     #[test]
     fn any_file_name_round_trips_through_a_message_and_a_record(name in r#"([^/\x00]|; | to |wasmlsm: |, allow with |["\\\n\x1b]){1,8}"#) {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::constraints::NamespaceConstraints;
 use crate::image::{Consent, ImagePolicy, UnacceptedPolicy};
 use crate::{Bounds, BpfMode, Ceiling, Mode, Policy, Refusal, Request};
 
@@ -17,6 +18,8 @@ pub struct Config {
     pub(super) ceiling: Option<Ceiling>,
     /// Additional ceilings, by Kubernetes namespace.
     pub(super) namespace_ceilings: BTreeMap<String, Ceiling>,
+    /// The SandboxConstraints of the task's namespace.
+    pub(super) constraints: NamespaceConstraints,
     /// The node's `image-policy` setting.
     pub(super) image_consent: Consent,
     /// The `image-policy` settings of Kubernetes namespaces.
@@ -73,6 +76,7 @@ impl Default for Config {
             default_policy: Policy::default(),
             ceiling: None,
             namespace_ceilings: BTreeMap::new(),
+            constraints: NamespaceConstraints::default(),
             image_consent: Consent::default(),
             namespace_image_consents: BTreeMap::new(),
             exemptions: BTreeMap::new(),
@@ -92,6 +96,11 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Returns the configuration for the tasks of one namespace, which has `constraints`.
+    pub fn with_constraints(self, constraints: NamespaceConstraints) -> Self {
+        Self { constraints, ..self }
+    }
+
     /// Whether any image is exempt from the ceilings. Only then does [`Self::admit`] need the
     /// image's digest.
     pub fn has_exemptions(&self) -> bool {
@@ -108,7 +117,8 @@ impl Config {
     fn image_consent_for(&self, request: &Request) -> Consent {
         let of_namespace =
             request.namespace.as_ref().and_then(|name| self.namespace_image_consents.get(name));
-        match (self.image_consent, of_namespace.copied()) {
+        let of_constraints = self.constraints.image_consent.as_ref().map(|(consent, _)| consent);
+        match (self.image_consent, of_namespace.max(of_constraints).copied()) {
             (Consent::Forbid, _) | (_, Some(Consent::Forbid)) => Consent::Forbid,
             (of_node, of_namespace) => request.image_consent.or(of_namespace).unwrap_or(of_node),
         }
@@ -122,11 +132,19 @@ impl Config {
                 request.accept_image_policy();
                 Ok(ImagePolicy::Accepted)
             }
-            Consent::Forbid if request.image_consent == Some(Consent::Accept) => Err(Refusal::new(
-                "`image-policy=accept`: this node does not allow it (`image-policy = \"forbid\"`); \
-                 remove it, and give the rules as annotations"
-                    .into(),
-            )),
+            Consent::Forbid if request.image_consent == Some(Consent::Accept) => {
+                let cause = match &self.constraints.image_consent {
+                    Some((Consent::Forbid, name)) => {
+                        format!(
+                            "SandboxConstraint {name} does not allow it (`imagePolicy: forbid`)"
+                        )
+                    }
+                    _ => "this node does not allow it (`image-policy = \"forbid\"`)".into(),
+                };
+                Err(Refusal::new(format!(
+                    "`image-policy=accept`: {cause}; remove it, and give the rules as annotations"
+                )))
+            }
             consent => Ok(request.image_policy.take().map_or(ImagePolicy::Absent, |policy| {
                 let is_forbidden = consent == Consent::Forbid;
                 ImagePolicy::Ignored(Box::new(UnacceptedPolicy { is_forbidden, ..policy }))
@@ -144,7 +162,7 @@ impl Config {
             let image_policy = self.decide_image_policy(&mut request)?;
             Policy { image_policy, ..self.apply_default_and_ceilings(request, digest)? }
         };
-        policy.wasm_only = !self.native && !is_pause;
+        policy.wasm_only = (!self.native || self.constraints.forbids_native) && !is_pause;
         policy.any_unix_socket = self.any_unix_socket;
         if self.always_bpf {
             if policy.bpf == BpfMode::Off {
@@ -156,6 +174,13 @@ impl Config {
         }
         self.bounds.apply_to(&mut policy.http, &mut policy.wasm_stack)?;
         crate::limits::check_count(&policy)?;
+        if let (Mode::Audit, Some(name)) = (policy.mode, &self.constraints.audit_mode_forbidden_by)
+        {
+            return Err(Refusal::new(format!(
+                "`mode=audit`: SandboxConstraint {name} does not allow it (`auditMode: false`); \
+                 remove it, and learn the policy in another namespace"
+            )));
+        }
         match policy.mode {
             Mode::Enforce => Ok(policy),
             Mode::Audit if self.audit_mode => Ok(policy.into_audit_mode()),
@@ -177,23 +202,33 @@ impl Config {
         let exempt = digest.and_then(|digest| self.exemptions.get(digest));
         // An exempt image's policy is both its default and its only ceiling.
         let exempt_ceiling = exempt.map(|(name, policy)| Ceiling::new(name, policy.clone()));
-        let (default, ceilings) = match exempt {
-            Some((_, policy)) => (policy, [exempt_ceiling.as_ref(), None]),
+        let ceilings: Vec<_> = match &exempt_ceiling {
+            Some(ceiling) => vec![ceiling],
             None => {
-                let namespace_ceiling =
+                let of_namespace =
                     request.namespace.as_ref().and_then(|name| self.namespace_ceilings.get(name));
-                (&self.default_policy, [self.ceiling.as_ref(), namespace_ceiling])
+                self.ceiling.iter().chain(of_namespace).chain(&self.constraints.ceilings).collect()
             }
         };
+        let is_ephemeral = request.is_ephemeral;
         // An exempt image does not get the pod's allow rules, which were not written for a
         // container that was injected into the pod.
         let (mut policy, replaces_default) = request.merge(exempt.is_none());
         if !replaces_default {
+            let mut default = match exempt {
+                Some((_, policy)) => policy.clone(),
+                None => (self.constraints.default_policy()?)
+                    .unwrap_or_else(|| self.default_policy.clone()),
+            };
+            if is_ephemeral {
+                default.make_paths_optional();
+            }
             let name = policy.name.clone();
-            policy.add(default.clone());
+            policy.has_default_rules = default.grants_anything();
+            policy.add(default);
             policy.name = name.or(policy.name);
         }
-        ceilings.into_iter().flatten().try_for_each(|ceiling| ceiling.apply_to(&mut policy))?;
+        ceilings.into_iter().try_for_each(|ceiling| ceiling.apply_to(&mut policy))?;
         crate::ceiling::inherit_ipc(&mut policy);
         Ok(policy)
     }

@@ -130,27 +130,8 @@ impl Parser<'_> {
     /// chooses its own working directory.
     fn ceiling_policy(&mut self, node: &Node) -> (String, Policy) {
         let (name, policy) = self.policy(node);
-        if let Some(rule) = policy
-            .allow
-            .fs
-            .iter()
-            .chain(&policy.deny.fs)
-            .find(|rule| rule.path.as_path().is_relative())
-        {
-            let message = format!(
-                "`{name}` has the relative path `{}`, whose meaning a task could change through its working directory",
-                rule.path
-            );
-            self.errors.push(node.error(message, "make the path absolute"));
-        }
-        if !policy.startup.is_empty() || !policy.functions.is_empty() {
-            let message = format!(
-                "`{name}` has `startup` or `functions` rules, which have no meaning in a ceiling"
-            );
-            self.errors.push(
-                node.error(message, "list everything that a task may be allowed under `allow`"),
-            );
-        }
+        let faults = Ceiling::faults(&name, &policy).into_iter();
+        self.errors.extend(faults.map(|(message, help)| node.error(message, help)));
         (name, policy)
     }
 

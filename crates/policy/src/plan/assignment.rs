@@ -30,6 +30,8 @@ pub enum Layer {
     Capabilities,
     /// The BPF programs that report operations and deny nothing.
     Watch,
+    /// The BPF programs that are attached to the task's cgroup on a node without the BPF LSM.
+    CgroupBpf,
 }
 
 /// One rule and the layers that enforce it.
@@ -56,6 +58,7 @@ impl fmt::Display for Layer {
             Self::Bpf => "BPF LSM",
             Self::Capabilities => "capability sets",
             Self::Watch => "BPF watch",
+            Self::CgroupBpf => "cgroup BPF",
         })
     }
 }

@@ -4,15 +4,17 @@
 //! WASI call.
 
 mod assignment;
+mod cgroup;
 mod planner;
 mod requirements;
 mod support;
 
 pub use assignment::{Assignment, Layer, Workload};
+pub use cgroup::CgroupPrograms;
 use planner::Planner;
 use serde::{Deserialize, Serialize};
-pub use support::KernelSupport;
 use support::{ABI_ALL_THREADS, ABI_TRUNCATE};
+pub use support::{KernelSupport, NodeSupport};
 
 use crate::rule::{Action, IpcKind, Protocol};
 use crate::{NetAccess, Policy, Refusal};
@@ -25,6 +27,8 @@ pub struct Plan {
     workload: Workload,
     abi: u32,
     registered: bool,
+    cgroup_programs: CgroupPrograms,
+    support: NodeSupport,
 }
 
 impl Plan {
@@ -37,16 +41,36 @@ impl Plan {
     pub fn new(
         policy: Policy,
         workload: Workload,
-        support: &KernelSupport,
+        support: impl Into<NodeSupport>,
     ) -> Result<Self, Refusal> {
-        let planner = Planner::new(&policy, workload, support)?;
+        let support = support.into();
+        let planner = Planner::new(&policy, workload, &support)?;
         for Assignment { key, rule, layers, .. } in planner.assignments() {
             layers.map_err(|reason| {
                 Refusal::new(format!("`{key}={rule}` cannot be enforced: {reason}"))
             })?;
         }
         let (abi, registered) = (planner.abi, planner.bpf.is_ok() && policy.wants_bpf());
-        Ok(Self { policy, workload, abi, registered })
+        let cgroup_programs = planner.cgroup_programs;
+        Ok(Self { policy, workload, abi, registered, cgroup_programs, support })
+    }
+
+    /// Adapts this plan for a process that is exec'd in the task whose plan is `task`.
+    ///
+    /// Only Create gives a task BPF programs. If the node has gained them since, this plan would
+    /// rely on rules that were never installed, and it is refused.
+    pub fn within(self, task: &Self) -> Result<Self, Refusal> {
+        let (needed, attached) = (self.cgroup_programs, task.cgroup_programs);
+        let needs_addresses =
+            needed.addresses && cgroup::exceeds_landlock(&NetAccess::of(&self.policy), self.abi);
+        let lacks_lsm = self.registered && !task.registered;
+        if lacks_lsm || (needs_addresses && !attached.addresses && !task.registered) {
+            let layer = if lacks_lsm { "the BPF LSM" } else { "the cgroup BPF programs" };
+            return Err(Refusal::new(format!(
+                "this task started without {layer} that its policy now gets; restart the task"
+            )));
+        }
+        Ok(Self { cgroup_programs: attached, registered: task.registered, ..self })
     }
 
     /// Lists each rule of `policy` with its layers, including the rules that make [`Plan::new`]
@@ -54,9 +78,9 @@ impl Plan {
     pub fn explain(
         policy: &Policy,
         workload: Workload,
-        support: &KernelSupport,
+        support: impl Into<NodeSupport>,
     ) -> Result<Vec<Assignment>, Refusal> {
-        Ok(Planner::new(policy, workload, support)?.assignments())
+        Ok(Planner::new(policy, workload, &support.into())?.assignments())
     }
 
     /// Returns a sentence for each deny rule that can match a file created after the task has
@@ -96,10 +120,45 @@ impl Plan {
         self.registered
     }
 
+    /// The BPF programs that are attached to the task's cgroup in place of the BPF LSM.
+    pub fn cgroup_programs(&self) -> CgroupPrograms {
+        self.cgroup_programs
+    }
+
+    /// Whether BPF programs of either kind identify the task by its cgroup, which it must
+    /// therefore not leave.
+    pub fn uses_bpf(&self) -> bool {
+        self.registered || self.cgroup_programs.any()
+    }
+
+    /// Whether BPF programs of either kind see each connect, bind and send of the task.
+    pub fn bpf_checks_addresses(&self) -> bool {
+        self.registered || self.cgroup_programs.addresses
+    }
+
+    /// Whether BPF programs of either kind enforce the rules on a socket that listens without
+    /// having been bound.
+    pub fn bpf_checks_listeners(&self) -> bool {
+        self.registered || self.cgroup_programs.listeners
+    }
+
+    /// The node that the plan was made for.
+    pub fn support(&self) -> &NodeSupport {
+        &self.support
+    }
+
     /// Whether the task may create every kind of socket. Any network deny rule prevents this,
     /// because a raw socket would bypass the rule.
     pub fn allows_every_socket(&self) -> bool {
         self.policy.every_socket && self.policy.deny.net.is_empty()
+    }
+
+    /// Whether a native program may open a `NETLINK_ROUTE` socket only because of its rule for
+    /// [`INTERFACE_DIRECTORY`](crate::path::INTERFACE_DIRECTORY).
+    pub fn needs_route_socket(&self) -> bool {
+        self.workload == Workload::Native
+            && !self.policy.every_socket
+            && self.policy.requested().lists_interfaces()
     }
 
     /// Whether the task needs a file rule to connect to a path-named unix socket, on kernels whose
@@ -120,9 +179,13 @@ impl Plan {
         let network = NetAccess::of(&self.policy);
         let ports = network.ports(Action::Bind, Protocol::Tcp);
         let can_listen_on_ephemeral_port = self.workload == Workload::Native
-            && !self.registered
+            && !self.bpf_checks_listeners()
             && network.ever_allows(Action::Bind, Protocol::Tcp)
             && !ports.is_everything();
+        let has_too_many_rules = !self.registered
+            && self.support.cgroup_bpf.is_ok()
+            && self.policy.wants_cgroup_bpf(self.abi)
+            && cgroup::check_rule_count(&self.policy).is_err();
         let candidates = [
             (!self.has_landlock(), Self::WITHOUT_LANDLOCK_WARNING),
             (
@@ -140,6 +203,10 @@ impl Plan {
             (
                 can_listen_on_ephemeral_port,
                 "without the BPF LSM, a native program with a `bind tcp` rule can also listen on a port that the kernel picks",
+            ),
+            (
+                has_too_many_rules,
+                "the network rules are too many for the BPF programs, so only the gate checks their addresses; merge some of them",
             ),
         ];
         candidates

@@ -3,8 +3,11 @@
 use std::fmt;
 
 use super::assignment::{Assignment, Layer, Workload};
+use super::cgroup::{CgroupPrograms, check_rule_count};
 use super::requirements::{appends_only, is_mountable};
-use super::support::{ABI_ALL_THREADS, ABI_IOCTL, ABI_TCP, ABI_TRUNCATE, ABI_UDP, KernelSupport};
+use super::support::{
+    ABI_ALL_THREADS, ABI_IOCTL, ABI_TRUNCATE, KernelSupport, NodeSupport, abi_for_ports,
+};
 use crate::rule::{Address, FileRule, NetRule, Protocol};
 use crate::{BpfMode, NetAccess, Policy, Refusal, Rights};
 
@@ -14,6 +17,9 @@ pub(super) struct Planner<'a> {
     pub abi: u32,
     /// Whether the task can use the BPF LSM, or the reason why it cannot.
     pub bpf: Result<(), String>,
+    /// Whether the task can use cgroup BPF programs, or the reason why it cannot.
+    cgroup_bpf: Result<(), String>,
+    pub cgroup_programs: CgroupPrograms,
     network: NetAccess,
     /// The protocols that some rule allows.
     protocols: Vec<Protocol>,
@@ -25,20 +31,40 @@ impl<'a> Planner<'a> {
     pub fn new(
         policy: &'a Policy,
         workload: Workload,
-        support: &KernelSupport,
+        support: &NodeSupport,
     ) -> Result<Self, Refusal> {
         if policy.wasm_only && workload == Workload::Native {
-            return Err(Refusal::new("the entrypoint is a native program, and this node runs only Wasm (`native = false`); use another runtime for it".into()));
+            let place =
+                if policy.in_pod { ", or in a SandboxConstraint `native: false`" } else { "" };
+            return Err(Refusal::new(format!(
+                "the entrypoint is a native program, and this node runs only Wasm (`native = false`{place}); use another runtime for it"
+            )));
         }
-        let abi = support.usable_landlock().map_err(Refusal::new)?;
-        let bpf = match policy.bpf {
-            BpfMode::Off => Err("`bpf=off` turns it off; remove that annotation".into()),
-            _ => support.bpf.clone(),
+        let abi = support.kernel.usable_landlock().map_err(Refusal::new)?;
+        let [bpf, cgroup_bpf] =
+            [&support.kernel.bpf, &support.cgroup_bpf].map(|on_node| match policy.bpf {
+                BpfMode::Off => Err("`bpf=off` turns it off; remove that annotation".into()),
+                _ => on_node.clone(),
+            });
+        let cgroup_programs = match (&bpf, &cgroup_bpf) {
+            (Err(_), Ok(())) => CgroupPrograms::for_task(policy, workload, abi),
+            _ => CgroupPrograms::default(),
         };
         let network = NetAccess::of(policy);
         let protocols =
             Protocol::ALL.into_iter().filter(|protocol| network.uses(*protocol)).collect();
-        Ok(Self { policy, workload, abi, bpf, protocols, is_open: network.is_open(), network })
+        let is_open = network.is_open();
+        Ok(Self {
+            policy,
+            workload,
+            abi,
+            bpf,
+            cgroup_bpf,
+            cgroup_programs,
+            network,
+            protocols,
+            is_open,
+        })
     }
 
     pub fn assignments(&self) -> Vec<Assignment> {
@@ -62,7 +88,8 @@ impl<'a> Planner<'a> {
             row("dev-allow", rule, rule.describe(), Ok(self.with_gate([Layer::Landlock])));
         }
         for rule in &deny.dev {
-            row("dev-deny", rule, rule.describe(), self.require_bpf().map(|bpf| vec![bpf]));
+            let layer = self.require_either_bpf(self.cgroup_bpf.clone());
+            row("dev-deny", rule, rule.describe(), layer.map(|layer| vec![layer]));
         }
         for (key, rules) in [("ipc-allow", &allow.ipc), ("ipc-deny", &deny.ipc)] {
             for rule in rules {
@@ -167,6 +194,14 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// The BPF LSM if the task can use it, and otherwise the cgroup programs if they are `usable`.
+    fn require_either_bpf(&self, usable: Result<(), String>) -> Result<Layer, String> {
+        self.require_bpf().or_else(|_| match usable {
+            Ok(()) => Ok(Layer::CgroupBpf),
+            Err(reason) => Err(format!("it needs the BPF LSM or cgroup BPF, and {reason}")),
+        })
+    }
+
     /// Returns `layers`, with the gate first for a Wasm workload, and without Landlock if the node
     /// does not use it.
     fn with_gate(&self, layers: impl IntoIterator<Item = Layer>) -> Vec<Layer> {
@@ -216,9 +251,7 @@ impl<'a> Planner<'a> {
             .iter()
             .copied()
             .filter(|protocol| rule.applies_to(rule.action, *protocol));
-        let needed_abi = used_protocols
-            .map(|protocol| if protocol == Protocol::Tcp { ABI_TCP } else { ABI_UDP })
-            .max();
+        let needed_abi = used_protocols.map(abi_for_ports).max();
         let mut layers = self.with_gate([Layer::Seccomp]);
         let Some(needed_abi) = needed_abi.filter(|_| !self.is_open) else {
             return Ok(layers);
@@ -242,7 +275,9 @@ impl<'a> Planner<'a> {
         if landlock_filters_ports && (!is_deny || rule.address == Address::Any) {
             layers.push(Layer::Landlock);
         }
-        match self.require_bpf() {
+        match self.require_either_bpf(self.cgroup_bpf.clone().and(check_rule_count(self.policy))) {
+            // Landlock enforces all the rules, so the task is spared the programs.
+            Ok(Layer::CgroupBpf) if !self.cgroup_programs.addresses => {}
             Ok(bpf) => layers.push(bpf),
             Err(_) if self.workload == Workload::Wasm => {}
             Err(reason) if rule.address != Address::Any => {

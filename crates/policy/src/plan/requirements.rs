@@ -1,9 +1,18 @@
 //! Decides from a policy's rules alone whether it needs the BPF LSM, and for which hooks.
 
+use crate::path::INTERFACE_DIRECTORY;
 use crate::rule::FileRule;
 use crate::{BpfMode, NetAccess, Policy, Rights};
 
 impl Policy {
+    /// Whether an allow rule names [`INTERFACE_DIRECTORY`] itself, with the right to list it.
+    /// A rule for a parent does not count, because `/:ro` should not allow any socket.
+    pub fn lists_interfaces(&self) -> bool {
+        self.allow.fs.iter().any(|rule| {
+            rule.path.as_path() == INTERFACE_DIRECTORY && rule.rights().contains(Rights::LIST)
+        })
+    }
+
     /// Whether the task is registered with the BPF LSM on a node that has it.
     pub fn wants_bpf(&self) -> bool {
         let benefits = self.name.is_some()

@@ -42,6 +42,11 @@ static FLAGS: LazyLock<Vec<(&str, Rights)>> =
     LazyLock::new(|| SINGLE_FLAGS.into_iter().chain(GROUP_FLAGS).collect());
 
 impl FileRule {
+    /// The name of every flag, single or group.
+    pub fn flag_names() -> impl Iterator<Item = &'static str> {
+        FLAGS.iter().map(|(name, _)| *name)
+    }
+
     /// The rights that result from applying the flags. Some of them apply only to a directory.
     pub fn rights(&self) -> Rights {
         self.flags.iter().fold(Rights::empty(), |rights, flag| {

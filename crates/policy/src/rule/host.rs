@@ -24,7 +24,7 @@ impl HostName {
     }
 
     /// Parses the host name or `*.domain` pattern of a rule.
-    pub(super) fn pattern(text: &str) -> Option<Self> {
+    pub fn pattern(text: &str) -> Option<Self> {
         match text.strip_prefix("*.") {
             Some(domain) => Self::new(domain).map(|domain| Self(format!("*.{domain}"))),
             None => Self::new(text),

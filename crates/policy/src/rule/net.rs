@@ -54,6 +54,16 @@ pub enum Address {
 }
 
 impl Address {
+    /// The addresses in `range`, whose bits past the prefix are ignored.
+    pub fn from_range(range: IpNet) -> Self {
+        let range = range.trunc();
+        let unmapped = match (range.addr(), range.addr().to_canonical()) {
+            (IpAddr::V6(_), v4 @ IpAddr::V4(_)) => IpNet::new(v4, range.prefix_len() - 96).ok(),
+            _ => None,
+        };
+        Self::Net(unmapped.unwrap_or(range))
+    }
+
     /// Whether every address in `other` is certain to be among these addresses.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
@@ -142,11 +152,7 @@ fn parse_address(address: SpannedText<'_>) -> Result<Address, ParseError> {
         let help = format!("write `{range}` for the range, or `{single}` for one address");
         return Err(address.error(format!("`{text}` has bits set past its prefix"), help));
     }
-    let unmapped = match (net.addr(), net.addr().to_canonical()) {
-        (IpAddr::V6(_), v4 @ IpAddr::V4(_)) => IpNet::new(v4, net.prefix_len() - 96).ok(),
-        _ => None,
-    };
-    Ok(Address::Net(unmapped.unwrap_or(net)))
+    Ok(Address::from_range(net))
 }
 
 fn not_an_address(address: SpannedText<'_>) -> ParseError {

@@ -1,10 +1,12 @@
 //! Tests of the policy crate through its public API, and the helpers that they share.
 
 mod annotations;
+mod cluster;
 mod documents;
 mod grammar;
 mod image;
 mod node;
+mod origins;
 mod plans;
 mod resources;
 mod round_trip;

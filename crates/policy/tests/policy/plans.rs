@@ -1,7 +1,7 @@
 //! Which policies a node accepts, depending on its Landlock ABI and the BPF LSM.
 
 use wasmlsm_policy::Workload::{Native, Wasm};
-use wasmlsm_policy::{KernelSupport, Plan, Workload};
+use wasmlsm_policy::{CgroupPrograms, KernelSupport, NodeSupport, Plan, Workload};
 
 use crate::{assert_refused, policy};
 
@@ -64,4 +64,48 @@ fn an_ipc_rule_for_unix_sockets_makes_a_file_rule_unnecessary() {
     let restricts = |rules: &[&str]| plan(rules, Native, 9, true).unwrap().restricts_unix_sockets();
     assert!(restricts(&[]) && restricts(&["ipc-allow=signal"]));
     assert!(!restricts(&["ipc-allow=unix db"]) && !restricts(&["ipc-allow=all"]));
+}
+
+fn plan_with_cgroup_bpf(pairs: &[&str], workload: Workload, abi: u32) -> Result<Plan, String> {
+    let kernel = KernelSupport { landlock: Ok(abi), bpf: Err("it is off".into()) };
+    let support = NodeSupport { kernel, cgroup_bpf: Ok(()) };
+    Plan::new(policy(pairs).unwrap(), workload, support).map_err(|refusal| refusal.to_string())
+}
+
+#[test]
+fn a_task_gets_only_the_cgroup_programs_that_landlock_leaves_work_for() {
+    let programs = |pairs: &[&str], workload, abi| {
+        let CgroupPrograms { addresses, listeners, devices } =
+            plan_with_cgroup_bpf(pairs, workload, abi).unwrap().cgroup_programs();
+        [addresses, listeners, devices].map(u8::from)
+    };
+    assert_eq!(programs(&["policy=container"], Native, 2), [0, 0, 0]);
+    assert_eq!(programs(&["net-allow=connect any *:53"], Native, 10), [0, 0, 0]);
+    assert_eq!(programs(&["net-allow=connect udp *:53"], Native, 9), [1, 0, 0]);
+    assert_eq!(programs(&["net-allow=connect tcp 10.0.0.1:80"], Native, 11), [1, 1, 0]);
+    assert_eq!(programs(&["net-allow=connect tcp a.test:80"], Wasm, 11), [1, 0, 0]);
+    assert_eq!(programs(&["net-allow=connect tcp 10.0.0.1:80", "bpf=off"], Wasm, 11), [0, 0, 0]);
+    assert_eq!(
+        programs(&["policy=container", "net-deny=connect tcp 10.0.0.1:*"], Native, 11),
+        [1, 0, 0]
+    );
+    assert_eq!(programs(&["dev-deny=random"], Wasm, 11), [0, 0, 1]);
+    for rule in ["fs-deny=/a:R", "fs-allow=/a:append", "ipc-allow=unix", "bpf=required"] {
+        assert_refused(
+            plan_with_cgroup_bpf(&[rule], Native, 11),
+            "it needs the BPF LSM, and it is off",
+        );
+    }
+}
+
+#[test]
+fn an_exec_cannot_rely_on_programs_that_its_task_did_not_get() {
+    let rules = ["net-allow=connect tcp 10.0.0.1:80"];
+    let native = || plan_with_cgroup_bpf(&rules, Native, 11).unwrap();
+    let exec = native().within(&plan_with_cgroup_bpf(&rules, Wasm, 11).unwrap()).unwrap();
+    assert!(exec.bpf_checks_addresses() && !exec.bpf_checks_listeners());
+    let without = plan(&rules, Wasm, 11, false).unwrap();
+    for exec in [native(), plan(&rules, Native, 11, true).unwrap()] {
+        assert!(exec.within(&without).unwrap_err().to_string().contains("restart the task"));
+    }
 }

@@ -4,54 +4,27 @@
 //! created therefore go to the directory in which it was created, and the rule for a file that the
 //! task removed is made optional.
 
+mod lasting;
+mod state;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+pub(super) use state::FileLearner;
+use state::{entry_size, insert_path, parent};
 use wasmlsm_policy::edit::PatternIndex;
 use wasmlsm_policy::rule::{FileRule, RulePath, parse_list};
 use wasmlsm_policy::{FileAccess, FileKind, FileOp, FileVerdict, Policy, Rights};
 
 use super::error::Error;
-use super::fold::{self, FoldLimits, PathRights, Widening};
+use super::fold::{self, PathRights, Widening};
+use super::stand_ins::Reason;
 use crate::{Event, Op};
 
 /// When the collected paths use this many bytes, they are folded until they use less than half.
 const MAX_PATH_BYTES: usize = 48 << 20;
-/// The estimated bytes that an entry uses in addition to its path.
-const ENTRY_OVERHEAD: usize = 96;
 /// When memory is short, everything in a directory with this many created files counts as created.
 const BUSY_DIRECTORY_THRESHOLD: usize = 64;
-
-#[derive(Debug, Default)]
-pub(super) struct FileLearner {
-    /// The rights that the base policy grants, including through startup rules and function rules.
-    base_ever: PatternIndex,
-    /// The rights that the base policy grants at all times.
-    base_always: PatternIndex,
-    /// The base policy's rules on literal absolute paths. They affect which moves are allowed.
-    literal: Vec<(PathBuf, Rights)>,
-    /// The learned rights, by the Wasm function that gets them. The key `None` stands for the
-    /// `allow` section.
-    scopes: BTreeMap<Option<String>, PathRights>,
-    /// The paths that were created at run time, which a rule cannot name.
-    created: HashSet<PathBuf>,
-    /// The directories in which every entry counts as created at run time.
-    busy_directories: HashSet<PathBuf>,
-    /// The paths that were removed, and so may be missing at the next start.
-    removed: HashSet<PathBuf>,
-    /// The paths whose timestamps were set. Any right to modify a file allows that.
-    times_set: HashSet<PathBuf>,
-    /// The moves between directories: the source, the target, and whether a directory was moved.
-    moves: BTreeSet<(PathBuf, PathBuf, bool)>,
-    fold_limits: FoldLimits,
-    widenings: Vec<Widening>,
-    /// The estimated memory use of the collected paths.
-    bytes: usize,
-}
-
-fn parent(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
 
 fn absolute(path: &str) -> PathBuf {
     wasmlsm_policy::path::absolute(Path::new("/"), Path::new(path))
@@ -87,25 +60,35 @@ impl FileLearner {
         let (path, to) = (event.path.as_deref().map(absolute), event.to.as_deref().map(absolute));
         let mut all_rights = Rights::empty();
         // A move is evaluated against all rules together, so its rights cannot go to one function.
-        let scope =
-            self.scopes.entry(function.filter(|_| to.is_none()).map(String::from)).or_default();
-        let base_rights =
-            if event.is_denial_with_rule() { &self.base_always } else { &self.base_ever };
+        let function = function.filter(|_| to.is_none()).map(String::from);
         for (needed, _) in parse_list::<FileRule>(rules).into_iter().flatten() {
-            all_rights |= needed.rights();
-            let is_new = matches!(needed.path, RulePath::Literal(_))
-                && !base_rights.rights_for(&needed).contains(needed.rights());
-            let rule_path = needed.path.absolute(Path::new("/"));
-            match event.op {
-                _ if !is_new => {}
-                Op::SetTimes => self.bytes += insert_path(&mut self.times_set, rule_path),
-                _ => {
-                    *scope.entry(rule_path).or_insert_with_key(|rule_path| {
-                        self.bytes += entry_size(rule_path);
-                        Rights::empty()
-                    }) |= needed.rights();
-                }
+            let mut rights = needed.rights();
+            all_rights |= rights;
+            let base_rights =
+                if event.is_denial_with_rule() { &self.base_always } else { &self.base_ever };
+            if matches!(needed.path, RulePath::Glob(_))
+                || base_rights.rights_for(&needed).contains(rights)
+            {
+                continue;
             }
+            let rule_path = lasting::without_pid(needed.path.absolute(Path::new("/")));
+            if needed.optional {
+                self.bytes += insert_path(&mut self.removed, rule_path.clone());
+            }
+            // The other operations need their rights on the file's directory anyway.
+            if !matches!(event.op, Op::Create | Op::Remove | Op::Rename | Op::Link) {
+                path.iter().for_each(|used| self.note_wider_rule(&rule_path, used));
+            }
+            if matches!(event.op, Op::SetTimes | Op::SetAttributes) {
+                self.bytes += insert_path(&mut self.times_set, rule_path);
+                continue;
+            }
+            rights |= self.anticipate_successor(&rule_path, rights);
+            let scope = self.scopes.entry(function.clone()).or_default();
+            *scope.entry(rule_path).or_insert_with_key(|rule_path| {
+                self.bytes += entry_size(rule_path);
+                Rights::empty()
+            }) |= rights;
         }
         if let Some((from, to)) =
             path.as_deref().zip(to.as_deref()).filter(|(from, to)| parent(from) != parent(to))
@@ -117,31 +100,14 @@ impl FileLearner {
         self.bytes += match (event.op, path) {
             (Op::Create, Some(path)) => insert_path(&mut self.created, path),
             (Op::Remove | Op::Rename, Some(path)) if !self.created.contains(&path) => {
+                let directory = self.nearest_preexisting(parent(&path)).into();
+                self.stand_ins.add(directory, Reason::Removed, RulePath::of(&path));
                 insert_path(&mut self.removed, path)
             }
             _ => 0,
         };
         self.bytes += to.map_or(0, |to| insert_path(&mut self.created, to));
         if self.bytes > MAX_PATH_BYTES { self.compact() } else { Ok(()) }
-    }
-
-    /// Returns `path` if it exists when a task starts, or else its nearest ancestor that does.
-    fn nearest_preexisting<'a>(&self, path: &'a Path) -> &'a Path {
-        let is_created = |ancestor: &&Path| {
-            self.created.contains(*ancestor) || self.busy_directories.contains(parent(ancestor))
-        };
-        path.ancestors().filter(is_created).last().map_or(path, parent)
-    }
-
-    fn may_be_missing(&self, path: &Path) -> bool {
-        // A path under `/proc/PID` may be missing, because every process except the container's
-        // init gets a different id in each run.
-        let proc_pid = path
-            .strip_prefix("/proc")
-            .ok()
-            .and_then(|rest| rest.iter().next()?.to_str()?.parse::<u32>().ok());
-        path.ancestors().any(|ancestor| self.removed.contains(ancestor))
-            || proc_pid.is_some_and(|pid| pid != 1)
     }
 
     /// Reduces the learned rights to the smallest set of rules under which every event is allowed.
@@ -166,19 +132,21 @@ impl FileLearner {
                 FileKind::Regular
             };
             if access.evaluate(FileOp::SetTimes { path, kind }) != FileVerdict::Allowed {
-                extra_rules.push((path.to_owned(), Rights::W));
+                extra_rules.push((path.to_owned(), Rights::W, Reason::Times, path.to_owned()));
             }
         }
         // Landlock lets a file move only within one writable mount, and only if the file gains no
         // right.
         loop {
-            for (path, rights) in extra_rules.drain(..) {
+            for (path, rights, reason, used) in extra_rules.drain(..) {
+                self.stand_ins.add(path.clone(), reason, RulePath::of(&used));
                 access.allow(&path, FileKind::Dir, rights);
                 *self.scopes.entry(None).or_default().entry(path).or_default() |= rights;
             }
-            extra_rules.extend(
-                self.moves.iter().filter_map(|movement| self.missing_for_move(&access, movement)),
-            );
+            extra_rules.extend(self.moves.iter().filter_map(|movement| {
+                let (path, rights) = self.missing_for_move(&access, movement)?;
+                Some((path, rights, Reason::Move, movement.0.clone()))
+            }));
             if extra_rules.is_empty() {
                 break;
             }
@@ -273,6 +241,7 @@ impl FileLearner {
                 && !self.busy_directories.contains(parent(path))
         });
         self.created = outermost.cloned().collect();
+        self.anticipated.retain(|path| self.created.contains(path));
         self.moves = (self.moves.iter())
             .map(|(source, target, is_directory)| {
                 (
@@ -307,13 +276,15 @@ impl FileLearner {
     pub fn rules(&self) -> impl Iterator<Item = (Option<&str>, FileRule)> {
         self.scopes.iter().flat_map(|(function, paths)| {
             let paths: BTreeMap<_, _> = paths.iter().collect();
-            paths.into_iter().map(|(path, rights)| {
-                (
-                    function.as_deref(),
-                    FileRule::new(RulePath::of(path), *rights, self.may_be_missing(path)),
-                )
-            })
+            paths
+                .into_iter()
+                .map(|(path, rights)| (function.as_deref(), self.rule_for(path, *rights)))
         })
+    }
+
+    /// The paths that the rules make both writable and executable.
+    pub fn writable_and_executable(&self) -> BTreeSet<PathBuf> {
+        fold::writable_and_executable(&self.union()).into_iter().collect()
     }
 
     /// The widenings that a later fold has not absorbed.
@@ -325,14 +296,4 @@ impl FileLearner {
         };
         self.widenings.iter().filter(is_still_present).cloned().collect()
     }
-}
-
-fn entry_size(path: &Path) -> usize {
-    path.as_os_str().len() + ENTRY_OVERHEAD
-}
-
-/// Adds `path` to `set`, and returns the number of bytes by which the set has grown.
-fn insert_path(set: &mut HashSet<PathBuf>, path: PathBuf) -> usize {
-    let bytes = entry_size(&path);
-    if set.insert(path) { bytes } else { 0 }
 }
