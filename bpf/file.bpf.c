@@ -4,6 +4,7 @@
 // An exception is identified by its mount id. The shim bind-mounts each excepted path over itself,
 // so the exception follows a renamed parent, and the kernel refuses to hard-link or rename a file
 // out of it.
+#include "devices.h"
 #include "files.h"
 
 #define F_SETFL 4
@@ -14,8 +15,7 @@
 #define RENAME_WHITEOUT 0x4
 #define MAX_MOUNTS 65536
 
-// The denied devices of each task. A task's mount limits apply only if it has an entry here.
-HASH_MAP(file_policies, __u64, struct file_policy, MAX_TASKS);
+// A task's mount limits apply only if it has an entry in `file_policies`.
 HASH_MAP(mount_limits, struct mount_key, struct mount_limits, MAX_MOUNTS);
 DECLARE_TAINTS_MAP;
 
@@ -91,13 +91,7 @@ LSM_PROG(file_open, on_open, struct file *file) {
     // Access mode 3 opens a device only for ioctls, which can both read and write.
     if (!rights)
         rights = RIGHT_READ | RIGHT_WRITE;
-    __u32 number = file->f_inode->i_rdev;
-    for (__u32 index = 0; index < MAX_DEV_RULES && index < policy->count; index++) {
-        struct dev_rule *rule = &policy->rules[index];
-        if (rule->type == type && (number & rule->mask) == rule->number && (rule->rights & rights))
-            return -EACCES;
-    }
-    return 0;
+    return denies_device(policy, type, file->f_inode->i_rdev, rights) ? -EACCES : 0;
 }
 
 // Where RIGHT_WRITE is denied, a file that is open for writing must have been opened to append. The

@@ -7,8 +7,7 @@
 // these programs are active when it gets EXDEV instead.
 #define CANARY_COMMAND 0x7761736d
 
-// The cgroup ids of all registered tasks.
-HASH_MAP(tasks, __u64, __u8, MAX_TASKS);
+DECLARE_TASKS_MAP;
 
 static __always_inline int deny_if_registered(void) {
     return lookup_current(&tasks) ? -EPERM : 0;

@@ -114,15 +114,6 @@ static __always_inline int check_set_owner(void) {
     return query.allowed ? 0 : -EPERM;
 }
 
-// The pid of the current process in its own pid namespace.
-static __always_inline int current_pid(void) {
-    struct task_struct *self = (void *)bpf_get_current_task();
-    struct pid *pid = BPF_CORE_READ(self, group_leader, thread_pid);
-    struct upid *innermost = (void *)pid + bpf_core_field_offset(struct pid, numbers) +
-                             BPF_CORE_READ(pid, level) * bpf_core_type_size(struct upid);
-    return BPF_CORE_READ(innermost, nr);
-}
-
 LSM_PROG(file_fcntl, on_set_owner, struct file *file, unsigned int command, unsigned long owner) {
     if (command == F_SETOWN_EX || (command == F_SETOWN && owner && owner != current_pid()))
         return check_set_owner();

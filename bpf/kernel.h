@@ -25,7 +25,14 @@ typedef long long __s64;
 #define EROFS 30
 #define MAX_ERRNO 4095
 
+#define AF_INET 2
+#define AF_INET6 10
+#define IPPROTO_TCP 6
+#define IPPROTO_UDP 17
+#define MSG_FASTOPEN 0x20000000
+
 #define BPF_MAP_TYPE_HASH 1
+#define BPF_MAP_TYPE_ARRAY 2
 #define BPF_MAP_TYPE_LRU_HASH 9
 #define BPF_MAP_TYPE_HASH_OF_MAPS 13
 #define BPF_MAP_TYPE_RINGBUF 27
@@ -131,10 +138,12 @@ struct file {
 };
 
 struct fs_struct {
+    struct path root;
     struct path pwd;
 };
 
 struct fdtable {
+    unsigned int max_fds;
     struct file **fd;
 };
 

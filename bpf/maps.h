@@ -13,8 +13,11 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
 #define MAX_TASKS 4096
 #define MAX_NET_RULES 256
+#define MAX_HOST_ADDRESSES (1 << 18)
 #define MAX_DEV_RULES 64
 #define MAX_IPC_RULES 64
+#define MAX_CALLS 512
+#define CGROUP_BITMAP_SIZE 8192
 
 // Declares a hash map without preallocation, so that entries use memory only while they exist.
 #define HASH_MAP(name, key_type, value_type, entries)                                              \
@@ -26,10 +29,37 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
         __type(value, value_type);                                                                 \
     } name SEC(".maps")
 
+// Bit N is set if the id of some cgroup with a map entry is N, modulo the number of bits.
+struct cgroup_bitmap {
+    __u8 bits[CGROUP_BITMAP_SIZE];
+};
+
+// User space sets a task's bit before it adds the task to `tasks` or `watches`. Testing the bit
+// costs the other processes of the node far less than a hash lookup.
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, struct cgroup_bitmap);
+} known_cgroups SEC(".maps");
+
 // Looks up the current task in a map that is keyed by cgroup id.
 static __always_inline void *lookup_current(void *map) {
     __u64 cgroup = bpf_get_current_cgroup_id();
+    __u32 zero = 0;
+    struct cgroup_bitmap *known = bpf_map_lookup_elem(&known_cgroups, &zero);
+    if (known && !(known->bits[cgroup / 8 % CGROUP_BITMAP_SIZE] >> cgroup % 8 & 1))
+        return NULL;
     return bpf_map_lookup_elem(map, &cgroup);
+}
+
+// The pid of the current process in its own pid namespace.
+static __always_inline int current_pid(void) {
+    struct task_struct *self = (void *)bpf_get_current_task();
+    struct pid *pid = BPF_CORE_READ(self, group_leader, thread_pid);
+    struct upid *innermost = (void *)pid + bpf_core_field_offset(struct pid, numbers) +
+                             BPF_CORE_READ(pid, level) * bpf_core_type_size(struct upid);
+    return BPF_CORE_READ(innermost, nr);
 }
 
 // Returns a pointer as a number that the verifier knows nothing about. The verifier assumes that no
@@ -63,6 +93,9 @@ static __always_inline int as_lsm_result(int result) {
     }                                                                                              \
     static __always_inline int BPF_PROG(name##_body, ##__VA_ARGS__)
 
+// Declares the map of the cgroup ids of all tasks that have rules in other maps.
+#define DECLARE_TASKS_MAP HASH_MAP(tasks, __u64, __u8, MAX_TASKS)
+
 // Declares the map that says, for each task with `startup` rules, whether it is tainted. A taint is
 // never cleared.
 #define DECLARE_TAINTS_MAP HASH_MAP(taints, __u64, __u32, MAX_TASKS)
@@ -77,6 +110,8 @@ enum net_flag {
     NET_V6 = 1 << 6,
     NET_STARTUP = 1 << 7,
     NET_TAINT = 1 << 8,
+    // The rule matches the addresses for which `host_addresses` has its bit.
+    NET_HOST_NAME = 1 << 9,
 };
 
 // Addresses are in network byte order. An IPv4 address is in the first four bytes.
@@ -92,7 +127,22 @@ struct net_policy {
     __u32 count;
     // Has NET_TCP or NET_UDP set if some rule allows connecting with that protocol.
     __u32 connect_protocols;
+    // Whether the rules allow every operation.
+    __u64 is_open;
     struct net_rule rules[MAX_NET_RULES];
+};
+
+// An address that the shim has returned to a task as the answer to a lookup.
+struct host_key {
+    __u64 cgroup;
+    __u64 address[2];
+    // NET_V4 or NET_V6.
+    __u64 family;
+};
+
+// Bit N is set if rule N covers a host name that has resolved to the address.
+struct host_rules {
+    __u8 bits[MAX_NET_RULES / 8];
 };
 
 // The same bits as `Rights` in crates/policy.
@@ -176,6 +226,32 @@ struct watch {
     __u64 dropped;
 };
 
+enum call_kind {
+    CALL_IGNORED,
+    CALL_PLAIN,
+    CALL_OPEN,
+    CALL_OPEN_HOW,
+    CALL_SOCKET_ADDRESS,
+};
+
+// The positions of the arguments that make up one path. They count from 1, and 0 means none.
+struct path_arguments {
+    __u8 directory;
+    __u8 name;
+};
+
+struct call_layout {
+    struct path_arguments paths[2];
+    __u8 kind;
+};
+
+// Which failed system calls of one task are reported, by their number.
+struct call_filter {
+    // Whether a mount covers some path, so that the files beneath it seem not to exist.
+    __u8 has_covers;
+    struct call_layout calls[MAX_CALLS];
+};
+
 struct repeat_key {
     __u64 cgroup;
     __u64 event;
@@ -183,17 +259,19 @@ struct repeat_key {
 
 // Each comment says what `detail` and `extra` contain, and then what data follows the event.
 enum event_kind {
-    EVENT_USE,          // the rights and the open flags; a path
-    EVENT_CREATE,       // the file type; a path
-    EVENT_REMOVE,       // the file type; a path
-    EVENT_RENAME,       // the modes of the source and the destination; two paths
-    EVENT_LINK,         // as for a rename
-    EVENT_OPEN_BY_NAME, // nothing and the open flags; a directory's path and a name
-    EVENT_LANDLOCK,     // the Landlock access bits that were denied; a path
-    EVENT_CONNECT,      // the protocol; a sockaddr
+    EVENT_USE,         // the rights and the open flags; a path
+    EVENT_CREATE,      // the file type; a path
+    EVENT_REMOVE,      // the file type; a path
+    EVENT_RENAME,      // the modes of the source and the destination; two paths
+    EVENT_LINK,        // as for a rename
+    EVENT_FAILED_CALL, // its number; its arguments, the root, and a path and a name for each file
+    EVENT_LANDLOCK,    // the Landlock access bits that were denied; a path
+    EVENT_CONNECT,     // the protocol; a sockaddr
     EVENT_BIND,
     EVENT_LISTEN,
-    EVENT_IPC, // an ipc_flag
+    EVENT_IPC,         // an ipc_flag
+    EVENT_CHAR_DEVICE, // the rights and the device number
+    EVENT_BLOCK_DEVICE,
 };
 
 struct event {
@@ -204,4 +282,6 @@ struct event {
     __u32 error;
     __u32 detail;
     __u32 extra;
+    // The process, in its own pid namespace, or 0 if it is unknown. It is not part of the hash.
+    __u64 pid;
 };

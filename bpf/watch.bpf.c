@@ -6,14 +6,11 @@
 // the return of the security_* functions. On a kernel that does not allow that, Landlock's
 // tracepoints still report Landlock's own denials.
 //
-// The prefix of a program's name (file, net, ipc or landlock) is the family that it is loaded with.
+// The prefix of a program's name (file, net, ipc, landlock or exit) is the family that it is loaded
+// with.
+#include "events.h"
 #include "files.h"
 
-#define AT_FDCWD -100
-#define AF_INET 2
-#define AF_INET6 10
-#define IPPROTO_TCP 6
-#define MSG_FASTOPEN 0x20000000
 #define LANDLOCK_BIND_TCP 0x1
 #define LANDLOCK_BIND_UDP 0x4
 #define NAME_SIZE 256
@@ -31,27 +28,7 @@ struct draft {
 
 // The tasks whose operations are reported.
 HASH_MAP(watches, __u64, struct watch, MAX_TASKS);
-
-// Each task has its own ring buffer, so that a flood from one task loses no events of another.
-struct {
-    __uint(type, BPF_MAP_TYPE_HASH_OF_MAPS);
-    __uint(max_entries, MAX_TASKS);
-    __type(key, __u64);
-    __array(
-        values, struct {
-            __uint(type, BPF_MAP_TYPE_RINGBUF);
-            __uint(max_entries, 1 << 16);
-        });
-} rings SEC(".maps");
-
-// How often each event has been repeated since it was sent. The shim removes a count when it reads
-// it, and the next occurrence is then sent again.
-struct {
-    __uint(type, BPF_MAP_TYPE_LRU_HASH);
-    __uint(max_entries, 1 << 15);
-    __type(key, struct repeat_key);
-    __type(value, __u64);
-} repeats SEC(".maps");
+DECLARE_RINGS_MAP(rings);
 
 // The buffer in which each thread assembles its event. A per-CPU buffer would not be safe, because
 // a program can be preempted.
@@ -68,11 +45,6 @@ static __always_inline void count_dropped(void) {
         __sync_fetch_and_add(&watch->dropped, 1);
 }
 
-static __always_inline void hash_value(struct draft *draft, __u64 value) {
-    __u64 key = (draft->event.key ^ value) * 0x9e3779b97f4a7c15ULL;
-    draft->event.key = key ^ (key >> 29);
-}
-
 // Returns an empty draft, or NULL if this operation of the current task is not to be reported.
 static __always_inline struct draft *begin_event(enum event_kind kind, int result) {
     struct watch *watch = lookup_current(&watches);
@@ -84,29 +56,16 @@ static __always_inline struct draft *begin_event(enum event_kind kind, int resul
         count_dropped();
         return NULL;
     }
-    draft->event = (struct event){.kind = kind, .error = -result};
+    draft->event = (struct event){.kind = kind, .error = -result, .pid = current_pid()};
     draft->length = 0;
     return draft;
 }
 
-// Sends the event, or only counts it if an identical one was sent recently.
 static __always_inline int send_event(struct draft *draft) {
-    struct event *event = &draft->event;
-    hash_value(draft, (__u64)event->kind << 32 | event->error);
-    hash_value(draft, (__u64)event->detail << 32 | event->extra);
-    struct repeat_key key = {bpf_get_current_cgroup_id(), event->key};
-    __u64 zero = 0, *count = bpf_map_lookup_elem(&repeats, &key);
-    if (count) {
-        __sync_fetch_and_add(count, 1);
-        return 0;
-    }
-    void *ring = lookup_current(&rings);
     __u64 length = draft->length;
-    if (!ring || length > sizeof(draft->names) ||
-        bpf_ringbuf_output(ring, draft, sizeof(*event) + length, 0))
+    if (length > sizeof(draft->names) ||
+        !send_or_count(&rings, bpf_get_current_cgroup_id(), &draft->event, length))
         count_dropped();
-    else
-        bpf_map_update_elem(&repeats, &key, &zero, 0);
     return 0;
 }
 
@@ -135,7 +94,7 @@ static long walk_up(__u64 index, struct path_walk *walk) {
                                           BPF_CORE_READ(dentry, d_name.name));
     draft->length += size > 0 ? size : 0;
     // The kernel's hash of a name also covers its parent directory.
-    hash_value(draft, BPF_CORE_READ(dentry, d_name.hash_len));
+    hash_value(&draft->event, BPF_CORE_READ(dentry, d_name.hash_len));
     return 0;
 }
 
@@ -149,7 +108,7 @@ static __noinline bool add_path(struct draft *draft, const struct path *path,
         return false;
     struct path_walk walk = {draft, mount,
                              (void *)opaque_address(dentry) ?: BPF_CORE_READ(path, dentry)};
-    hash_value(draft, (__u64)mount);
+    hash_value(&draft->event, (__u64)mount);
     bpf_loop(PATH_SIZE, walk_up, &walk, 0);
     __u64 offset = draft->length;
     if (offset >= NAMES_SIZE) {
@@ -177,7 +136,7 @@ static __always_inline long return_value(void *ctx) {
     return result;
 }
 
-// The file programs start with this, so that an unwatched task pays for only one map lookup.
+// The file programs start with this, so that an unwatched task pays for only one test.
 #define RETURN_UNLESS_WATCHED                                                                      \
     if (!lookup_current(&watches))                                                                 \
     return 0
@@ -249,51 +208,7 @@ int BPF_PROG(file_rename, const struct path *from, struct dentry *old, const str
     return report_move(EVENT_RENAME, return_value(ctx), to, old, new);
 }
 
-// A read-only mount denies an open before any LSM hook runs, so only the unresolved name that the
-// task passed is available.
-static __always_inline int report_read_only_open(__u64 *ctx) {
-    struct draft *draft =
-        return_value(ctx) == -EROFS ? begin_event(EVENT_OPEN_BY_NAME, -EROFS) : NULL;
-    if (!draft)
-        return 0;
-    struct task_struct *self = (void *)bpf_get_current_task();
-    const struct path *start =
-        (void *)BPF_CORE_READ(self, fs) + bpf_core_field_offset(struct fs_struct, pwd);
-    int dirfd = ctx[0];
-    if (dirfd != AT_FDCWD) {
-        struct file *file = NULL;
-        bpf_probe_read_kernel(&file, sizeof(file), BPF_CORE_READ(self, files, fdt, fd) + dirfd);
-        start = path_of(file);
-    }
-    // The name and the flags are each the first member of their struct.
-    const char *name = NULL;
-    bpf_probe_read_kernel(&name, sizeof(name), (void *)ctx[1]);
-    bpf_probe_read_kernel(&draft->event.extra, sizeof(__u32), (void *)ctx[2]);
-    if (!add_path(draft, start, NULL))
-        return 0;
-    __u64 offset = draft->length;
-    if (offset > sizeof(draft->names) - PATH_SIZE) {
-        count_dropped();
-        return 0;
-    }
-    long size = bpf_probe_read_kernel_str(&draft->names[offset], PATH_SIZE, name);
-    draft->length += size > 0 ? size : 0;
-    // This name has no hash, so the time makes every such event unique, and the shim counts the
-    // repeats.
-    hash_value(draft, bpf_ktime_get_ns());
-    return send_event(draft);
-}
-
-SEC("fexit/do_filp_open")
-int file_filp_open(__u64 *ctx) {
-    return report_read_only_open(ctx);
-}
-
-// Linux 7.0 renamed do_filp_open to do_file_open.
-SEC("fexit/do_file_open")
-int file_file_open(__u64 *ctx) {
-    return report_read_only_open(ctx);
-}
+#include "failed_calls.h"
 
 static __always_inline int send_address(struct draft *draft, struct sock *sock) {
     __u16 family = BPF_CORE_READ(sock, __sk_common.skc_family);
@@ -305,7 +220,7 @@ static __always_inline int send_address(struct draft *draft, struct sock *sock) 
     if ((words[0] & 0xffff) != AF_INET6)
         words[1] = words[2] = 0;
     for (int index = 0; index < 3; index++)
-        hash_value(draft, words[index]);
+        hash_value(&draft->event, words[index]);
     draft->length = 3 * sizeof(__u64);
     return send_event(draft);
 }

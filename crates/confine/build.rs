@@ -30,7 +30,7 @@ fn main() {
     // libbpf-cargo adds `-g -O2 -target bpf`. That target has the build machine's byte order.
     let flags = ["-mlittle-endian", "-mcpu=v3", "-Wall", "-Werror"];
 
-    for name in ["guard", "net", "file", "ipc", "watch"] {
+    for name in ["guard", "net", "file", "ipc", "watch", "cgroup"] {
         SkeletonBuilder::new()
             .source(format!("{name}.bpf.c"))
             .obj(out_dir.join(format!("{name}.o")))

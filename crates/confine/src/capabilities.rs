@@ -24,6 +24,10 @@ pub fn limit(plan: &Plan) -> Result<()> {
         // that was checked.
         kept -= CapabilitySet::NET_RAW;
     }
+    if plan.needs_route_socket() {
+        // The socket is allowed only for reading the configuration of the network.
+        kept -= CapabilitySet::NET_ADMIN;
+    }
     if plan.workload() == Workload::Wasm {
         kept &= WASI_CAPABILITIES;
     }

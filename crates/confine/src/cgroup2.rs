@@ -71,6 +71,25 @@ impl Hierarchy {
     /// On a hybrid node, this first creates the cgroup `name` and moves `pid` into it, unless the
     /// container runtime has done so.
     pub fn ensure_dedicated(self, pid: i32, name: &Path) -> Result<u64> {
+        self.ensure_shared_only_with(pid, name, |_| false)
+    }
+
+    /// Like [`Self::ensure_dedicated`], for a task that may be running already. Its other processes
+    /// are those in the mount namespace of `init`.
+    pub fn ensure_dedicated_to_task(self, init: i32, name: &Path) -> Result<u64> {
+        let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+        let of_task = namespace(&init.to_string());
+        self.ensure_shared_only_with(init, name, |pid| {
+            of_task.is_some() && namespace(pid) == of_task
+        })
+    }
+
+    fn ensure_shared_only_with(
+        self,
+        pid: i32,
+        name: &Path,
+        is_expected: impl Fn(&str) -> bool,
+    ) -> Result<u64> {
         let cgroup = self.directory_of(name);
         if self == Self::Hybrid && self.cgroup_of(pid)? != cgroup {
             fs::create_dir_all(&cgroup).path_context("create the cgroup", &cgroup)?;
@@ -84,7 +103,9 @@ impl Hierarchy {
         let members =
             fs::read_to_string(cgroup.join("cgroup.procs")).path_context("list", &cgroup)?;
         let mut is_shared = cgroup == self.root();
-        for member in members.lines().filter(|member| *member != pid.to_string()) {
+        for member in
+            members.lines().filter(|member| *member != pid.to_string() && !is_expected(member))
+        {
             // libcontainer's intermediate process may not have exited yet.
             is_shared |= process_name(member)?.is_some_and(|name| !name.starts_with(b"youki:"));
         }

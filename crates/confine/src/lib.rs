@@ -4,14 +4,15 @@
 //!   rulesets. It runs in a root worker of the shim, or in `wasmlsm run`.
 //! - [`capabilities`], [`landlock`] and [`seccomp`] are called by the task's process to restrict
 //!   itself, and [`compiler`] by the process that compiles a module.
-//! - [`bpf`] registers a task's cgroup ([`cgroup2`]) with the BPF LSM and reads the kernel's
-//!   events. It needs root.
+//! - [`bpf`] registers a task's cgroup ([`cgroup2`]) with the BPF LSM or attaches programs to
+//!   it, and reads the kernel's events. It needs root.
 //! - [`node`] reads the operator's configuration, and the `mount*` modules wrap the kernel's mount
 //!   interfaces.
 
 pub mod bpf;
 pub mod capabilities;
 pub mod cgroup2;
+pub mod cluster;
 pub mod compiler;
 mod deprecated;
 mod error;
@@ -22,6 +23,7 @@ pub mod mount_api;
 pub mod mount_table;
 pub mod node;
 pub mod seccomp;
+mod secret_volume;
 #[cfg(test)]
 mod test_support;
 

@@ -39,7 +39,7 @@ pub fn load(path: Option<&Path>, policies: &PolicyDirectory) -> Result<Config, D
 
 /// Reads a file. Returns `None` only if the path does not exist, because a dangling symlink must
 /// not turn a ceiling off.
-fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
+pub(crate) fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
     let (name, mut bytes) = (path.to_string_lossy(), Vec::new());
     let read_limit = limits::MAX_BYTES as u64 + 1;
     match File::open(path).and_then(|file| file.take(read_limit).read_to_end(&mut bytes)) {
@@ -53,7 +53,7 @@ fn read(path: &Path) -> Result<Option<String>, Diagnostics> {
 }
 
 /// Whether `path`, which cannot be opened, is certainly missing, and not behind a dangling symlink.
-fn is_absent(path: &Path) -> bool {
+pub(crate) fn is_absent(path: &Path) -> bool {
     for ancestor in path.ancestors() {
         match ancestor.symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => {}

@@ -1,15 +1,18 @@
-//! Parses the events that `bpf/watch.bpf.c` sends, whose layout `bpf/maps.h` defines.
+//! Parses the events that `bpf/watch.bpf.c` and `bpf/cgroup.bpf.c` send, whose layout
+//! `bpf/maps.h` defines.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use wasmlsm_policy::rule::{IpcKind, Protocol};
+use wasmlsm_policy::rule::{DevKind, IpcKind, Protocol};
 use wasmlsm_policy::{FileKind, FileOp, NetOp, Rights};
 use zerocopy::FromBytes;
 
-use super::layout::{EventHeader, IPC_KINDS};
+use super::failed_calls::PathCall;
+use super::layout::{EventHeader, IPC_KINDS, MINOR_BITS};
 
 /// The Rust form of `enum event_kind`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,25 +22,28 @@ enum Kind {
     Remove,
     Rename,
     Link,
-    OpenByName,
+    FailedCall,
     Landlock,
     Net(NetOp),
     Ipc,
+    Device(DevKind),
 }
 
 /// The kinds in the order of their values in C.
-const KINDS: [Kind; 11] = [
+const KINDS: [Kind; 13] = [
     Kind::Use,
     Kind::Create,
     Kind::Remove,
     Kind::Rename,
     Kind::Link,
-    Kind::OpenByName,
+    Kind::FailedCall,
     Kind::Landlock,
     Kind::Net(NetOp::Connect),
     Kind::Net(NetOp::Bind),
     Kind::Net(NetOp::Listen),
     Kind::Ipc,
+    Kind::Device(DevKind::Char),
+    Kind::Device(DevKind::Block),
 ];
 
 /// An operation that a task performed or attempted, as the kernel reported it.
@@ -47,6 +53,8 @@ pub struct KernelEvent {
     pub(super) key: u64,
     /// The errno with which the kernel denied the operation, or `None` if it was allowed.
     pub error: Option<i32>,
+    /// The process, in its own pid namespace, or 0 if it is unknown.
+    pub pid: u32,
     /// The operation.
     pub seen: KernelOperation,
 }
@@ -60,6 +68,35 @@ pub enum KernelOperation {
     Net(NetOp, Protocol, SocketAddr),
     /// An attempt to communicate with another process.
     Ipc(IpcKind),
+    /// A call on files that has failed, perhaps because of a mount.
+    FailedCall(PathCall),
+    /// An attempt to open a device.
+    Device(DeviceEvent),
+}
+
+/// A device that a task has tried to open. The kernel does not report its path.
+#[derive(Debug, Clone, Copy)]
+pub struct DeviceEvent {
+    /// Whether it is a character device or a block device.
+    pub kind: DevKind,
+    /// Its major number.
+    pub major: u32,
+    /// Its minor number.
+    pub minor: u32,
+    /// `READ`, `WRITE` or both.
+    pub rights: Rights,
+}
+
+impl DeviceEvent {
+    /// The path at which the kernel creates the device. For a device that sysfs does not list, such
+    /// as a pseudo-terminal, it is the name that udev would give a symlink to it.
+    pub fn path(&self) -> String {
+        let class = if self.kind == DevKind::Char { "char" } else { "block" };
+        let numbered = format!("{class}/{}:{}", self.major, self.minor);
+        let uevent = fs::read_to_string(format!("/sys/dev/{numbered}/uevent")).unwrap_or_default();
+        let name = uevent.lines().find_map(|line| line.strip_prefix("DEVNAME="));
+        format!("/dev/{}", name.unwrap_or(&numbered))
+    }
 }
 
 /// A file operation, with its paths in the task's mount namespace.
@@ -77,25 +114,29 @@ pub struct FileEvent {
 impl KernelEvent {
     /// Returns `None` for an event that no rule can match, such as an address of another family.
     pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
-        let (EventHeader { key, kind, error, detail, extra }, rest) =
+        let (EventHeader { key, kind, error, detail, extra, pid }, rest) =
             EventHeader::read_from_prefix(bytes).ok()?;
         let seen = match *KINDS.get(usize::try_from(kind).ok()?)? {
             Kind::Ipc => {
                 KernelOperation::Ipc(IPC_KINDS.iter().find(|(_, flag)| *flag == detail)?.0)
             }
+            Kind::Device(kind) => KernelOperation::Device(DeviceEvent {
+                kind,
+                major: extra >> MINOR_BITS,
+                minor: extra & ((1 << MINOR_BITS) - 1),
+                rights: Rights::from_bits_truncate(detail),
+            }),
+            Kind::FailedCall => KernelOperation::FailedCall(parse_call(detail, rest)?),
             Kind::Net(operation) => {
                 let protocols =
                     [(libc::IPPROTO_TCP, Protocol::Tcp), (libc::IPPROTO_UDP, Protocol::Udp)];
                 let (_, protocol) =
                     protocols.into_iter().find(|(number, _)| number.cast_unsigned() == detail)?;
-                KernelOperation::Net(operation, protocol, address(rest)?)
+                KernelOperation::Net(operation, protocol, parse_address(rest)?)
             }
             kind => {
                 let mut names = rest.split(|byte| *byte == 0).map(OsStr::from_bytes);
                 let mut path = take_path(&mut names);
-                if kind == Kind::OpenByName {
-                    path = wasmlsm_policy::path::absolute(&path, names.next()?.as_ref());
-                }
                 // An `O_TMPFILE` file has no name, so the rights of its directory apply.
                 if matches!(kind, Kind::Use)
                     && extra.cast_signed() & libc::O_TMPFILE == libc::O_TMPFILE
@@ -111,7 +152,12 @@ impl KernelEvent {
                 })
             }
         };
-        Some(Self { key, error: (error != 0).then_some(error.cast_signed()), seen })
+        Some(Self {
+            key,
+            pid: pid.try_into().ok()?,
+            error: (error != 0).then_some(error.cast_signed()),
+            seen,
+        })
     }
 }
 
@@ -121,7 +167,16 @@ fn take_path<'a>(names: &mut impl Iterator<Item = &'a OsStr>) -> PathBuf {
     [OsStr::new("/")].into_iter().chain(innermost_first.into_iter().rev()).collect()
 }
 
-fn address(sockaddr: &[u8]) -> Option<SocketAddr> {
+fn parse_call(number: u32, bytes: &[u8]) -> Option<PathCall> {
+    let (arguments, rest) = <[u64; 5]>::read_from_prefix(bytes).ok()?;
+    let mut names = rest.strip_suffix(b"\0")?.split(|byte| *byte == 0).map(OsStr::from_bytes);
+    let root = take_path(&mut names);
+    let paths = std::iter::from_fn(|| Some((take_path(&mut names), names.next()?.into())));
+    Some(PathCall { number: number.into(), arguments, root, paths: paths.collect() })
+}
+
+/// Parses a `sockaddr_in` or a `sockaddr_in6`.
+pub fn parse_address(sockaddr: &[u8]) -> Option<SocketAddr> {
     let port = u16::from_be_bytes(*sockaddr.get(2..)?.first_chunk()?);
     let ip = match i32::from(u16::from_ne_bytes(*sockaddr.first_chunk()?)) {
         libc::AF_INET => IpAddr::from(*sockaddr.get(4..)?.first_chunk::<4>()?),
@@ -149,16 +204,6 @@ impl FileEvent {
                 let replaces = (self.extra != 0).then(|| FileKind::from_mode(self.extra));
                 FileOp::Rename { from: path, to, kind, replaces }
             }
-            Kind::OpenByName => {
-                let has = |flag: i32| self.extra.cast_signed() & flag == flag;
-                let mut rights =
-                    if has(libc::O_APPEND) { right_to_append(path) } else { Rights::WRITE };
-                rights.set(Rights::READ, has(libc::O_RDWR));
-                match has(libc::O_CREAT) {
-                    true => FileOp::Create { path, kind: FileKind::Regular, rights },
-                    false => FileOp::Use { path, rights },
-                }
-            }
             Kind::Landlock => FileOp::Use { path, rights: crate::landlock::rights_of(self.detail) },
             _ => FileOp::Use { path, rights: used(Rights::from_bits_truncate(self.detail)) },
         }
@@ -181,7 +226,8 @@ mod tests {
     }
 
     fn parse(kind: u32, detail: u32, extra: i32, data: &[u8]) -> Option<KernelOperation> {
-        let header = EventHeader { key: 1, kind, error: 13, detail, extra: extra.cast_unsigned() };
+        let header =
+            EventHeader { key: 1, kind, error: 13, detail, extra: extra.cast_unsigned(), pid: 1 };
         KernelEvent::parse(&[header.as_bytes(), data].concat()).map(|event| event.seen)
     }
 
@@ -204,13 +250,19 @@ mod tests {
     }
 
     #[test]
-    fn an_open_on_a_read_only_mount_is_resolved_against_its_directory() {
-        let flags = libc::O_RDWR | libc::O_CREAT | libc::O_APPEND;
-        let event = parse_file(c_value("EVENT_OPEN_BY_NAME"), 0, flags, b"app\0\0logs/today\0");
-        let FileOp::Create { path, rights, .. } = event.operation(|_| Rights::APPEND) else {
-            panic!("{event:?} does not create a file");
+    fn a_failed_call_has_its_arguments_its_root_and_a_directory_for_each_name() {
+        let arguments = [3_u64, 0, 4, 0, 1];
+        let data = [arguments.as_bytes(), b"jail\0\0app\0jail\0\0logs/today\0\0\0"].concat();
+        let Some(KernelOperation::FailedCall(call)) =
+            parse(c_value("EVENT_FAILED_CALL"), 7, 0, &data)
+        else {
+            panic!("it is not a failed call");
         };
-        assert_eq!((path, rights), (Path::new("/app/logs/today"), Rights::READ | Rights::APPEND));
+        assert_eq!((call.number, call.arguments, call.root), (7, arguments, "/jail".into()));
+        assert_eq!(
+            call.paths,
+            [("/jail/app".into(), "logs/today".into()), ("/".into(), "".into())]
+        );
     }
 
     #[test]

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use wasmlsm_policy::rule::{
     Action, Address, DevKind, DevRule, IpcKind, IpcRule, NetRule, Protocol,
 };
-use wasmlsm_policy::{NetAccess, Policy};
+use wasmlsm_policy::{CgroupPrograms, NetAccess, Policy};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::skeletons::{file, ipc, net, watch};
@@ -31,18 +31,28 @@ macro_rules! c_structs {
     )*};
 }
 
+const MAX_NET_RULES: usize = CgroupPrograms::MAX_NETWORK_RULES;
+
 c_structs! {
+    CgroupBitmap = net::types::cgroup_bitmap { bits: [u8; 8192], }
     NetEntry = net::types::net_rule {
         address: [u8; 16], mask: [u8; 16], first_port: u16, last_port: u16, flags: u32,
     }
-    NetPolicy = net::types::net_policy { count: u32, connect_protocols: u32, rules: [NetEntry; 256], }
+    NetPolicy = net::types::net_policy {
+        count: u32, connect_protocols: u32, is_open: u64, rules: [NetEntry; MAX_NET_RULES],
+    }
+    HostKey = net::types::host_key { cgroup: u64, address: [u8; 16], family: u64, }
+    HostRules = net::types::host_rules { bits: [u8; MAX_NET_RULES / 8], }
     DevEntry = file::types::dev_rule { r#type: u32, number: u32, mask: u32, rights: u32, }
     FilePolicy = file::types::file_policy { count: u32, rules: [DevEntry; 64], }
     MountKey = file::types::mount_key { cgroup: u64, mount: u64, }
     MountEntry = file::types::mount_limits { denied: u32, denied_once_tainted: u32, tainting: u32, }
     WatchEntry = watch::types::watch { report_allowed: u64, dropped: u64, }
     RepeatKey = watch::types::repeat_key { cgroup: u64, event: u64, }
-    EventHeader = watch::types::event { key: u64, kind: u32, error: u32, detail: u32, extra: u32, }
+    EventHeader = watch::types::event { key: u64, kind: u32, error: u32, detail: u32, extra: u32, pid: u64, }
+    PathPositions = watch::types::path_arguments { directory: u8, name: u8, }
+    CallLayout = watch::types::call_layout { paths: [PathPositions; 2], kind: u8, }
+    CallFilter = watch::types::call_filter { has_covers: u8, calls: [CallLayout; 512], }
     IpcEntry = ipc::types::ipc_rule { peer: u64, signals: u64, flags: u64, }
     IpcPolicy = ipc::types::ipc_policy {
         count: u32, host_mount_ns: u32, default_deny: u64, rules: [IpcEntry; 64],
@@ -58,6 +68,7 @@ const NET_V4: u32 = 1 << 5;
 const NET_V6: u32 = 1 << 6;
 const NET_STARTUP: u32 = 1 << 7;
 const NET_TAINT: u32 = 1 << 8;
+const NET_HOST_NAME: u32 = 1 << 9;
 pub(super) const IPC_KINDS: [(IpcKind, u32); 5] = [
     (IpcKind::Unix, 1 << 1),
     (IpcKind::Signal, 1 << 2),
@@ -66,10 +77,17 @@ pub(super) const IPC_KINDS: [(IpcKind, u32); 5] = [
     (IpcKind::Ptrace, 1 << 5),
 ];
 /// The number of low bits that hold the minor number in the kernel's internal `dev_t`.
-const MINOR_BITS: u32 = 20;
+pub(super) const MINOR_BITS: u32 = 20;
+
+impl CgroupBitmap {
+    pub fn insert(&mut self, cgroup: u64) {
+        let index = usize::from(u16::try_from(cgroup & 0xffff).unwrap_or_default());
+        self.bits[index / 8] |= 1 << (index % 8);
+    }
+}
 
 pub(super) fn too_many(what: &str, max: usize) -> Error {
-    let cause = format!("the BPF LSM supports at most {max} {what} for a task");
+    let cause = format!("the BPF programs support at most {max} {what} for a task");
     Error::refused("the policy", cause, "merge some of them")
 }
 
@@ -94,19 +112,44 @@ fn combine_bits<T: Copy>(table: &[(T, u32)], is_set: impl Fn(T) -> bool) -> u32 
     table.iter().filter(|(value, _)| is_set(*value)).map(|(_, bit)| bit).sum()
 }
 
-pub(super) fn net_policy(rules: &Policy) -> Result<NetPolicy> {
-    let octets = |ip| match ip {
+fn octets(ip: IpAddr) -> [u8; 16] {
+    match ip {
         IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+fn family_of(ip: IpAddr) -> u32 {
+    if ip.is_ipv4() { NET_V4 } else { NET_V6 }
+}
+
+pub(super) fn host_key(cgroup: u64, ip: IpAddr) -> HostKey {
+    let ip = ip.to_canonical();
+    HostKey { cgroup, address: octets(ip), family: family_of(ip).into() }
+}
+
+/// The network rules that the kernel checks, in the order of their entries, each with the flag for
+/// its section.
+pub(super) fn net_rules(rules: &Policy) -> impl Iterator<Item = (&NetRule, u32)> {
+    // A deny or taint rule with a host name is left to the gate. The kernel does not know by which
+    // name a guest reaches an address that several hosts share.
+    let is_for_gate = |(rule, role): &(&NetRule, u32)| {
+        *role & (DENY | NET_TAINT) != 0 && matches!(rule.address, Address::Name(_))
     };
+    let startup = rules.startup.net.iter().map(|rule| (rule, NET_STARTUP));
+    let taint = rules.taint.net.iter().map(|rule| (rule, NET_TAINT));
+    let entries = startup.chain(taint).chain(with_deny_flag(&rules.allow.net, &rules.deny.net));
+    entries.filter(move |rule| !is_for_gate(rule))
+}
+
+pub(super) fn net_policy(rules: &Policy) -> Result<NetPolicy> {
     let network = NetAccess::of(rules);
     let entry = |(rule, role): (&NetRule, u32)| {
-        let (address, mask, families) = match &rule.address {
-            // For a rule with a host name, the kernel checks only the port.
-            Address::Any | Address::Name(_) => ([0; 16], [0; 16], NET_V4 | NET_V6),
+        let (address, mask, address_flags) = match &rule.address {
+            Address::Any => ([0; 16], [0; 16], NET_V4 | NET_V6),
+            Address::Name(_) => ([0; 16], [0; 16], NET_HOST_NAME),
             Address::Net(net) => {
-                let family = if net.addr().is_ipv4() { NET_V4 } else { NET_V6 };
-                (octets(net.network()), octets(net.netmask()), family)
+                (octets(net.network()), octets(net.netmask()), family_of(net.addr()))
             }
         };
         let action = if rule.action == Action::Connect { NET_CONNECT } else { NET_BIND };
@@ -118,22 +161,14 @@ pub(super) fn net_policy(rules: &Policy) -> Result<NetPolicy> {
             mask,
             first_port,
             last_port,
-            flags: role | action | protocols | families,
+            flags: role | action | protocols | address_flags,
         }
     };
     let mut policy = NetPolicy::new_zeroed();
     policy.connect_protocols =
         combine_bits(&NET_PROTOCOLS, |protocol| network.ever_allows(Action::Connect, protocol));
-    // A deny or taint rule with a host name is left to the gate. By its port alone, it would match
-    // too many addresses.
-    let is_for_gate = |(rule, role): &(&NetRule, u32)| {
-        *role & (DENY | NET_TAINT) != 0 && matches!(rule.address, Address::Name(_))
-    };
-    let startup = rules.startup.net.iter().map(|rule| (rule, NET_STARTUP));
-    let taint = rules.taint.net.iter().map(|rule| (rule, NET_TAINT));
-    let entries = startup.chain(taint).chain(with_deny_flag(&rules.allow.net, &rules.deny.net));
-    let entries = entries.filter(|rule| !is_for_gate(rule)).map(entry);
-    policy.count = fill(&mut policy.rules, entries, "network rules")?;
+    policy.is_open = network.is_open().into();
+    policy.count = fill(&mut policy.rules, net_rules(rules).map(entry), "network rules")?;
     Ok(policy)
 }
 
@@ -204,6 +239,7 @@ mod tests {
             ("NET_V6", NET_V6),
             ("NET_STARTUP", NET_STARTUP),
             ("NET_TAINT", NET_TAINT),
+            ("NET_HOST_NAME", NET_HOST_NAME),
         ];
         for (name, bit) in
             rights.chain(ipc_kinds).chain(flags.map(|(name, bit)| (name.into(), bit)))
@@ -226,7 +262,7 @@ mod tests {
     }
 
     #[test]
-    fn a_host_name_is_allowed_by_port_and_its_deny_rule_is_left_to_the_gate() {
+    fn a_host_name_is_allowed_by_its_answers_and_its_deny_rule_is_left_to_the_gate() {
         let rules = policy(&[
             ("net-allow", "connect tcp *.example.com:443"),
             ("net-deny", "connect tcp bad.example.com:443; connect any [fd00::]/8:*"),
@@ -235,7 +271,7 @@ mod tests {
         let [by_name, by_address, ..] = encoded.rules;
         assert_eq!(encoded.count, 2);
         assert_eq!((by_name.mask, by_name.first_port), ([0; 16], 443));
-        assert_eq!(by_name.flags, NET_CONNECT | NET_TCP | NET_V4 | NET_V6);
+        assert_eq!(by_name.flags, NET_CONNECT | NET_TCP | NET_HOST_NAME);
         assert_eq!(by_address.flags, DENY | NET_CONNECT | NET_TCP | NET_UDP | NET_V6);
     }
 

@@ -3,8 +3,13 @@
 //!
 //! Because they are pinned, the programs outlive every shim and containerd. A task's map entries
 //! are removed only after its cgroup has been removed.
+//!
+//! On a node without the BPF LSM, [`cgroup`] enforces network rules and `dev-deny`.
 
+pub mod cgroup;
 mod event;
+pub mod failed_calls;
+mod hosts;
 mod layout;
 mod pins;
 mod probe;
@@ -16,12 +21,13 @@ pub mod watch;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
-pub use pins::{PinnedVersion, remove_stale_entries, status, unload};
+pub use hosts::HostAddresses;
+pub use pins::{PinnedVersion, keep_attached, remove_stale_entries, status, unload};
 pub use probe::{Availability, Keep, probe, try_probe};
 use programs::Family;
 pub use programs::version;
 use skeletons::map_names;
-use wasmlsm_policy::{NetAccess, Plan};
+use wasmlsm_policy::{BpfMode, KernelSupport, NetAccess, NodeSupport, Plan, Policy};
 use zerocopy::IntoBytes;
 
 use crate::Result;
@@ -34,6 +40,19 @@ use crate::files::MountLimits;
 pub(crate) const TAINT_COMMAND: libc::c_int = 0x7761_736d;
 /// The maximum number of mounts with limits in one task, so that no task can fill the node's map.
 const MAX_MOUNTS_PER_TASK: usize = 1024;
+
+/// Finds out how this node can enforce `policy`. Only the programs that it needs are loaded.
+pub fn node_support(policy: &Policy, keep: Keep) -> Result<NodeSupport> {
+    let landlock = crate::landlock::abi();
+    let bpf = if policy.wants_bpf() { try_probe(keep)? } else { Err("it is not in use".into()) };
+    let abi = *landlock.as_ref().unwrap_or(&KernelSupport::WITHOUT_LANDLOCK);
+    let cgroup_bpf = match bpf {
+        _ if policy.bpf == BpfMode::Off => Err("it is not in use".into()),
+        Err(_) if policy.wants_cgroup_bpf(abi) => cgroup::try_probe(keep)?,
+        _ => cgroup::expected()?,
+    };
+    Ok(NodeSupport { kernel: KernelSupport { landlock, bpf }, cgroup_bpf })
+}
 
 /// What [`register`] writes into the BPF maps for one task.
 #[derive(Debug, Clone, Copy)]
@@ -118,8 +137,10 @@ pub fn taint_self(any_fd: BorrowedFd<'_>) -> Result<()> {
     }
 }
 
-/// Loads and pins all the LSM programs in advance, so that no task has to wait for them.
+/// Loads and pins all the LSM programs in advance and keeps them attached, so that no task has to
+/// wait for them.
 pub fn load() -> Result<()> {
     let pins = pins::lock()?;
+    keep_attached()?;
     Family::LSM.into_iter().try_for_each(|family| pins.ensure_attached(family))
 }

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! /sys/fs/bpf/wasmlsm/VERSION/FAMILY/PROGRAM   a BPF link; FAMILY appears once all are attached
+//! /sys/fs/bpf/wasmlsm/VERSION/cgroup/PROGRAM   a program that is attached to tasks' cgroups
 //! /sys/fs/bpf/wasmlsm/VERSION/maps/MAP
 //! /sys/fs/bpf/wasmlsm/shared/MAP               the maps that all versions share
 //! ```
@@ -16,9 +17,13 @@ use std::path::{Path, PathBuf};
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use serde::Serialize;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::layout::CgroupBitmap;
 use super::programs::{Family, version, with_causes};
-use super::skeletons::map_names::{DRAFTS, OWNERS, PEERS, TASKS, WATCHES};
+use super::skeletons::map_names::{
+    CALL_COUNTS, DRAFTS, KNOWN_CGROUPS, OWNERS, PEERS, TASKS, WATCHES,
+};
 use crate::cgroup2::Hierarchy;
 use crate::error::Context;
 use crate::{Error, Result};
@@ -27,8 +32,10 @@ pub(super) const BPF_FS: &str = "/sys/fs/bpf";
 const ROOT: &str = "/sys/fs/bpf/wasmlsm";
 const SHARED: &str = "shared";
 const MAPS: &str = "maps";
-/// The directory in which a family's links are pinned before it is renamed to the family's name.
+/// The name that a family's directory has while only some of its links are in it.
 const STAGING: &str = "loading";
+/// While this file exists, families stay attached although no task needs them.
+const KEEP_ATTACHED: &str = "/run/wasmlsm/keep-attached";
 
 /// The pinned programs and maps of one build.
 #[derive(Debug, Clone, Serialize)]
@@ -58,9 +65,22 @@ pub(super) fn lock() -> Result<Pins> {
     Ok(Pins { _lock: lock })
 }
 
-/// Removes the map entries of every cgroup that no longer exists, in all versions.
+/// Removes the map entries of every cgroup that no longer exists, in all versions. Then detaches the
+/// families of this build that no task needs.
 pub fn remove_stale_entries() -> Result<()> {
-    if exists(Path::new(ROOT))? { lock()?.remove_stale_entries() } else { Ok(()) }
+    if !exists(Path::new(ROOT))? {
+        return Ok(());
+    }
+    let pins = lock()?;
+    pins.remove_stale_entries()?;
+    if exists(Path::new(KEEP_ATTACHED))? { Ok(()) } else { pins.detach_unused() }
+}
+
+/// Keeps each family attached after its last task has gone, until [`unload`] or a reboot.
+pub fn keep_attached() -> Result<()> {
+    let path = Path::new(KEEP_ATTACHED);
+    let directory = path.parent().map_or(Ok(()), fs::create_dir_all);
+    directory.and_then(|()| fs::write(path, "")).path_context("write", path)
 }
 
 /// Describes every version that is pinned.
@@ -71,6 +91,9 @@ pub fn status() -> Result<Vec<PinnedVersion>> {
 /// Detaches the programs of every version that has no tasks, and fails if any version still has
 /// some.
 pub fn unload() -> Result<()> {
+    if exists(Path::new(KEEP_ATTACHED))? {
+        fs::remove_file(KEEP_ATTACHED).path_context("remove", Path::new(KEEP_ATTACHED))?;
+    }
     if status()?.is_empty() {
         return Ok(());
     }
@@ -78,7 +101,7 @@ pub fn unload() -> Result<()> {
     match pins.remove_idle(|_| true)? {
         0 => fs::remove_dir_all(ROOT).path_context("remove", Path::new(ROOT)),
         tasks => Err(Error::refused(
-            "the BPF LSM programs",
+            "the BPF programs",
             format!("{tasks} registered task(s) would lose their rules"),
             "delete those tasks first",
         )),
@@ -88,6 +111,15 @@ pub fn unload() -> Result<()> {
 /// Opens the pinned map `name` of this build.
 pub(super) fn open_current_map(name: &str) -> Result<MapHandle> {
     open_map(&map_path(name))
+}
+
+/// The directory in which this build pins `family`.
+pub(super) fn directory_of(family: Family) -> PathBuf {
+    [ROOT, version(), family.name()].iter().collect()
+}
+
+pub(super) fn is_pinned(family: Family) -> Result<bool> {
+    exists(&directory_of(family))
 }
 
 fn map_path(name: &str) -> PathBuf {
@@ -117,6 +149,20 @@ fn keys_of(name: &str, map: &MapHandle) -> Result<Vec<Vec<u8>>> {
     }
 }
 
+/// Lists every key of the map `name` of this build, which need not have been created.
+fn current_keys(name: &str) -> Result<Vec<Vec<u8>>> {
+    if exists(&map_path(name))? { keys_of(name, &open_current_map(name)?) } else { Ok(Vec::new()) }
+}
+
+/// Returns the path of [`STAGING`], after removing what an interrupted process has left there.
+fn empty_staging_path() -> io::Result<PathBuf> {
+    let path = PathBuf::from_iter([ROOT, version(), STAGING]);
+    match fs::remove_dir_all(&path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(path),
+    }
+}
+
 fn names_in(directory: &Path) -> Result<Vec<String>> {
     let entries = match directory.read_dir() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -134,14 +180,14 @@ fn is_task_list(name: &str) -> bool {
     name == TASKS || name == WATCHES
 }
 
-/// Opens the maps that `version` uses, except `drafts`, whose keys are not cgroup ids and cannot be
-/// listed.
+/// Opens the maps that `version` uses, except those that have no entries for single cgroups.
 ///
 /// The task lists come last, so that an interrupted clean-up can still find the task again.
 fn maps_of(version: &str) -> Result<Vec<(String, MapHandle)>> {
     let mut maps = Vec::new();
     for directory in [Path::new(ROOT).join(SHARED), [ROOT, version, MAPS].iter().collect()] {
-        for name in names_in(&directory)?.into_iter().filter(|name| name != DRAFTS) {
+        let is_by_cgroup = |name: &String| ![DRAFTS, CALL_COUNTS, KNOWN_CGROUPS].contains(&&**name);
+        for name in names_in(&directory)?.into_iter().filter(is_by_cgroup) {
             maps.push((name.clone(), open_map(&directory.join(name))?));
         }
     }
@@ -163,14 +209,21 @@ impl Pins {
         self.ensure_attached(family)?;
         let handle = open_current_map(map)?;
         let is_full = |error: &libbpf_rs::Error| error.kind() == libbpf_rs::ErrorKind::TooBig;
-        let mut result = handle.update(key, value, MapFlags::NO_EXIST);
+        // The bit comes first, so that no task is ever listed without it.
+        let add = || {
+            if let Some(cgroup) = parse_cgroup_id(key).filter(|_| is_task_list(map)) {
+                self.change_bitmap(|bitmap| bitmap.insert(cgroup))?;
+            }
+            Ok::<_, Error>(handle.update(key, value, MapFlags::NO_EXIST))
+        };
+        let mut result = add()?;
         if result.as_ref().is_err_and(is_full) {
             self.remove_stale_entries()?;
-            result = handle.update(key, value, MapFlags::NO_EXIST);
+            result = add()?;
         }
         match result {
             Err(error) if is_full(&error) => Err(Error::refused(
-                format!("the BPF LSM's map `{map}`"),
+                format!("the BPF map `{map}`"),
                 format!("it is full, with {} entries", handle.max_entries()),
                 "stop some tasks on this node",
             )),
@@ -178,11 +231,52 @@ impl Pins {
         }
     }
 
+    /// The kernel overwrites the bitmap in place, so a bit that `change` keeps is never clear.
+    fn change_bitmap(&self, change: impl FnOnce(&mut CgroupBitmap)) -> Result<()> {
+        let (map, key) = (open_current_map(KNOWN_CGROUPS)?, 0_u32.as_bytes());
+        let action = format!("update `{KNOWN_CGROUPS}`");
+        let bytes = map.lookup(key, MapFlags::ANY).map_err(with_causes).context(&action)?;
+        let bitmap = bytes.and_then(|bytes| CgroupBitmap::read_from_bytes(&bytes).ok());
+        let mut bitmap = bitmap.ok_or(io::ErrorKind::InvalidData).context(&action)?;
+        change(&mut bitmap);
+        map.update(key, bitmap.as_bytes(), MapFlags::ANY).map_err(with_causes).context(&action)
+    }
+
+    /// Leaves only the bits of the cgroups that are still in the task lists of this build.
+    fn clear_stale_bits(&self) -> Result<()> {
+        let keys = [current_keys(TASKS)?, current_keys(WATCHES)?].concat();
+        self.change_bitmap(|bitmap| {
+            bitmap.zero();
+            keys.iter().filter_map(|key| parse_cgroup_id(key)).for_each(|id| bitmap.insert(id));
+        })
+    }
+
+    /// Detaches each family whose programs would find no task in their maps.
+    fn detach_unused(&self) -> Result<()> {
+        for (family, maps) in Family::DETACHED_WHEN_UNUSED {
+            let entries = maps.iter().map(|name| Ok(current_keys(name)?.len()));
+            if is_pinned(family)? && entries.sum::<Result<usize>>()? == 0 {
+                // A directory with the family's name must never lack some of its links.
+                let action = format!("detach the `{}` BPF programs", family.name());
+                let staged = empty_staging_path().context(&action)?;
+                fs::rename(directory_of(family), &staged).context(&action)?;
+                fs::remove_dir_all(staged).context(&action)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `cgroup` is in the list of tasks with rules, through which
+    /// [`Self::remove_stale_entries`] finds its other entries.
+    pub fn lists_task(&self, cgroup: u64) -> Result<bool> {
+        let entry = open_current_map(TASKS)?.lookup(&cgroup.to_ne_bytes(), MapFlags::ANY);
+        Ok(entry.map_err(with_causes).context("look the task up in `tasks`")?.is_some())
+    }
+
     /// Loads, attaches and pins `family`, unless it is already pinned.
     pub fn ensure_attached(&self, family: Family) -> Result<()> {
         let version_directory = Path::new(ROOT).join(version());
-        let family_directory = version_directory.join(family.name());
-        if exists(&family_directory)? {
+        if is_pinned(family)? {
             return Ok(());
         }
         if !exists(&version_directory)? {
@@ -190,18 +284,10 @@ impl Pins {
             self.remove_idle(|other| !other.current)?;
         }
         let action = format!("load the `{}` BPF programs", family.name());
-        let staged = version_directory.join(STAGING);
-        if exists(&staged)? {
-            fs::remove_dir_all(&staged).context(&action)?;
-        }
-        let links = family.attach(|_| true, |map| Some(map_path(map)));
+        let staged = empty_staging_path().context(&action)?;
         let hint = "(`WASMLSM_BPF_DEBUG=1 wasmlsm bpf load` shows why)";
-        let links = links.context(&format!("{action} {hint}"))?;
-        fs::create_dir_all(&staged).context(&action)?;
-        for (name, mut link) in links {
-            link.pin(staged.join(name)).map_err(with_causes).context(&action)?;
-        }
-        fs::rename(staged, family_directory).context(&action)
+        family.pin(&staged, |map| Some(map_path(map))).context(&format!("{action} {hint}"))?;
+        fs::rename(staged, directory_of(family)).context(&action)
     }
 
     pub fn remove_stale_entries(&self) -> Result<()> {
@@ -239,6 +325,9 @@ impl Pins {
                         }
                     }
                 }
+            }
+            if !removed.is_empty() && version == self::version() {
+                self.clear_stale_bits()?;
             }
         }
         Ok(())

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 const CANARY_COMMAND: u32 = 0x7761_736d;
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 /// This directory is emptied at boot, which is the only time that a cached answer can change.
-const CACHE_DIRECTORY: &str = "/run/wasmlsm";
+pub(super) const CACHE_DIRECTORY: &str = "/run/wasmlsm";
 
 /// What a probe leaves behind on the node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,5 +1,5 @@
-//! Loads the compiled BPF programs, one family of hooks at a time. A family is not attached, and so
-//! costs the node nothing, until a task needs it.
+//! Loads the compiled BPF programs, one family of hooks at a time. A family is attached, and so
+//! costs the node anything, only while a task needs it.
 //!
 //! The objects are opened with libbpf-rs and not through the generated skeletons. A skeleton can
 //! open only the bytes that are embedded in it and does not expose them, whereas [`version`] hashes
@@ -8,23 +8,25 @@
 
 use std::fs;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use libbpf_rs::btf::Btf;
 use libbpf_rs::btf::types::Func;
-use libbpf_rs::{Link, Object, ObjectBuilder};
+use libbpf_rs::{Link, Object, ObjectBuilder, ProgramType};
 use sha2::{Digest, Sha256};
 
+use super::skeletons::map_names::{FILE_POLICIES, NET_POLICIES, PEERS, TAINTS, WATCHES};
 use crate::Error;
 
 /// The programs whose hooks only some kernels have, by section and kernel function. On the other
 /// kernels, the rest of the family covers the same operations.
-const OPTIONAL_HOOKS: [(&str, &str); 4] = [
+const OPTIONAL_HOOKS: [(&str, &str); 5] = [
     ("lsm/file_truncate", "bpf_lsm_file_truncate"),
     ("fexit/security_file_truncate", "security_file_truncate"),
     ("fexit/do_filp_open", "do_filp_open"),
     ("fexit/do_file_open", "do_file_open"),
+    ("fexit/filename_lookup", "filename_lookup"),
 ];
 
 /// A group of programs that are loaded and attached together. The `Watch*` families only report
@@ -39,6 +41,10 @@ pub(super) enum Family {
     WatchNet,
     WatchIpc,
     WatchLandlock,
+    /// The program for the `sys_exit` tracepoint, which is attached only while a shim needs it.
+    WatchExit,
+    /// The programs that are attached to the cgroups of single tasks, and not to the whole node.
+    Cgroup,
 }
 
 /// The name of this build's pins, which is a hash of its BPF objects.
@@ -53,10 +59,21 @@ pub fn version() -> &'static str {
 }
 
 impl Family {
-    /// The families that enforce rules.
+    /// The families of the BPF LSM.
     pub const LSM: [Self; 4] = [Self::Guard, Self::Net, Self::File, Self::Ipc];
+    /// The families that slow the whole node down, each with the maps in which its tasks have entries.
+    /// The guard stays attached, because it has the canary and no hook on a frequent call.
+    pub const DETACHED_WHEN_UNUSED: [(Self, &[&str]); 6] = [
+        (Self::Net, &[NET_POLICIES]),
+        (Self::File, &[FILE_POLICIES, TAINTS]),
+        (Self::Ipc, &[PEERS]),
+        (Self::WatchFile, &[WATCHES]),
+        (Self::WatchNet, &[WATCHES]),
+        (Self::WatchIpc, &[WATCHES]),
+    ];
     /// One family from each object file.
-    pub const ALL: [Self; 5] = [Self::Guard, Self::Net, Self::File, Self::Ipc, Self::WatchFile];
+    pub const ALL: [Self; 6] =
+        [Self::Guard, Self::Net, Self::File, Self::Ipc, Self::WatchFile, Self::Cgroup];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -68,12 +85,14 @@ impl Family {
             Self::WatchNet => "watch-net",
             Self::WatchIpc => "watch-ipc",
             Self::WatchLandlock => "watch-landlock",
+            Self::WatchExit => "watch-exit",
+            Self::Cgroup => "cgroup",
         }
     }
 
     /// The name of the source file in `bpf/` that contains this family, without `.bpf.c`.
     pub fn source(self) -> &'static str {
-        if Self::LSM.contains(&self) { self.name() } else { "watch" }
+        if self.name().starts_with("watch-") { "watch" } else { self.name() }
     }
 
     pub fn object(self) -> &'static [u8] {
@@ -82,6 +101,7 @@ impl Family {
             Self::Net => include_bytes!(concat!(env!("OUT_DIR"), "/net.o")),
             Self::File => include_bytes!(concat!(env!("OUT_DIR"), "/file.o")),
             Self::Ipc => include_bytes!(concat!(env!("OUT_DIR"), "/ipc.o")),
+            Self::Cgroup => include_bytes!(concat!(env!("OUT_DIR"), "/cgroup.o")),
             _ => include_bytes!(concat!(env!("OUT_DIR"), "/watch.o")),
         }
     }
@@ -100,6 +120,28 @@ impl Family {
         loaded
             .map(|program| Ok((program.name().into(), program.attach().map_err(classify)?)))
             .collect()
+    }
+
+    /// Loads the programs and pins them in `directory`, which this creates. The programs of the
+    /// whole node are attached, and it is their links that are pinned.
+    pub fn pin(
+        self,
+        directory: &Path,
+        pin_path: impl Fn(&str) -> Option<PathBuf>,
+    ) -> io::Result<()> {
+        if matches!(self, Self::Cgroup | Self::WatchExit) {
+            let object = self.load(self.object(), |_| true, pin_path).map_err(classify_cgroup)?;
+            fs::create_dir_all(directory)?;
+            let mut programs = object.progs_mut().filter(|program| program.autoload());
+            return programs.try_for_each(|mut program| {
+                program.pin(directory.join(program.name())).map_err(with_causes)
+            });
+        }
+        let links = self.attach(|_| true, pin_path)?;
+        fs::create_dir_all(directory)?;
+        links
+            .into_iter()
+            .try_for_each(|(name, mut link)| link.pin(directory.join(name)).map_err(with_causes))
     }
 
     /// Loads this family's programs from `object`, which runs the verifier, without attaching them.
@@ -159,6 +201,16 @@ fn classify(error: libbpf_rs::Error) -> io::Error {
         UNSUPPORTED.iter().any(|errno| message.ends_with(&format!("(os error {errno})")));
     let kind = if is_unsupported { io::ErrorKind::Unsupported } else { io::ErrorKind::Other };
     io::Error::new(kind, message)
+}
+
+/// Corrects the kind of an error from loading the cgroup programs. A kernel that lacks their type
+/// or a helper returns `EINVAL`, as the verifier does for a bad program.
+pub(super) fn classify_cgroup(error: io::Error) -> io::Error {
+    let kind = ProgramType::CgroupSockAddr;
+    // `bpf_set_retval` is the newest helper that the programs call.
+    let lacks_support = matches!(kind.is_supported(), Ok(false))
+        || matches!(kind.is_helper_supported(libbpf_sys::BPF_FUNC_set_retval), Ok(false));
+    if lacks_support { io::Error::new(io::ErrorKind::Unsupported, error) } else { error }
 }
 
 /// Whether a failure to load programs means that this kernel does not support them.

@@ -30,7 +30,7 @@ pub struct Report {
     pub rejected: Vec<(&'static str, Error)>,
 }
 
-/// Loads the programs that report events and, if `has_lsm` is set, the programs that enforce rules.
+/// Loads the programs that report events and, if `has_lsm` is set, those of the BPF LSM.
 ///
 /// A kernel may lack the hooks of a reporting family. That family is then in neither list.
 pub fn load_all(objects: Objects<'_>, has_lsm: bool) -> Result<Availability<Report>> {
@@ -58,12 +58,13 @@ pub fn load_all(objects: Objects<'_>, has_lsm: bool) -> Result<Availability<Repo
         load(Family::WatchIpc)?;
     } else {
         load(Family::WatchLandlock)?;
+        load(Family::WatchExit)?;
     }
     Ok(Ok(report))
 }
 
 impl Objects<'_> {
-    fn read(self, family: Family) -> Result<Cow<'static, [u8]>> {
+    pub(super) fn read(self, family: Family) -> Result<Cow<'static, [u8]>> {
         match self {
             Self::BuiltIn => Ok(family.object().into()),
             Self::Directory(directory) => {

@@ -9,7 +9,8 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, RingBuffer, RingBufferBui
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use super::event::{FileEvent, KernelEvent, KernelOperation};
+pub use super::event::{DeviceEvent, FileEvent, KernelEvent, KernelOperation, parse_address};
+use super::failed_calls::{self, CallKind, PathArguments};
 use super::layout::{RepeatKey, WatchEntry};
 use super::pins::{self, Pins};
 use super::probe::{Availability, UnsupportedCache, check_node};
@@ -38,6 +39,8 @@ pub struct EventFilter {
 #[derive(Debug)]
 pub struct EventSource {
     family: Family,
+    /// The other families that the task needs.
+    others: Vec<Family>,
 }
 
 /// Identifies a task's ring buffer, so that another process can read it with [`EventReader::open`].
@@ -48,6 +51,21 @@ pub struct Subscription {
     /// Whether the kernel can report allowed operations. If not, it reports only Landlock's
     /// denials.
     pub can_see_everything: bool,
+    /// Whether failed calls are reported only while an
+    /// [`ExitLink`](super::failed_calls::ExitLink) is open.
+    pub needs_exit_link: bool,
+}
+
+impl Subscription {
+    /// Also reports the `calls` that a mount makes fail. `has_covers` says whether a mount of the
+    /// task hides files.
+    pub fn report_failed_calls<'a>(
+        &self,
+        calls: impl Iterator<Item = (libc::c_long, CallKind, &'a [PathArguments])>,
+        has_covers: bool,
+    ) -> Result<()> {
+        failed_calls::report(self.cgroup, calls, has_covers)
+    }
 }
 
 impl EventSource {
@@ -67,47 +85,68 @@ impl EventSource {
             Ok(()) => {}
             Err(reason) if filter.everything => return Ok(Err(reason)),
             Err(reason) => {
-                let family = Family::WatchLandlock;
-                return Ok(attach_or_cache(&pins, family)?
-                    .map(|()| Self { family })
-                    .or(Err(reason)));
+                let has_landlock = attach_or_cache(&pins, Family::WatchLandlock)?.is_ok();
+                let has_exit_program = attach_or_cache(&pins, Family::WatchExit)?.is_ok();
+                let family = if has_landlock { Family::WatchLandlock } else { Family::WatchExit };
+                let others = Vec::from_iter(has_exit_program.then_some(Family::WatchExit));
+                let source = (has_landlock || has_exit_program).then_some(Self { family, others });
+                return Ok(source.ok_or(reason));
             }
         }
-        for (family, is_wanted) in
-            [(Family::WatchNet, filter.network), (Family::WatchIpc, filter.ipc)]
-        {
-            if is_wanted && let Err(reason) = attach_or_cache(&pins, family)? {
+        let others =
+            [filter.network.then_some(Family::WatchNet), filter.ipc.then_some(Family::WatchIpc)];
+        let others = Vec::from_iter(others.into_iter().flatten());
+        for family in &others {
+            if let Err(reason) = attach_or_cache(&pins, *family)? {
                 return Ok(Err(reason));
             }
         }
-        Ok(Ok(Self { family: Family::WatchFile }))
+        Ok(Ok(Self { family: Family::WatchFile, others }))
     }
 
     /// Starts reporting the events of `cgroup` to a new ring buffer. As with the LSM, the map
     /// entries are removed after the cgroup is.
     pub fn subscribe(&self, cgroup: u64, report_allowed: bool) -> Result<Subscription> {
-        let size = if report_allowed { 4 << 20 } else { 128 << 10 };
-        let options = libbpf_sys::bpf_map_create_opts {
-            sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
-            ..Default::default()
-        };
-        let ring = MapHandle::create(MapType::RingBuf, Some("wasmlsm_ring"), 0, 0, size, &options);
-        let ring =
-            ring.map_err(with_causes).context("create a ring buffer for the task's events")?;
+        let ring = create_ring(report_allowed)?;
         let entry = WatchEntry { report_allowed: report_allowed.into(), dropped: 0 };
         // `watches` is updated first, because `remove_stale_entries` finds a task's other entries
         // through it. Updating `rings` waits for an RCU grace period, so that is done without the
         // lock, for which other tasks would have to wait.
-        pins::lock()?.insert(self.family, WATCHES, cgroup.as_bytes(), entry.as_bytes())?;
-        let added = pins::open_current_map(RINGS)?.update(
-            cgroup.as_bytes(),
-            ring.as_fd().as_raw_fd().as_bytes(),
-            MapFlags::ANY,
-        );
-        added.map_err(with_causes).context("add the task to `rings`")?;
+        let pins = pins::lock()?;
+        // The end of the node's last task may have detached them since they were tried.
+        self.others.iter().try_for_each(|family| pins.ensure_attached(*family))?;
+        pins.insert(self.family, WATCHES, cgroup.as_bytes(), entry.as_bytes())?;
+        drop(pins);
+        add_ring(RINGS, cgroup, &ring)?;
         let ring = ring.info().map_err(with_causes).context("identify the ring buffer")?.info.id;
-        Ok(Subscription { cgroup, ring, can_see_everything: self.family == Family::WatchFile })
+        Ok(Subscription {
+            cgroup,
+            ring,
+            can_see_everything: self.family == Family::WatchFile,
+            needs_exit_link: self.others.contains(&Family::WatchExit),
+        })
     }
+}
+
+pub(super) fn create_ring(report_allowed: bool) -> Result<MapHandle> {
+    let size = if report_allowed { 4 << 20 } else { 128 << 10 };
+    let options = libbpf_sys::bpf_map_create_opts {
+        sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
+        ..Default::default()
+    };
+    let ring = MapHandle::create(MapType::RingBuf, Some("wasmlsm_ring"), 0, 0, size, &options);
+    ring.map_err(with_causes).context("create a ring buffer for the task's events")
+}
+
+/// Makes `ring` the ring buffer of `cgroup` in the map `rings`.
+pub(super) fn add_ring(rings: &str, cgroup: u64, ring: &MapHandle) -> Result<()> {
+    let descriptor = ring.as_fd().as_raw_fd();
+    let added = pins::open_current_map(rings)?.update(
+        cgroup.as_bytes(),
+        descriptor.as_bytes(),
+        MapFlags::ANY,
+    );
+    added.map_err(with_causes).context(&format!("add the task to `{rings}`"))
 }
 
 /// Attaches `family`. Finding out that the kernel rejects it takes a second, so that answer is
@@ -146,6 +185,16 @@ pub struct EventReader {
 impl EventReader {
     /// Maps the ring buffer of `subscription` into this process.
     pub fn open(subscription: Subscription) -> Result<Self> {
+        let ring = MapHandle::from_map_id(subscription.ring).map_err(with_causes);
+        Self::new(
+            subscription.cgroup,
+            &ring.context("open the ring buffer of the task's events")?,
+            WATCHES,
+        )
+    }
+
+    /// `watches` names the map that has the reporting state of `cgroup`.
+    pub(super) fn new(cgroup: u64, ring: &MapHandle, watches: &str) -> Result<Self> {
         let (sender, received) = mpsc::channel();
         let mut count = 0;
         // Returning an error ends `consume_raw`, which a flood of events would otherwise keep
@@ -158,16 +207,13 @@ impl EventReader {
                 0
             }
         };
-        let ring = MapHandle::from_map_id(subscription.ring).and_then(|map| {
-            let mut builder = RingBufferBuilder::new();
-            builder.add(&map, on_record)?;
-            builder.build()
-        });
+        let mut builder = RingBufferBuilder::new();
+        let ring = builder.add(ring, on_record).map(drop).and_then(|()| builder.build());
         let ring = ring.map_err(with_causes).context("map the ring buffer of the task's events")?;
         let (watches, repeats) =
-            (pins::open_current_map(WATCHES)?, pins::open_current_map(REPEATS)?);
+            (pins::open_current_map(watches)?, pins::open_current_map(REPEATS)?);
         Ok(Self {
-            cgroup: subscription.cgroup,
+            cgroup,
             ring,
             received,
             watches,

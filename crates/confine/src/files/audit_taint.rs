@@ -7,6 +7,7 @@ use wasmlsm_policy::{AuditContext, FileAccess, FileKind, Plan, Policy, Rights, W
 
 use super::entrypoint::Program;
 use super::grants::{Grants, standard_stream, targets};
+use super::secrets;
 use super::tree::FileTree;
 use crate::{Error, Result};
 
@@ -97,7 +98,6 @@ pub(super) fn resolve_watched(
     let audit = MatchedFiles::resolve(tree, "audit.fs", &policy.audit.fs)?;
     audit.warnings.into_iter().for_each(|warning| grants.warn(warning));
     let moved = tree.volumes.iter().filter(|volume| volume.path != volume.destination);
-    let secrets = tree.volumes.iter().filter(|volume| volume.secret);
     Ok(AuditContext {
         audit: audit.access,
         taint: taint.access.clone(),
@@ -105,11 +105,15 @@ pub(super) fn resolve_watched(
         moved: moved
             .map(|volume| (volume.path.clone().into(), volume.destination.clone().into()))
             .collect(),
-        secrets: secrets.map(|volume| volume.destination.to_string_lossy().into()).collect(),
+        secrets: secrets::find(tree)
+            .iter()
+            .map(|secret| secret.name.to_string_lossy().into())
+            .collect(),
         programs: program
             .iter()
             .flat_map(|program| program.files())
             .map(|file| file.to_string_lossy().into())
             .collect(),
+        ..AuditContext::default()
     })
 }

@@ -1,8 +1,8 @@
 //! Checks that a task's file rules stay within a ceiling.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use wasmlsm_policy::{Ceiling, FileAccess, FileKind, Rights, Workload};
+use wasmlsm_policy::{Ceiling, CeilingFiles, FileAccess, FileKind, Rights, Workload};
 
 use super::grants::{Grants, sealed_directories, standard_stream, targets};
 use super::tree::FileTree;
@@ -13,10 +13,7 @@ pub(super) struct ResolvedCeiling<'a> {
     pub ceiling: &'a Ceiling,
     /// The resolved paths on which the ceiling grants rights.
     pub granted: Vec<(PathBuf, Rights)>,
-    /// The rights by the paths that the ceiling's rules spell out.
-    as_written: FileAccess,
-    /// The rights by the paths that those resolve to.
-    resolved: FileAccess,
+    pub files: CeilingFiles,
 }
 
 impl<'a> ResolvedCeiling<'a> {
@@ -26,7 +23,7 @@ impl<'a> ResolvedCeiling<'a> {
         for directory in &sealed {
             resolved.stop_inheritance(directory);
         }
-        let mut granted = Vec::new();
+        let (mut granted, mut symlinked) = (Vec::new(), Vec::new());
         for rule in &ceiling.policy.allow.fs {
             if let Some(path) = standard_stream(tree, rule) {
                 as_written.allow(path, FileKind::Fifo, rule.rights());
@@ -37,6 +34,9 @@ impl<'a> ResolvedCeiling<'a> {
             for (written, found) in targets(tree, rule, "", &sealed).unwrap_or_default() {
                 as_written.allow(&written, found.kind, rule.rights());
                 resolved.allow(&found.path, found.kind, rule.rights());
+                if written != found.path {
+                    symlinked.push((found.path.clone().into(), written.into()));
+                }
                 granted.push((found.path, rule.rights() & found.kind.rights()));
             }
         }
@@ -47,19 +47,13 @@ impl<'a> ResolvedCeiling<'a> {
                 resolved.deny(&found.path, rule.rights(), String::new());
             }
         }
-        Self { ceiling, granted, as_written, resolved }
-    }
-
-    /// The most that a rule may grant. Both its written and its resolved path must be within the
-    /// ceiling, so that a symlink cannot widen the rule.
-    pub fn max_rights(&self, written: &Path, path: &Path) -> Rights {
-        self.as_written.granted(written) & self.resolved.allowed(path)
+        Self { ceiling, granted, files: CeilingFiles { as_written, resolved, symlinked } }
     }
 
     /// Fails if any grant exceeds the ceiling.
     pub fn check(&self, grants: &Grants) -> Result<()> {
         for grant in grants.list.iter().chain(&grants.streams) {
-            let excess = grant.rights - self.max_rights(&grant.written, &grant.path);
+            let excess = grant.rights - self.files.max_rights(&grant.written, &grant.path);
             if !excess.is_empty() {
                 let (cause, remedy) = self.ceiling.cause_and_remedy();
                 let cause = format!("{cause}, which does not give `{excess}` there");

@@ -24,7 +24,7 @@ use crate::{Error, Result, mount};
 /// How many bytes of a script Linux reads to find its `#!` line.
 const HEAD_SIZE: usize = 256;
 /// The longest chain of interpreters that Linux follows, including the dynamic loader at its end.
-const MAX_INTERPRETERS: usize = 6;
+pub const MAX_INTERPRETERS: usize = 6;
 /// The ELF `EI_OSABI` value of code that Wasmtime has precompiled.
 const ELF_OS_WASMTIME: u8 = 200;
 /// The longest `PT_INTERP` that Linux accepts, which is `PATH_MAX`.
@@ -56,7 +56,7 @@ impl Program {
 
     /// The resolved paths that the kernel opens to execute the program: the program itself, and
     /// then its interpreters.
-    pub(super) fn files(&self) -> impl Iterator<Item = &Path> {
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(Path::new)
     }
 }
@@ -174,7 +174,14 @@ fn open_with_head(path: &Path) -> Result<(File, Vec<u8>)> {
     Ok((file, head))
 }
 
-/// The script interpreter or dynamic loader that the kernel would run this file with.
+/// The script interpreter or dynamic loader that the kernel would run `file` with.
+pub fn interpreter_of(file: &File) -> Option<PathBuf> {
+    let mut head = [0; HEAD_SIZE];
+    let length = file.read_at(&mut head, 0).ok()?;
+    interpreter(file, &head[..length])
+}
+
+/// Like [`interpreter_of`], for a file whose `head` has been read.
 fn interpreter(file: &File, head: &[u8]) -> Option<PathBuf> {
     let name = match head.strip_prefix(b"#!") {
         Some(line) => {

@@ -7,6 +7,7 @@ use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{FileAccess, FileKind, Policy, Preopen, Rights, When, Workload};
 
 use super::glob;
+use super::secrets::Exposures;
 use super::tree::{FileTree, MountedVolume, ResolvedPath, is_missing};
 use crate::error::display_path;
 use crate::{Error, Result};
@@ -62,6 +63,7 @@ impl Grants {
             grants.access.stop_inheritance(path);
             grants.sealed.push(path.into());
         }
+        let mut exposures = Exposures::new(tree);
         for (when, rule) in policy.file_grants() {
             let item = format!("`{}={rule}`", policy.file_key(when));
             if let Some(path) = standard_stream(tree, rule) {
@@ -74,6 +76,7 @@ impl Grants {
             }
             for (written, found) in targets(tree, rule, &item, &sealed)? {
                 let rights = rule.rights() & max_rights(&written, &found.path);
+                exposures.add(rule, &item, &found.path, rights);
                 grants.allow(tree, &item, written, found, (rights, when))?;
             }
         }
@@ -84,6 +87,7 @@ impl Grants {
                 grants.deny(tree, policy, &item, &found, rule.rights())?;
             }
         }
+        exposures.warnings(&grants.access).into_iter().for_each(|warning| grants.warn(warning));
         Ok(grants)
     }
 
@@ -111,17 +115,6 @@ impl Grants {
             self.warn(format!(
                 "{item} stops working when its volume is updated; write the rule for {} instead",
                 display_path(&volume.destination)
-            ));
-        }
-        let is_included_secret = |volume: &&MountedVolume| {
-            volume.secret && volume.path != path && volume.path.starts_with(&path)
-        };
-        for volume in
-            tree.volumes.iter().filter(is_included_secret).filter(|_| rights.contains(Rights::READ))
-        {
-            let secret = RulePath::of(&volume.destination);
-            self.warn(format!(
-                "{item} includes the secret volume {secret}; `fs-deny={secret}:*` leaves it out"
             ));
         }
         self.symlinks.extend(symlinks);

@@ -1,11 +1,13 @@
 //! Adds the grants and exceptions that a task gets without a file rule: devices, its own program,
-//! and the protection of the node's cache, logs and reviews.
+//! its termination log, and the protection of the node's directories.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use wasmlsm_policy::rule::{DevAccess, DevKind, DevRule, DevTarget, FileRule};
-use wasmlsm_policy::{FileKind, FileOp, FileVerdict, Plan, Rights, When, Workload};
+use wasmlsm_policy::{
+    Acceptance, FileKind, FileOp, FileVerdict, Plan, Policy, Rights, When, Workload,
+};
 
 use super::entrypoint::Program;
 use super::grants::{Grant, Grants};
@@ -16,10 +18,12 @@ use crate::{Error, Result};
 
 const DEV: &str = "/dev";
 
-/// Adds all implicit grants and exceptions to `grants`.
+/// Adds all implicit grants and exceptions to `grants`, which are those of `policy`. In audit mode
+/// that may be the requested policy, and not the plan's.
 pub(super) fn add(
     tree: &FileTree,
     plan: &Plan,
+    policy: &Policy,
     program: Option<&Program>,
     grants: &mut Grants,
 ) -> Result<()> {
@@ -28,7 +32,10 @@ pub(super) fn add(
     for reviews in tree.layout.reviews.iter().chain(&tree.layout.review_file_systems) {
         protect(tree, Some(reviews), Rights::all(), "held reviews", grants);
     }
-    allow_devices(tree, plan, grants)?;
+    protect(tree, tree.layout.cluster_state.as_ref(), Rights::all(), "cluster resources", grants);
+    allow_devices(tree, policy, grants)?;
+    allow_termination_log(tree, grants);
+    allow_application_files(tree, grants)?;
     if let Some(program) = program {
         allow_program(tree, program, grants);
     }
@@ -39,8 +46,12 @@ pub(super) fn add(
             "mqueue" if plan.workload() == Workload::Native => {
                 grants.add(implicit_grant(&mount.point, FileKind::Fifo, Rights::READ | Rights::W));
             }
-            "cgroup" | "cgroup2" | "bpf" if plan.is_registered() => {
-                grants.add_exception(&mount.point, Rights::CHANGE, "registration with the BPF LSM");
+            "cgroup" | "cgroup2" | "bpf" if plan.uses_bpf() => {
+                let reason = match plan.is_registered() {
+                    true => "registration with the BPF LSM",
+                    false => "the protection of the cgroup BPF programs",
+                };
+                grants.add_exception(&mount.point, Rights::CHANGE, reason);
             }
             _ => {}
         }
@@ -128,11 +139,14 @@ fn protect(
 }
 
 /// Grants the null and random devices, and the devices that `dev-allow` rules name.
-pub(super) fn allow_devices(tree: &FileTree, plan: &Plan, grants: &mut Grants) -> Result<()> {
-    let rules = &plan.policy().allow.dev;
+pub(super) fn allow_devices(tree: &FileTree, policy: &Policy, grants: &mut Grants) -> Result<()> {
+    let rules = &policy.allow.dev;
     let nodes = devices(tree, !rules.is_empty())?;
-    let always = [(DevTarget::Null, DevAccess::Both), (DevTarget::Random, DevAccess::Read)];
-    let always = always.map(|(target, access)| (DevRule { target, access }, Rights::empty()));
+    // The null devices support no `ioctl`. Denying it would only log each `isatty` on them.
+    let always = [
+        (DevRule { target: DevTarget::Null, access: DevAccess::Both }, Rights::IOCTL),
+        (DevRule { target: DevTarget::Random, access: DevAccess::Read }, Rights::empty()),
+    ];
     for (rule, extra_rights) in
         always.into_iter().chain(rules.iter().map(|rule| (*rule, Rights::IOCTL)))
     {
@@ -158,15 +172,32 @@ pub(super) fn allow_devices(tree: &FileTree, plan: &Plan, grants: &mut Grants) -
     Ok(())
 }
 
-struct Device {
-    path: PathBuf,
-    kind: DevKind,
-    major: u32,
-    minor: u32,
+/// Lets the task read the files of its Spin application, and keeps it from changing them.
+pub(super) fn allow_application_files(tree: &FileTree, grants: &mut Grants) -> Result<()> {
+    let Some(directory) = &tree.layout.application_files else { return Ok(()) };
+    // A symlink in the image can put a volume there, which would then be readable without a rule.
+    let is_inside = tree.mounts.iter().any(|mount| mount.point.starts_with(directory));
+    if is_inside || tree.volume_containing(directory).is_some() {
+        return Err(Error::refused(
+            format!("the application's files in {}", display_path(directory)),
+            "a volume is mounted over or among them",
+            "mount it at another path, and not through a symlink of the image",
+        ));
+    }
+    grants.add(implicit_grant(directory, FileKind::Dir, Rights::RO));
+    grants.add_exception(directory, Rights::CHANGE, "the protection of the application's files");
+    Ok(())
+}
+
+pub(super) struct Device {
+    pub path: PathBuf,
+    pub kind: DevKind,
+    pub major: u32,
+    pub minor: u32,
 }
 
 /// Lists the device nodes in `/dev`, including its subdirectories if `recursive` is set.
-fn devices(tree: &FileTree, recursive: bool) -> Result<Vec<Device>> {
+pub(super) fn devices(tree: &FileTree, recursive: bool) -> Result<Vec<Device>> {
     let mut nodes = Vec::new();
     let dev = tree.find(Path::new(DEV))?.filter(|found| found.kind == FileKind::Dir);
     let mut directories = Vec::from_iter(dev.map(|found| found.path));
@@ -195,6 +226,16 @@ fn devices(tree: &FileTree, recursive: bool) -> Result<Vec<Device>> {
     Ok(nodes)
 }
 
+/// Lets a pod's container write its termination message. The file is its own, and some libraries
+/// open a new file for reading too.
+fn allow_termination_log(tree: &FileTree, grants: &mut Grants) {
+    let destination = tree.layout.termination_log.as_ref();
+    let volume = tree.volumes.iter().find(|volume| Some(&volume.destination) == destination);
+    if let Some(volume) = volume.filter(|volume| volume.kind == FileKind::Regular) {
+        grants.add(implicit_grant(&volume.path, volume.kind, Rights::READ | Rights::W));
+    }
+}
+
 /// Lets the task run its entrypoint and interpreters, unless they come from a volume.
 fn allow_program(tree: &FileTree, program: &Program, grants: &mut Grants) {
     for path in program.files().filter(|path| tree.volume_containing(path).is_none()) {
@@ -208,6 +249,15 @@ impl Program {
 
     /// Fails unless `access` allows executing the program and its interpreters.
     pub fn check_allowed(&self, access: &wasmlsm_policy::FileAccess) -> Result<()> {
+        self.check_allowed_on(access, &Acceptance::default())
+    }
+
+    /// Like [`Self::check_allowed`], but the error suggests only a rule that `node` accepts.
+    pub fn check_allowed_on(
+        &self,
+        access: &wasmlsm_policy::FileAccess,
+        node: &Acceptance,
+    ) -> Result<()> {
         for path in self.files() {
             let item = format!("the program {}", display_path(path));
             match access.evaluate(FileOp::Use { path, rights: Self::RIGHTS }) {
@@ -220,9 +270,16 @@ impl Program {
                     ));
                 }
                 _ => {
-                    let rule = FileRule::text_for(path, Self::RIGHTS);
                     let cause = "only the image's own entrypoint runs without a rule";
-                    return Err(Error::refused(item, cause, format!("add `fs-allow={rule}`")));
+                    let remedy = match node.accepted_path(path, path, Self::RIGHTS) {
+                        Ok(path) => {
+                            format!("add `fs-allow={}`", FileRule::text_for(&path, Self::RIGHTS))
+                        }
+                        Err(reason) => {
+                            format!("put it in the image, since no rule can allow it: {reason}")
+                        }
+                    };
+                    return Err(Error::refused(item, cause, remedy));
                 }
             }
         }

@@ -13,10 +13,12 @@ mod deny_patterns;
 mod entrypoint;
 mod glob;
 mod grants;
+mod hint_context;
 mod image_policy;
 mod implicit;
 mod mounts;
 mod preopens;
+mod secrets;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -26,7 +28,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use ceiling::ResolvedCeiling;
-pub use entrypoint::{Entrypoint, Program};
+pub use entrypoint::{Entrypoint, MAX_INTERPRETERS, Program, interpreter_of};
 use grants::{Grant, Grants};
 pub use image_policy::can_create_image_policy;
 pub use mounts::MountLimits;
@@ -105,9 +107,9 @@ pub fn confine(
     let mut trial = None;
     if policy.trial.is_some() {
         let max_rights = |written: &Path, path: &Path| {
-            ceilings
-                .iter()
-                .fold(Rights::all(), |rights, ceiling| rights & ceiling.max_rights(written, path))
+            ceilings.iter().fold(Rights::all(), |rights, ceiling| {
+                rights & ceiling.files.max_rights(written, path)
+            })
         };
         let enforced = Grants {
             warnings: grants.warnings.clone(),
@@ -115,17 +117,20 @@ pub fn confine(
         };
         volume_overlap::check(tree, &enforced)?;
         // In audit mode these rules are only recorded. They may therefore forbid the program, so
-        // `check_allowed` is not called for them.
-        implicit::add(tree, plan, program, &mut grants)?;
+        // `check_allowed_on` is not called for them.
+        implicit::add(tree, plan, policy.requested(), program, &mut grants)?;
         let patterns = deny_patterns::resolve(tree, policy.requested(), workload, &mut grants)?;
         grants.access.deny_matching(patterns);
         trial = Some(std::mem::replace(&mut grants, enforced).access);
     }
     let preopens = grants.preopens(tree);
     let explicit_count = grants.list.len();
-    implicit::add(tree, plan, program, &mut grants)?;
+    implicit::add(tree, plan, policy, program, &mut grants)?;
     image_policy::protect(tree, policy, &mut grants)?;
-    program.map(|program| program.check_allowed(&grants.access)).transpose()?;
+    let hints = hint_context::collect(tree, plan, &ceilings)?;
+    program
+        .map(|program| program.check_allowed_on(&grants.access, &hints.acceptance))
+        .transpose()?;
     let patterns = deny_patterns::resolve(tree, policy, workload, &mut grants)?;
     let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
 
@@ -137,6 +142,7 @@ pub fn confine(
         program,
         &mut grants,
     )?;
+    let watched = AuditContext { hints, ..watched };
 
     let mount_limits = mounts::apply(tree, plan, &grants, &taint)?;
     let access = &grants.access;
@@ -200,8 +206,9 @@ pub fn confine_in_place(
         if preopens.iter().chain(&devices).any(|preopen| {
             Path::new("/dev/null").starts_with(preopen.path()) || preopen.path().starts_with("/dev")
         }) {
-            implicit::allow_devices(tree, plan, &mut grants)?;
+            implicit::allow_devices(tree, policy, &mut grants)?;
         }
+        implicit::allow_application_files(tree, &mut grants)?;
         deny_patterns::enforce_in_gate(tree, policy, &mut grants)?;
         Ok::<_, Error>(grants)
     };
@@ -210,6 +217,7 @@ pub fn confine_in_place(
     let taint = audit_taint::resolve_taint(tree, plan, &mut grants)?;
     let watched =
         audit_taint::resolve_watched(tree, policy.requested(), &taint, trial, None, &mut grants)?;
+    let watched = AuditContext { hints: hint_context::collect(tree, plan, &[])?, ..watched };
     let rulesets = policy_rulesets(plan, &grants)?;
     let Grants { access, warnings, .. } = grants;
     let restrict_preopen = |preopen: Preopen| {

@@ -262,7 +262,11 @@ fn a_rule_must_be_within_the_ceiling_both_as_written_and_as_resolved() {
     let fixture = Fixture::with_files(&["data/file", "private/file"]);
     fixture.symlink("data/out", "../private");
     fixture.symlink("private/in", "../data");
-    let ceiling = Ceiling { name: "node".into(), policy: policy(&[("fs-allow", "data:ro")]) };
+    let ceiling = Ceiling {
+        name: "node".into(),
+        constraint: None,
+        policy: policy(&[("fs-allow", "data:ro")]),
+    };
     let ceiling = ResolvedCeiling::resolve(&fixture.tree, &ceiling, Workload::Wasm);
     let check = |rule| ceiling.check(&fixture.resolve(&[("fs-allow", rule)]).unwrap());
     check("data/file:R").unwrap();
@@ -274,7 +278,11 @@ fn a_rule_must_be_within_the_ceiling_both_as_written_and_as_resolved() {
 #[test]
 fn a_rule_for_a_standard_stream_must_be_within_the_ceiling_under_any_of_its_names() {
     let fixture = Fixture::with_files(&[]);
-    let ceiling = Ceiling { name: "node".into(), policy: policy(&[("fs-allow", "/dev/stdout:W")]) };
+    let ceiling = Ceiling {
+        name: "node".into(),
+        constraint: None,
+        policy: policy(&[("fs-allow", "/dev/stdout:W")]),
+    };
     let ceiling = ResolvedCeiling::resolve(&fixture.tree, &ceiling, Workload::Wasm);
     let check = |rule| ceiling.check(&fixture.resolve(&[("fs-allow", rule)]).unwrap());
     check("/dev/fd/1:W").unwrap();

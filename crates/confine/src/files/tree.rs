@@ -13,6 +13,7 @@ use wasmlsm_policy::{FileKind, path};
 
 use crate::error::{Context, display_path};
 use crate::mount_table::{Location, MountTable};
+use crate::secret_volume::is_secret_volume;
 use crate::{Error, Result};
 
 /// The container's volumes and working directory, and the node's directories to protect from it.
@@ -33,6 +34,13 @@ pub struct Layout {
     /// The file systems that are mounted beneath `reviews`. Each is on a device of its own, so the
     /// location of `reviews` does not include them.
     pub review_file_systems: Vec<Location>,
+    /// The agent's copy of the cluster's policies and constraints, which no task may see.
+    pub cluster_state: Option<Location>,
+    /// Where the kubelet has mounted the file for the container's termination message.
+    pub termination_log: Option<PathBuf>,
+    /// The directory into which the files of a Spin application have been unpacked. The task may
+    /// read it without a rule.
+    pub application_files: Option<PathBuf>,
 }
 
 /// One mount of the OCI spec.
@@ -81,13 +89,7 @@ impl Volume {
     /// Describes the mount at `destination`. `source` is the source of a bind mount.
     pub fn new(destination: &Path, source: Option<&Path>) -> Result<Self> {
         let destination = path::absolute(Path::new("/"), destination);
-        let secret = ["/run/secrets", "/var/run/secrets"]
-            .iter()
-            .any(|directory| destination.starts_with(directory))
-            || source
-                .into_iter()
-                .flatten()
-                .any(|name| name == "kubernetes.io~secret" || name == "kubernetes.io~projected");
+        let secret = is_secret_volume(&destination, source);
         let source = source.map(|source| source.metadata().path_context("find the volume", source));
         let source = source.transpose()?.map(|metadata| (metadata.dev(), metadata.ino()));
         Ok(Self { destination, source, secret })
@@ -129,6 +131,19 @@ impl FileTree {
         tree.volumes =
             uncovered.map(|(_, volume)| tree.locate_volume(volume)).collect::<Result<_>>()?;
         Ok(tree)
+    }
+
+    /// Every path at which the volume at `destination` is visible through a writable mount.
+    pub fn writable_paths_of_volume(&self, destination: &Path) -> Result<Vec<PathBuf>> {
+        let mut writable = Vec::new();
+        for volume in self.volumes.iter().filter(|volume| volume.destination == destination) {
+            for path in self.mounts.paths_of(&self.mounts.locate(&volume.path)?) {
+                if self.mounts.mount_containing(&path)?.writable {
+                    writable.push(path);
+                }
+            }
+        }
+        Ok(writable)
     }
 
     /// Finds where `volume` is mounted. Fails if the image's symlinks have caused another mount to

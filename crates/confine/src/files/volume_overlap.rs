@@ -35,7 +35,13 @@ fn check_symlinks(
     grant: &Grant,
 ) -> Result<()> {
     for volume in tree.volumes.iter().filter(|volume| is_beneath(&volume.path, &grant.path)) {
-        let leaking = grant.rights & grants.access.allowed(&volume.path);
+        let mut leaking = grant.rights & grants.access.allowed(&volume.path);
+        // Many images make `/var/run` a symlink to `/run`, so a rule for a pid file there covers a
+        // pod's read-only token volume, on which it can write nothing.
+        let mut mounts = tree.mounts.iter().filter(|mount| mount.point.starts_with(&volume.path));
+        if mounts.all(|mount| !mount.writable) {
+            leaking -= Rights::CHANGE;
+        }
         if !as_written.granted(&volume.destination).contains(leaking) {
             return Err(Error::refused(
                 &grant.item,

@@ -43,6 +43,9 @@ const EVENT_LOOP_CALLS: &[&[c_long]] = &[
     &[SYS_epoll_wait, SYS_poll],
 ];
 
+/// The request with which Wasmtime finds the pages that an instance has written.
+const PAGEMAP_SCAN: Ioctl = 0xc060_6610;
+
 // The `libc` crate does not define these two numbers for arm64.
 const FADVISE: c_long = if cfg!(target_arch = "x86_64") { 221 } else { 223 };
 const RENAMEAT: c_long = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
@@ -87,7 +90,7 @@ pub(super) fn engine_calls() -> Calls {
     let commands =
         [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_ADD_SEALS, TAINT_COMMAND];
     calls.insert(SYS_fcntl, one_of(1, &commands));
-    let requests = [FIONBIO, FIONREAD, TCGETS, TCGETS2, TIOCGWINSZ];
+    let requests = [FIONBIO, FIONREAD, TCGETS, TCGETS2, TIOCGWINSZ, PAGEMAP_SCAN];
     let requests = requests.map(|request| u32::try_from(request).unwrap_or_default().cast_signed());
     calls.insert(SYS_ioctl, one_of(1, &requests));
 

@@ -4,6 +4,7 @@
 
 mod allowed;
 mod filter;
+mod notify;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ pub use allowed::allow_only_engine;
 pub use filter::hide_calls_above;
 use filter::{Arg, Calls, SOCK_TYPE_MASK, apply};
 use libc::{c_int, c_long};
+pub use notify::{Denylist, UNOBSERVED_SEND, install_with_listener};
 use seccompiler::SeccompAction;
 use wasmlsm_policy::rule::{Action, Protocol};
 use wasmlsm_policy::{NetAccess, Plan, Workload};
@@ -31,24 +33,17 @@ struct Denials(BTreeMap<c_int, Calls>);
 ///
 /// Pass [`Confinement::guard_truncation`](crate::files::Confinement) as `guard_truncation`.
 pub fn install(plan: &Plan, guard_truncation: bool) -> Result<()> {
-    let fail_with = |errno: c_int| SeccompAction::Errno(errno.cast_unsigned());
-    let Denials(by_errno) = denials_for(plan, guard_truncation);
-    by_errno
-        .into_iter()
-        .try_for_each(|(errno, calls)| apply(calls, fail_with(errno), SeccompAction::Allow))
+    denials_for(plan, guard_truncation).install()
 }
 
 fn denials_for(plan: &Plan, guard_truncation: bool) -> Denials {
     let mut denials = Denials::default();
     denials.protect_mounts();
     denials.enforce_network_rules(plan);
-    if !plan.has_landlock() {
-        denials.deny_with_enosys(&[
-            libc::SYS_mount,
-            libc::SYS_umount2,
-            libc::SYS_move_mount,
-            libc::SYS_pivot_root,
-        ]);
+    // Landlock denies these calls with `EPERM` too, but does not say which call it has denied.
+    let errno = if plan.has_landlock() { libc::EPERM } else { libc::ENOSYS };
+    for call in [libc::SYS_mount, libc::SYS_umount2, libc::SYS_move_mount, libc::SYS_pivot_root] {
+        denials.deny(errno, call, &[]);
     }
     if guard_truncation {
         denials.restrict_truncation();
@@ -61,13 +56,23 @@ fn denials_for(plan: &Plan, guard_truncation: bool) -> Denials {
         // task must not change either.
         denials.deny_new_namespace(libc::CLONE_NEWNS);
     }
-    if plan.policy().capabilities.is_some() {
+    if plan.cgroup_programs().any() {
+        denials.protect_cgroup_programs();
+    }
+    // In a user namespace of its own, a task could configure the network through the route socket.
+    if plan.policy().capabilities.is_some() || plan.needs_route_socket() {
         denials.deny_new_namespace(libc::CLONE_NEWUSER);
     }
     denials
 }
 
 impl Denials {
+    fn install(self) -> Result<()> {
+        let fail_with = |errno: c_int| SeccompAction::Errno(errno.cast_unsigned());
+        let mut filters = self.0.into_iter();
+        filters.try_for_each(|(errno, calls)| apply(calls, fail_with(errno), SeccompAction::Allow))
+    }
+
     fn deny(&mut self, errno: c_int, call: c_long, conditions: &[Arg]) {
         self.0.entry(errno).or_default().entry(call).or_default().push(conditions.into());
     }
@@ -94,6 +99,17 @@ impl Denials {
         ]);
     }
 
+    /// Without the BPF LSM's guard programs, a privileged task could detach the programs of its
+    /// cgroup, change their maps, load kernel code, or start a child in another cgroup.
+    fn protect_cgroup_programs(&mut self) {
+        self.deny_with_enosys(&[libc::SYS_clone3]);
+        let modules = [libc::SYS_init_module, libc::SYS_finit_module];
+        let kexec = [libc::SYS_kexec_load, libc::SYS_kexec_file_load];
+        for call in [libc::SYS_bpf].into_iter().chain(modules).chain(kexec) {
+            self.deny(libc::EPERM, call, &[]);
+        }
+    }
+
     fn enforce_network_rules(&mut self, plan: &Plan) {
         if plan.allows_every_socket() {
             return;
@@ -105,12 +121,18 @@ impl Denials {
         deny(libc::SYS_socketpair, &[Arg::Not(0, libc::AF_UNIX)]);
         // Tokio creates a pair of stream sockets, which cannot be connected to anything else. A
         // datagram socket could be.
-        for other in (0..=SOCK_TYPE_MASK).filter(|other| is_wasm && *other != libc::SOCK_STREAM) {
-            deny(libc::SYS_socketpair, &[Arg::Masked(1, SOCK_TYPE_MASK, other)]);
+        for other in Arg::other_socket_types(1, libc::SOCK_STREAM).filter(|_| is_wasm) {
+            deny(libc::SYS_socketpair, &[other]);
         }
         let mut families = if is_wasm { vec![] } else { vec![libc::AF_UNIX] };
         if !is_wasm && plan.policy().every_socket {
             families.push(libc::AF_NETLINK);
+        } else if plan.needs_route_socket() {
+            families.push(libc::AF_NETLINK);
+            deny(
+                libc::SYS_socket,
+                &[Arg::Is(0, libc::AF_NETLINK), Arg::Not(2, libc::NETLINK_ROUTE)],
+            );
         }
         let types = [(Protocol::Tcp, libc::SOCK_STREAM), (Protocol::Udp, libc::SOCK_DGRAM)];
         let types = Vec::from_iter(
@@ -143,12 +165,14 @@ impl Denials {
         }
         // Landlock does not check a connection made by TCP Fast Open, or `listen` on an unbound
         // socket.
-        if is_wasm || !plan.is_registered() {
+        if is_wasm || !plan.bpf_checks_addresses() {
             for (call, flags) in
                 [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)]
             {
                 deny(call, &[Arg::Has(flags, libc::MSG_FASTOPEN)]);
             }
+        }
+        if is_wasm || !plan.bpf_checks_listeners() {
             let has_tcp = is_wasm || network.uses(Protocol::Tcp);
             if has_tcp && !network.ever_allows(Action::Bind, Protocol::Tcp) {
                 deny(libc::SYS_listen, &[]);

@@ -5,11 +5,9 @@ use seccompiler::{BpfProgram, SeccompAction};
 use wasmlsm_policy::Workload;
 
 use super::allowed::engine_calls;
-use super::denials_for;
-use super::filter::compile;
+use super::filter::{AUDIT_ARCH, SOCK_TYPE_MASK, compile};
+use super::{Denylist, denials_for, notify};
 use crate::test_support::plan;
-
-const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
 
 struct Filters(Vec<BpfProgram>);
 
@@ -25,18 +23,23 @@ impl Filters {
 
     /// The errno with which the call fails, or `None` if every filter allows it.
     fn errno(&self, call: c_long, arguments: &[c_int]) -> Option<c_int> {
-        // This is `struct seccomp_data`. The high half of each argument is set, as a task that
-        // tries to get past a 64-bit comparison would set it.
-        let mut data = [u32::MAX; 16];
-        data[..2].copy_from_slice(&[call.try_into().unwrap(), AUDIT_ARCH]);
-        for index in 0..6 {
-            data[4 + 2 * index] = arguments.get(index).map_or(0, |value| value.cast_unsigned());
-        }
+        let data = seccomp_data(call, arguments);
         let mut actions = self.0.iter().map(|program| run(program, &data));
         let action = actions.find(|action| *action != SECCOMP_RET_ALLOW)?;
         assert_eq!(action & SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ERRNO);
         Some((action & SECCOMP_RET_DATA).cast_signed())
     }
+}
+
+fn seccomp_data(call: c_long, arguments: &[c_int]) -> [u32; 16] {
+    // The high half of each argument is set, as a task that
+    // tries to get past a 64-bit comparison would set it.
+    let mut data = [u32::MAX; 16];
+    data[..2].copy_from_slice(&[call.try_into().unwrap(), AUDIT_ARCH]);
+    for index in 0..6 {
+        data[4 + 2 * index] = arguments.get(index).map_or(0, |value| value.cast_unsigned());
+    }
+    data
 }
 
 fn run(program: &BpfProgram, data: &[u32; 16]) -> u32 {
@@ -127,5 +130,54 @@ fn the_engine_can_start_threads_and_signal_itself_but_not_start_or_signal_other_
     assert_eq!(filters.errno(SYS_tgkill, &[pid + 1]), Some(ENOSYS));
     for call in [SYS_execve, SYS_clone3, SYS_ptrace, SYS_fchmod] {
         assert_eq!(filters.errno(call, &[]), Some(ENOSYS), "call {call}");
+    }
+}
+
+#[test]
+fn the_listener_is_notified_of_each_denied_call_and_gives_it_the_filters_error() {
+    let annotations = [("net-allow", "connect tcp *:443"), ("fs-allow", "/log:append")];
+    let plan = plan(Workload::Native, &annotations);
+    let (filters, denylist) =
+        (Filters::denylist(Workload::Native, &annotations, true), Denylist::new(&plan, true));
+    let (notified, silent) = notify::split(denials_for(&plan, true), &[]);
+    let notifying = notify::compile_notifying(notified).unwrap();
+    let values = [0, 1, 2, AF_INET6, AF_NETLINK, O_TRUNC, CLONE_NEWNS, MSG_FASTOPEN, IPPROTO_MPTCP];
+    let denied_calls = denials_for(&plan, true).0.into_values().flat_map(|calls| calls.into_keys());
+    for call in denied_calls.chain([SYS_read]) {
+        for index in 0..values.len().pow(3) {
+            let [a, b, c] =
+                [0, 1, 2].map(|digit| values[index / values.len().pow(digit) % values.len()]);
+            let arguments = [a, b, c, a, b, c];
+            let errno = filters.errno(call, &arguments);
+            let registers =
+                arguments.map(|value| u64::from(value.cast_unsigned()) | u64::MAX << 32);
+            assert_eq!(denylist.errno(call, &registers), errno, "call {call} with {arguments:?}");
+            let is_notified =
+                run(&notifying, &seccomp_data(call, &arguments)) == SECCOMP_RET_USER_NOTIF;
+            let is_silent = silent.0.values().any(|calls| calls.contains_key(&call));
+            assert_eq!(is_notified || is_silent, errno.is_some(), "call {call} with {arguments:?}");
+        }
+    }
+}
+
+#[test]
+fn a_guest_can_make_a_pair_of_stream_sockets_and_of_no_other_type() {
+    let filters = Filters::denylist(Workload::Wasm, &[], false);
+    for kind in 0..=SOCK_TYPE_MASK {
+        let errno = filters.errno(SYS_socketpair, &[AF_UNIX, kind | SOCK_CLOEXEC]);
+        assert_eq!(errno, (kind != SOCK_STREAM).then_some(EACCES), "type {kind}");
+    }
+}
+
+#[test]
+fn a_long_list_matches_exactly_its_calls_and_none_of_another_architecture() {
+    let is_listed = |call: &c_long| call % 3 != 0;
+    let calls = (0..900).filter(is_listed).map(|call| (call, vec![vec![]])).collect();
+    let program = compile(calls, SeccompAction::Allow, SeccompAction::Errno(1)).unwrap();
+    for call in 0..900 {
+        let mut data = seccomp_data(call, &[]);
+        assert_eq!(run(&program, &data) == SECCOMP_RET_ALLOW, is_listed(&call), "call {call}");
+        data[1] = 0x4000_0003;
+        assert_eq!(run(&program, &data), SECCOMP_RET_KILL_PROCESS);
     }
 }
