@@ -5,6 +5,7 @@
 
 #include "http_body.h"
 
+static wasi_http_types_borrow_incoming_request_t incoming;
 // The response outparam of the current request, or NULL once the response has been set.
 static wasi_http_types_own_response_outparam_t *outparam;
 
@@ -64,6 +65,19 @@ OPERATION(hog) {
     return memory ? (int)sleep(2) : -1;
 }
 
+// scribble MIB: outputs how many bytes are not zero in that much new memory and in a static buffer,
+// and then writes to some of their pages.
+OPERATION(scribble) {
+    static volatile char initial[3 * 4096] = {0};
+    size_t size = (size_t)atoi(first) << 20, stale = 0;
+    volatile char *memory = sbrk((intptr_t)size);
+    for (size_t at = 0; at < size; at += 3 * 4096) {
+        stale += (memory[at] != 0) + (initial[4096] != 0 && !at);
+        memory[at] = initial[4096] = 1;
+    }
+    return OUTPUT("%zu", stale);
+}
+
 // download MIB: responds with that many mebibytes, in chunks as large as the host takes.
 OPERATION(download) {
     static const uint64_t MAX_CHUNK = 1 << 20;
@@ -95,17 +109,38 @@ OPERATION(holding) {
     return fopen(first, "r") ? OUTPUT("%s", run_operation(line)) : -1;
 }
 
+// request_header NAME: outputs each value of that header, followed by a semicolon.
+OPERATION(request_header) {
+    wasi_http_types_list_field_value_t values;
+    wasi_http_types_method_fields_get(
+        wasi_http_types_borrow_fields(wasi_http_types_method_incoming_request_headers(incoming)),
+        &(text_t){(uint8_t *)first, strlen(first)}, &values);
+    for (wasi_http_types_field_value_t *value = values.ptr; values.len--; value++)
+        strcat(strncat(output, (char *)value->ptr, value->len), ";");
+    return 0;
+}
+
+// Outputs the start of the request's body.
+OPERATION(request_body) {
+    wasi_http_types_own_incoming_body_t body;
+    wasi_http_types_method_incoming_request_consume(incoming, &body);
+    wasi_io_streams_own_input_stream_t stream;
+    wasi_io_streams_stream_error_t ended;
+    bytes_t start = {NULL, 0};
+    wasi_http_types_method_incoming_body_stream(wasi_http_types_borrow_incoming_body(body),
+                                                &stream);
+    wasi_io_streams_method_input_stream_blocking_read(wasi_io_streams_borrow_input_stream(stream),
+                                                      100, &start, &ended);
+    return OUTPUT("%.*s", (int)start.len, start.ptr);
+}
+
 void exports_wasi_http_incoming_handler_handle(wasi_http_types_own_incoming_request_t request,
                                                wasi_http_types_own_response_outparam_t out) {
-    static char line[4096];
     text_t path;
-    wasi_http_types_method_incoming_request_path_with_query(
-        wasi_http_types_borrow_incoming_request(request), &path);
-    snprintf(line, sizeof(line), "%.*s", (int)path.len - 1, path.ptr + 1);
-    for (char *plus; (plus = strchr(line, '+'));)
-        *plus = ' ';
+    incoming = wasi_http_types_borrow_incoming_request(request);
+    wasi_http_types_method_incoming_request_path_with_query(incoming, &path);
     outparam = &out;
-    const char *answer = run_operation(line);
+    const char *answer = run_operation(line_of_request(path.ptr, path.len));
     if (!outparam)
         return;
     wasi_http_types_own_outgoing_body_t body;

@@ -2,8 +2,11 @@
 #include "probe.h"
 
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <linux/bpf.h>
 #include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -121,6 +124,25 @@ OPERATION(keyctl) {
 OPERATION(io_uring) {
     char parameters[120] = {0};
     return close_if_open(syscall(SYS_io_uring_setup, 1, parameters));
+}
+
+// Outputs the name of the first network interface.
+OPERATION(interfaces) {
+    struct ifaddrs *list;
+    return getifaddrs(&list) ?: OUTPUT("%s", list->ifa_name);
+}
+
+// Installs a seccomp filter that allows everything and has a listener.
+OPERATION(listen_to_seccomp) {
+    struct sock_filter allow = BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW);
+    struct sock_fprog program = {1, &allow};
+    return close_if_open(
+        syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, &program));
+}
+
+// redirect INPUT OUTPUT: takes further operations from one FIFO, and answers them on another.
+OPERATION(redirect) {
+    return dup2(open(first, O_RDONLY), 0) < 0 ? -1 : dup2(open(second, O_WRONLY), 1);
 }
 
 // Creates a BPF array map.

@@ -52,6 +52,26 @@ const char *run_operation(char *line) {
     exit(2);
 }
 
+static char *replace_all(char *text, char old, char new) {
+    for (char *found; (found = strchr(text, old));)
+        *found = new;
+    return text;
+}
+
+char *line_of_request(const void *path, size_t length) {
+    static char line[4096];
+    snprintf(line, sizeof(line), "%.*s", (int)length - 1, (const char *)path + 1);
+    char *query = strstr(line, "?do=");
+    return replace_all(query ? query + strlen("?do=") : line, '+', ' ');
+}
+
+const char *path_for_rest_of_line(const char *path, const char *operation) {
+    static char text[4096];
+    char *rest = strtok(NULL, "");
+    snprintf(text, sizeof(text), "%s?do=%s%s%s", path, operation, rest ? " " : "", rest ?: "");
+    return replace_all(text, ' ', '+');
+}
+
 OPERATION(say) {
     return OUTPUT("%s", first);
 }

@@ -25,6 +25,13 @@ void register_operation(const char *name, operation *run);
 // Runs one line. Returns "ok" followed by the operation's output, or the name of its errno.
 const char *run_operation(char *line);
 
+// Returns the line that an HTTP request asks for: what follows `?do=` in its `path`, or else the
+// whole path, with a space for each plus sign.
+char *line_of_request(const void *path, size_t length);
+
+// Returns `path` with a query that asks for `operation` and the rest of the current line.
+const char *path_for_rest_of_line(const char *path, const char *operation);
+
 // Sets the text that follows "ok" in the answer, and evaluates to 0.
 #define OUTPUT(...) (snprintf(output, sizeof(output), __VA_ARGS__), 0)
 extern char output[4096];

@@ -57,6 +57,24 @@ OPERATION(send) {
     return finish(sock, sock < 0 ? sock : sendto(sock, "x", 1, flags, &address.any, length));
 }
 
+// send_connected ADDRESS:PORT: sends on a connected UDP socket with ancillary data, as QUIC does.
+OPERATION(send_connected) {
+    int sock = socket_for("udp", first), is_v6 = address.any.sa_family == AF_INET6;
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof(int))];
+    } control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)),
+                            .cmsg_level = is_v6 ? IPPROTO_IPV6 : IPPROTO_IP,
+                            .cmsg_type = is_v6 ? IPV6_TCLASS : IP_TOS}};
+    struct iovec data = {"x", 1};
+    struct msghdr message = {.msg_iov = &data,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof(control)};
+    int failed = sock < 0 || connect(sock, &address.any, length);
+    return finish(sock, failed ? -1 : sendmsg(sock, &message, 0));
+}
+
 OPERATION(bind) {
     int sock = socket_for(first, second);
     return finish(sock, sock < 0 ? sock : bind(sock, &address.any, length));

@@ -112,7 +112,6 @@ impl Code {
     ///
     /// The requirements of [`Self::map`] apply.
     pub unsafe fn map_for(path: &Path, policy: &Policy) -> Result<(Self, Functions)> {
-        let has_function_rules = !policy.requested().functions.is_empty();
         let linked = match Engine::detect_precompiled_file(path)?
             .context("the file is not code that Wasmtime compiled")?
         {
@@ -127,13 +126,8 @@ impl Code {
                 Self::link_component(load::component(map, policy)?)
             }
         };
-        let table = if has_function_rules || policy.mode == Mode::Audit {
-            FunctionTable::read(path)?
-        } else {
-            FunctionTable::default()
-        };
         let code = Self { linked: linked?, function_table: Arc::default() };
-        Ok((code, Functions::new(table, policy.requested())?))
+        Ok((code, functions(path, policy)?))
     }
 
     /// Whether running this code with the entrypoint of `context` starts an HTTP server.
@@ -152,7 +146,18 @@ impl Code {
     }
 
     fn link_component(component: Component) -> Result<Linked> {
-        let linker = wasi::component_linker(component.engine())?;
-        Ok(Linked::Component(linker.instantiate_pre(&component)?))
+        link(&component).map(Linked::Component)
     }
+}
+
+/// Resolves the imports of `component`.
+pub(crate) fn link(component: &Component) -> Result<component::InstancePre<ComponentHost>> {
+    Ok(wasi::linker_for(component)?.instantiate_pre(component)?)
+}
+
+/// Reads the function table of the code at `path`, if `policy` has a use for it.
+pub(crate) fn functions(path: &Path, policy: &Policy) -> Result<Functions> {
+    let is_needed = !policy.requested().functions.is_empty() || policy.mode == Mode::Audit;
+    let table = if is_needed { FunctionTable::read(path)? } else { FunctionTable::default() };
+    Functions::new(table, policy.requested())
 }

@@ -19,3 +19,9 @@ pub struct GuestContext {
     /// The certificate authorities that the guest's outgoing HTTPS requests trust.
     pub roots: TlsRoots,
 }
+
+impl wasmlsm_services::Warn for GuestContext {
+    fn warn(&self, line: &str) {
+        self.gate.reporter().warn(line);
+    }
+}

@@ -9,6 +9,7 @@
 //! | Modules | Process | Job |
 //! |---|---|---|
 //! | `sandbox`, `context`, `server` | The guest's | Run a command, or serve HTTP |
+//! | [`application`], `linked_application` | The guest's | Describe and link several components for one server |
 //! | `wasi`, `tls`, `connection_pool` | The guest's | Provide WASI, and ask the gate before each call |
 //! | `gate`, `functions` | The guest's | Decide on each call, and report it |
 //! | [`lookup`], [`review`] | The guest's | Request host name lookups and disk space from outside |
@@ -19,6 +20,7 @@
 //! | [`cache`], `digest` | The shim, or `wasmlsm` | Store compiled code |
 
 mod address_space;
+pub mod application;
 pub mod cache;
 mod code;
 mod compiler;
@@ -29,6 +31,7 @@ mod deprecated;
 mod digest;
 mod functions;
 mod gate;
+mod linked_application;
 mod load;
 pub mod lookup;
 pub mod problems;
@@ -49,9 +52,10 @@ pub use context::GuestContext;
 pub use deprecated::{Roots, World};
 pub use functions::Functions;
 pub use gate::{Gate, Reporter};
+pub use linked_application::LinkedApplication;
 pub use problems::{Problem, ProblemKind};
 pub use sandbox::{TRAP_STATUS, WasmSandbox};
-pub use server::{Listener, ProcessLimits};
+pub use server::{Listener, ProcessLimits, open_pagemap, use_pagemap};
 pub use tls::TlsRoots;
 
 /// The version of Wasmtime in this build.

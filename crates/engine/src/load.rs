@@ -4,7 +4,7 @@
 use anyhow::{Context, Result};
 use wasmlsm_policy::Policy;
 use wasmtime::component::Component;
-use wasmtime::{Config, Engine, Module};
+use wasmtime::{Config, Engine, Module, ResourcesRequired};
 
 use crate::address_space::{self, MemoryLayout};
 use crate::{config, server};
@@ -52,7 +52,8 @@ pub(crate) fn component(
     let is_server = component.engine().get_epoch_interruption();
     match (layout, is_server) {
         (MemoryLayout::Reserved, true) => {
-            let pooled = server::with_instance_pool(config, &component, &policy.http)
+            let pooled = (component.resources_required())
+                .and_then(|needs| server::with_instance_pool(config, &needs, &policy.http))
                 .and_then(|config| load(&Engine::new(&config).ok()?).ok());
             Ok(pooled.unwrap_or(component))
         }
@@ -63,4 +64,38 @@ pub(crate) fn component(
         }
         _ => Ok(component),
     }
+}
+
+/// What one component of an application needs from the engine that it shares with the others.
+pub(crate) struct Needs {
+    layout: MemoryLayout,
+    resources: Option<ResourcesRequired>,
+}
+
+/// Loads a component in an engine of its own, to learn what it needs.
+pub(crate) fn inspect(
+    load: impl Fn(&Engine) -> wasmtime::Result<Component>,
+    policy: &Policy,
+) -> Result<(Component, Needs)> {
+    let (component, layout, _) = as_compiled(load, policy)?;
+    let resources = component.resources_required();
+    Ok((component, Needs { layout, resources }))
+}
+
+/// Calls `load_all` with one engine for the HTTP components that have `needs`. The engine has a
+/// pool of instances if all of them fit in one.
+pub(crate) fn together<T>(
+    needs: &[Needs],
+    load_all: impl Fn(&Engine) -> Result<Vec<T>>,
+    policy: &Policy,
+) -> Result<Vec<T>> {
+    let Some(Needs { layout, .. }) = needs.first() else { return Ok(Vec::new()) };
+    let config = config::for_running(*layout, true, policy)?;
+    let resources: Option<Vec<_>> = needs.iter().map(|needs| needs.resources.as_ref()).collect();
+    let pooled = (resources.filter(|_| *layout == MemoryLayout::Reserved))
+        .and_then(|resources| {
+            server::with_application_pool(config.clone(), &resources, &policy.http)
+        })
+        .and_then(|config| load_all(&Engine::new(&config).ok()?).ok());
+    pooled.map_or_else(|| load_all(&Engine::new(&config)?), Ok)
 }

@@ -20,7 +20,7 @@ pub struct Resolver(pub OwnedFd);
 
 impl Resolver {
     /// Returns the addresses of `name`. The list is empty if the lookup found none.
-    pub(crate) async fn resolve(&self, name: &HostName) -> io::Result<Vec<IpAddr>> {
+    pub async fn resolve(&self, name: &HostName) -> io::Result<Vec<IpAddr>> {
         let (mut reader, writer) = UnixStream::pair()?;
         self.send_query(name, writer)?;
         let mut answer = String::new();

@@ -11,14 +11,17 @@ use anyhow::{Context, Result, bail};
 use containerd_shim_wasm::sandbox::Sandbox;
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
 use wasmlsm_policy::HttpLimits;
+use wasmlsm_services::Stores;
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{self, Val as ComponentVal};
 use wasmtime::{ExternType, InstancePre, Store, Val};
 use wasmtime_wasi::{I32Exit, p2, p3};
 
+use crate::application::Router;
 use crate::code::{Code, DEFAULT_FUNCTION, Linked};
 use crate::context::GuestContext;
-use crate::server::{self, Listener, ProcessLimits, Server};
+use crate::linked_application::LinkedApplication;
+use crate::server::{self, Listener, ProcessLimits, ServedComponent, Server};
 use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig, ModuleHost};
 
 /// The exit status after a trap. It is the status of a native program that aborts (128 +
@@ -29,9 +32,15 @@ pub const TRAP_STATUS: i32 = 134;
 /// fails to run.
 #[derive(Default)]
 pub struct WasmSandbox {
-    guest: Option<(Code, Arc<GuestContext>)>,
+    guest: Option<(Program, Arc<GuestContext>)>,
     listener: Mutex<Option<Listener>>,
     server: server::Settings,
+    stores: Arc<Stores>,
+}
+
+enum Program {
+    Code(Code),
+    Application(Vec<ServedComponent>, Arc<dyn Router>),
 }
 
 impl WasmSandbox {
@@ -40,9 +49,24 @@ impl WasmSandbox {
     /// Code that [serves HTTP](Code::serves_http) needs a `listener`.
     pub fn new(code: Code, guest: GuestContext, listener: Option<Listener>) -> Self {
         Self {
-            guest: Some((code, Arc::new(guest))),
+            guest: Some((Program::Code(code), Arc::new(guest))),
             listener: Mutex::new(listener),
-            server: server::Settings::default(),
+            ..Self::default()
+        }
+    }
+
+    /// Prepares to serve `application` on `listener`. Its components share the gate and the TLS
+    /// roots of `task`, and have their own preopens.
+    pub fn for_application(
+        application: LinkedApplication,
+        task: GuestContext,
+        listener: Option<Listener>,
+    ) -> Self {
+        let (components, router) = application.into_served(&task);
+        Self {
+            guest: Some((Program::Application(components, router), Arc::new(task))),
+            listener: Mutex::new(listener),
+            ..Self::default()
         }
     }
 
@@ -57,17 +81,43 @@ impl WasmSandbox {
         Self { server: server::Settings { http, process, ..self.server }, ..self }
     }
 
-    fn guest(&self) -> Result<&(Code, Arc<GuestContext>)> {
+    /// Lets a guest without a manifest open each of `stores`. By default there is one, in memory.
+    pub fn with_stores(self, stores: Arc<Stores>) -> Self {
+        Self { stores, ..self }
+    }
+
+    fn guest(&self) -> Result<&(Program, Arc<GuestContext>)> {
         self.guest
             .as_ref()
             .context("this sandbox has no code to run; create it with `WasmSandbox::new`")
+    }
+
+    /// The HTTP server that the entrypoint of `context` starts, if it starts one.
+    fn server(&self, context: &impl RuntimeContext) -> Result<Option<Server>> {
+        let server = match self.guest()? {
+            (Program::Application(components, router), _) => {
+                Server::new(components, Some(router.clone()), &self.server)
+            }
+            (Program::Code(code @ Code { linked: Linked::Component(linked), .. }), guest)
+                if code.serves_http(context) =>
+            {
+                let config = Arc::new(InstanceConfig::new(context, &self.stores));
+                let component =
+                    ServedComponent { linked: linked.clone(), guest: guest.clone(), config };
+                Server::new(&[component], None, &self.server)
+            }
+            (Program::Code(_), _) => return Ok(None),
+        };
+        server.map(Some)
     }
 }
 
 impl Sandbox for WasmSandbox {
     async fn can_handle(&self, context: &impl RuntimeContext) -> Result<()> {
         let function = context.entrypoint().func;
-        let (code, _) = self.guest()?;
+        let (None, (Program::Code(code), _)) = (self.server(context)?, self.guest()?) else {
+            return Ok(());
+        };
         let callable: Vec<_> = match &code.linked {
             Linked::Module(linked) => (linked.module().exports())
                 .filter(
@@ -75,9 +125,6 @@ impl Sandbox for WasmSandbox {
                 )
                 .map(|export| export.name().to_owned())
                 .collect(),
-            Linked::Component(linked) if code.serves_http(context) => {
-                return Server::new(linked, &self.server).map(drop);
-            }
             Linked::Component(linked) => {
                 if function == DEFAULT_FUNCTION && is_command(linked) {
                     return Ok(());
@@ -101,27 +148,28 @@ impl Sandbox for WasmSandbox {
     }
 
     async fn run_wasi(&self, context: &impl RuntimeContext) -> Result<i32> {
-        let (code, guest) = self.guest()?;
+        let (program, guest) = self.guest()?;
         // A process that is exec'd into a tainted task must drop its startup rules before it runs.
         guest.gate.sync_taint();
         let function = context.entrypoint().func;
-        let config = InstanceConfig::new(context, !code.serves_http(context));
-        let outcome = match &code.linked {
-            Linked::Component(linked) if code.serves_http(context) => {
-                let listener =
-                    self.listener
-                        .lock()
-                        .ok()
-                        .and_then(|mut listener| listener.take())
-                        .context("the component serves HTTP, but the sandbox has no listener")?;
-                Server::new(linked, &self.server)?.serve(listener, guest.clone(), config).await?;
+        let outcome = match (self.server(context)?, program) {
+            (None, Program::Code(code)) => {
+                let config = InstanceConfig::new(context, &self.stores);
+                match &code.linked {
+                    Linked::Module(linked) => {
+                        run_module(linked, ModuleHost::new(guest, &config)?, &function).await
+                    }
+                    Linked::Component(linked) => {
+                        run_component(linked, ComponentHost::new(guest, &config)?, &function).await
+                    }
+                }
+            }
+            (server, _) => {
+                let listener = self.listener.lock().ok().and_then(|mut listener| listener.take());
+                let (server, listener) = (server.zip(listener))
+                    .context("the component serves HTTP, but the sandbox has no listener")?;
+                server.serve(listener, guest.gate.reporter()).await?;
                 Ok(0)
-            }
-            Linked::Module(linked) => {
-                run_module(linked, ModuleHost::new(guest, &config)?, &function).await
-            }
-            Linked::Component(linked) => {
-                run_component(linked, ComponentHost::new(guest, &config)?, &function).await
             }
         };
         guest.gate.reporter().finish();

@@ -23,16 +23,16 @@ const MAX_CAUSE_CHARS: usize = 400;
 
 /// Trusted root certificates in PEM. They are parsed only at the first HTTPS connection, because
 /// most guests never make one.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct TlsRoots {
-    pem: Vec<u8>,
-    config: OnceLock<Option<Arc<ClientConfig>>>,
+    pem: Arc<Vec<u8>>,
+    config: Arc<OnceLock<Option<Arc<ClientConfig>>>>,
 }
 
 impl TlsRoots {
     /// Trusts the certificates in `pem`. Any that cannot be parsed are ignored.
     pub fn new(pem: Vec<u8>) -> Self {
-        Self { pem, config: OnceLock::new() }
+        Self { pem: Arc::new(pem), config: Arc::default() }
     }
 
     /// Extracts the certificates from `pem`, and leaves out everything else, such as a private key.

@@ -43,7 +43,13 @@ impl Guest {
         Lines { entry, outlet, resolver, taint_ruleset }: Lines,
         invocation: &Invocation,
     ) -> Result<Self> {
-        let fds = GuestFds { code_directory: entry, events: outlet, resolver, review: None };
+        let fds = GuestFds {
+            code_directory: entry,
+            events: outlet,
+            resolver,
+            review: None,
+            stores: None,
+        };
         // SAFETY: the caller guarantees the same of `entry`.
         unsafe { Self::load(plan, confinement, network, fds, taint_ruleset, invocation) }
     }

@@ -39,16 +39,17 @@ pub(crate) unsafe fn close_all_but(mut kept: Vec<RawFd>) -> Result<()> {
     close_range(first, RawFd::MAX, 0).context(CLOSE_FAILED)
 }
 
-/// Finds the descriptor that is open on `file`. Wasmtime keeps one for mapped code, and does not
+/// Finds the descriptors that are open on `files`. Wasmtime keeps one for mapped code, and does not
 /// reveal its number.
-pub(crate) fn open_on(file: &Stat) -> Vec<RawFd> {
+pub(crate) fn open_on(files: &[Stat]) -> Vec<RawFd> {
+    let identity = |status: &Stat| (status.st_dev, status.st_ino);
     let is_on_file = |descriptor: &RawFd| {
         // SAFETY: the process has one thread, and `fstat` merely fails for a number that is not
         // open.
         let status = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(*descriptor) });
-        status.is_ok_and(|status| (status.st_dev, status.st_ino) == (file.st_dev, file.st_ino))
+        status.is_ok_and(|status| files.iter().any(|file| identity(file) == identity(&status)))
     };
-    (FIRST_AFTER_STDIO..MAX_SEARCHED).filter(is_on_file).take(1).collect()
+    (FIRST_AFTER_STDIO..MAX_SEARCHED).filter(is_on_file).take(files.len()).collect()
 }
 
 fn close_range(first: RawFd, last: RawFd, flags: u32) -> io::Result<()> {

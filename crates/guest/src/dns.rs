@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::ToSocketAddrs;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
@@ -71,6 +71,11 @@ pub fn serve(
 pub fn addresses_of(name: &HostName) -> String {
     let found = (name.to_string(), 0).to_socket_addrs().into_iter().flatten();
     found.take(MAX_ADDRESSES).map(|address| format!("{}\n", address.ip())).collect()
+}
+
+/// The addresses in an `answer` of [`addresses_of`].
+pub fn addresses_in(answer: &str) -> impl Iterator<Item = IpAddr> {
+    answer.lines().take(MAX_ADDRESSES).filter_map(|line| line.parse().ok())
 }
 
 /// Returns the next host name and the socket for its reply. Returns `None` once the guest has

@@ -13,9 +13,12 @@ pub mod heap;
 mod invocation;
 mod listener;
 mod network_config;
+pub mod pagemap;
 mod process_limits;
 mod sandbox;
 pub mod signals;
+mod spin;
+pub mod stores;
 #[cfg(test)]
 mod test_support;
 

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use wasmlsm_engine::Gate;
-use wasmlsm_policy::NetVerdict;
+use wasmlsm_policy::rule::{Address, NetRule};
+use wasmlsm_policy::{Acceptance, NetVerdict, Rules};
 
 use crate::invocation::Invocation;
 
@@ -18,25 +19,29 @@ const ADDRESS_VARIABLE: &str = "WASMTIME_HTTP_PROXY_SOCKET_ADDR";
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
 
-/// Binds the listener if the policy allows its address. `requested` is the value of `http-listen`.
+/// Binds the listener if the policy allows its address. `requested` is the value of `http-listen`,
+/// and `of_application` the address that a Spin application's environment asks for.
 ///
-/// That setting needs no rule, because the deployer wrote it and the ceilings have been checked. An
-/// address from the variable does, because an image can set the variable. The default port needs a
-/// rule only if the task shares the node's network.
+/// The setting needs no rule, because the deployer wrote it and the ceilings have been checked. An
+/// address from a variable does, because an image can set the variable. The default port needs a
+/// rule only if the task shares the node's network. An error suggests only a rule that `node` accepts.
 pub fn bind(
     requested: Option<SocketAddr>,
+    of_application: Option<SocketAddr>,
     invocation: &Invocation,
     gate: &Gate,
+    node: &Acceptance,
     on_node_network: bool,
 ) -> Result<TcpListener> {
-    let address = match (requested, invocation.variable(ADDRESS_VARIABLE)) {
+    let address = match (requested.or(of_application), invocation.variable(ADDRESS_VARIABLE)) {
         (Some(address), _) => address,
         (None, Some(text)) => text.parse().with_context(|| {
             format!("{ADDRESS_VARIABLE} is not an address; write it as `0.0.0.0:8080`")
         })?,
         (None, None) => (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
     };
-    let is_default = address.ip().is_unspecified() && address.port() == DEFAULT_PORT;
+    let default_port = of_application.map_or(DEFAULT_PORT, |_| wasmlsm_spin::DEFAULT_LISTEN.port());
+    let is_default = address.ip().is_unspecified() && address.port() == default_port;
     let needs_no_rule = requested.is_some() || (is_default && !on_node_network);
     let cannot_listen = |address| move || format!("cannot listen on {address}");
 
@@ -56,8 +61,19 @@ pub fn bind(
         NetVerdict::Allowed => listen(address, true).with_context(cannot_listen(address)),
         NetVerdict::Lacks(rule) => {
             let place = if on_node_network { " of the node's network" } else { "" };
-            let rule = if is_dual_stack { format!("bind tcp *:{port}") } else { rule.to_string() };
-            bail!("listening on {address}{place} needs a rule; add `net-allow={rule}`")
+            let check = |rule: NetRule| {
+                let rules = Rules { net: vec![rule.clone()], ..Rules::default() };
+                node.check_added(rules).map(|()| rule)
+            };
+            let for_both = is_dual_stack.then(|| NetRule { address: Address::Any, ..rule.clone() });
+            let remedy = match for_both
+                .and_then(|rule| check(rule).ok())
+                .map_or_else(|| check(rule), Ok)
+            {
+                Ok(rule) => format!("add `net-allow={rule}`"),
+                Err(reason) => format!("choose another address, as no rule can allow it: {reason}"),
+            };
+            bail!("listening on {address}{place} needs a rule; {remedy}")
         }
         NetVerdict::Excepted(rule) => bail!(
             "`net-deny={rule}` forbids listening on {address}; set `http-listen` to another address"

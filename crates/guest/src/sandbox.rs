@@ -28,11 +28,15 @@ pub struct Sandbox<'a> {
     pub rulesets: Vec<OwnedFd>,
     /// If this is set, each system call with a higher number fails with `ENOSYS`.
     pub newest_known_syscall: Option<u32>,
+    /// If this is set, the denied system calls and these are sent to a seccomp listener. The caller
+    /// must pass it on, from [`Confined::take_listener`].
+    pub observed_calls: Option<Vec<libc::c_long>>,
 }
 
 /// A workload, together with the proof that the current thread is confined for it.
 pub struct Confined<W> {
     workload: W,
+    listener: Option<OwnedFd>,
     /// Landlock restricts only the thread that enters it, so the proof must not be sent to another.
     _not_send: PhantomData<*const ()>,
 }
@@ -64,11 +68,15 @@ impl Sandbox<'_> {
         if let Some(newest) = self.newest_known_syscall {
             seccomp::hide_calls_above(newest).context("cannot apply the seccomp profile")?;
         }
-        seccomp::install(self.plan, self.confinement.guard_truncation)?;
+        let (plan, guard_truncation) = (self.plan, self.confinement.guard_truncation);
+        let listener = match &self.observed_calls {
+            Some(observed) => seccomp::install_with_listener(plan, guard_truncation, observed)?,
+            None => seccomp::install(plan, guard_truncation).map(|()| None)?,
+        };
 
         // A Wasm guest enters a second seccomp filter as it starts, in
         // `Guest::instantiate_and_run`.
-        Ok(Confined { workload, _not_send: PhantomData })
+        Ok(Confined { workload, listener, _not_send: PhantomData })
     }
 
     /// Confines this process for the native program that `prepare` returns. `prepare` runs before
@@ -90,10 +98,46 @@ impl Sandbox<'_> {
         invocation: &Invocation,
     ) -> Result<Confined<Guest>> {
         let (plan, confinement) = (self.plan, self.confinement);
+        // SAFETY: the caller guarantees the same of `fds`.
+        self.enter_as_guest(|taint_ruleset| unsafe {
+            Guest::load(plan, confinement, network, fds, taint_ruleset, invocation)
+        })
+    }
+
+    /// Does the same as [`Self::confine_guest`] for the components of a Spin application. They see
+    /// nothing of `invocation`.
+    ///
+    /// # Safety
+    ///
+    /// The requirements of [`Self::confine_guest`] apply to each directory in `fds.code_directory`.
+    pub unsafe fn confine_application(
+        self,
+        network: NetworkConfig,
+        fds: GuestFds<Vec<OwnedFd>>,
+        application: &wasmlsm_spin::Application,
+        invocation: &Invocation,
+    ) -> Result<Confined<Guest>> {
+        let (plan, confinement) = (self.plan, self.confinement);
+        // SAFETY: the caller guarantees the same of `fds`.
+        self.enter_as_guest(|ruleset| unsafe {
+            Guest::load_application(
+                plan,
+                confinement,
+                network,
+                fds,
+                ruleset,
+                application,
+                invocation,
+            )
+        })
+    }
+
+    fn enter_as_guest(
+        self,
+        load: impl FnOnce(Option<OwnedFd>) -> Result<Guest>,
+    ) -> Result<Confined<Guest>> {
         self.enter(|taint_ruleset| {
-            // SAFETY: the caller guarantees the same of `fds`.
-            let guest =
-                unsafe { Guest::load(plan, confinement, network, fds, taint_ruleset, invocation) }?;
+            let guest = load(taint_ruleset)?;
             // Loading has entered the cache. WASI tracks the guest's working directory by itself.
             std::env::set_current_dir("/").context("cannot leave the code cache")?;
             Ok(guest)
@@ -105,6 +149,12 @@ impl<W> Confined<W> {
     /// The workload that this process is confined for.
     pub fn workload(&self) -> &W {
         &self.workload
+    }
+
+    /// Takes the seccomp listener. Whoever holds it decides on the denied calls, so this process
+    /// must close it before the workload runs.
+    pub fn take_listener(&mut self) -> Option<OwnedFd> {
+        self.listener.take()
     }
 }
 

@@ -7,6 +7,8 @@
 #include "http_body.h"
 
 static bool has_responded;
+// The request, for the operations whose names start with `request_`. They must consume it.
+static http_own_request_t incoming;
 
 // Returns the response to the host, with `length` as its content-length unless that is "-".
 static body_t respond(const char *length, bool has_contents) {
@@ -55,15 +57,38 @@ OPERATION(holding) {
     return fopen(first, "r") ? OUTPUT("%s", run_operation(line)) : -1;
 }
 
+// NAME. Outputs each value of that header, followed by a semicolon.
+OPERATION(request_header) {
+    http_list_field_value_t values;
+    p3_string_t name = string_of(first);
+    http_own_fields_t headers = http_method_request_get_headers(http_borrow_request(incoming));
+    http_method_fields_get(http_borrow_fields(headers), &name, &values);
+    for (http_field_value_t *value = values.ptr; values.len--; value++)
+        strcat(strncat(output, (char *)value->ptr, value->len), ";");
+    http_fields_drop_own(headers);
+    http_request_drop_own(incoming);
+    return 0;
+}
+
+// Outputs the start of the request's body.
+OPERATION(request_body) {
+    http_future_result_void_error_code_writer_t never_written;
+    http_tuple2_stream_u8_future_result_option_own_trailers_error_code_t body;
+    http_static_request_consume_body(incoming,
+                                     http_future_result_void_error_code_new(&never_written), &body);
+    output[read_some(&(byte_stream_t){body.f0}, output, 100)] = 0;
+    return 0;
+}
+
 p3_callback_code_t exports_wasi_http_handler_handle(http_own_request_t request) {
-    static char line[4096];
     p3_string_t path;
     http_method_request_get_path_with_query(http_borrow_request(request), &path);
-    snprintf(line, sizeof(line), "%.*s", (int)path.len - 1, path.ptr + 1);
+    char *line = line_of_request(path.ptr, path.len);
     p3_string_free(&path);
-    http_request_drop_own(request);
-    for (char *plus; (plus = strchr(line, '+'));)
-        *plus = ' ';
+    if (strncmp(line, "request_", strlen("request_")))
+        http_request_drop_own(request);
+    else
+        incoming = request;
     has_responded = false;
     const char *answer = run_operation(line);
     if (!has_responded) {

@@ -3,9 +3,9 @@
 //! WASI names a file by a directory descriptor and a relative path, while rules name absolute
 //! paths. This table connects the two.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use wasmlsm_audit::{Event, Op, Verdict};
 use wasmlsm_policy::{FileKind, Preopen};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
-use super::resolve::{self, DirectoryCache, ResolveError, ResolvedPath};
+use super::resolve::{self, ResolveError, ResolvedPath};
 use super::standard_streams::StandardStream;
 use super::state::Gate;
 
@@ -26,14 +26,11 @@ pub(crate) type PathAt<'a> = (u32, &'a str);
 #[derive(Debug)]
 pub(crate) struct FileGate {
     pub(super) gate: Arc<Gate>,
-    descriptors: HashMap<u32, OpenDescriptor>,
+    descriptors: BTreeMap<u32, OpenDescriptor>,
     /// Those of the descriptors that are preopens.
-    preopens: HashMap<u32, OpenPreopen>,
+    preopens: BTreeMap<u32, OpenPreopen>,
     /// Whether the guest's libc has been told the working directory.
     pub(super) has_called_chdir: Cell<bool>,
-    /// Present only if the instance is alone in its process and the kernel enforces the same rules
-    /// as the gate. The kernel then catches any call that a stale entry lets through.
-    directory_cache: Option<RefCell<DirectoryCache>>,
 }
 
 /// The file that a descriptor refers to.
@@ -60,13 +57,23 @@ fn device_and_inode(path: &Path) -> Result<(u64, u64), Errno> {
     wasmlsm_longpath::lstat(path).map(|status| (status.st_dev, status.st_ino))
 }
 
-/// Opens the directory at the absolute `path` one name at a time, and fails at any symlink.
-/// `openat2` could do this in one call, but our seccomp filter refuses it before Landlock ABI 3.
-fn open_without_symlinks(path: &Path) -> Result<OwnedFd, Errno> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let root = rustix::fs::openat(CWD, "/", flags, Mode::empty())?;
-    let open = |parent, name| rustix::fs::openat(parent, name, flags, Mode::empty());
-    path.iter().skip(1).try_fold(root, open)
+/// The device and inode of what is at the absolute `path`. Fails if the path has a symlink above it.
+fn identity_without_symlinks(path: &Path) -> Result<(u64, u64), Errno> {
+    if path.parent() == Some(Path::new("/")) {
+        return device_and_inode(path);
+    }
+    // Our seccomp filter refuses `openat2` before Landlock ABI 3, so each name is then opened alone.
+    let opened = resolve::open_without_symlinks(path).or_else(|_| {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let root = rustix::fs::openat(CWD, "/", flags, Mode::empty())?;
+        let open = |parent, name| rustix::fs::openat(parent, name, flags, Mode::empty());
+        path.iter().skip(1).try_fold(root, open)
+    });
+    identity_of(opened?.as_fd())
+}
+
+fn identity_of(directory: BorrowedFd<'_>) -> Result<(u64, u64), Errno> {
+    rustix::fs::fstat(directory).map(|status| (status.st_dev, status.st_ino))
 }
 
 /// Converts `errno` to the WASI error that the guest gets.
@@ -75,11 +82,9 @@ pub(super) fn error_code(errno: Errno) -> ErrorCode {
 }
 
 impl FileGate {
-    /// `is_only_instance` says that no other instance runs in this process.
-    pub fn new(gate: Arc<Gate>, is_only_instance: bool) -> Self {
-        let directory_cache = (is_only_instance && !gate.is_sole_enforcer).then(RefCell::default);
+    pub fn new(gate: Arc<Gate>) -> Self {
         let (descriptors, preopens, has_called_chdir) = Default::default();
-        Self { gate, descriptors, preopens, has_called_chdir, directory_cache }
+        Self { gate, descriptors, preopens, has_called_chdir }
     }
 
     /// Records that `fd` is `preopen`, for a guest whose working directory is `cwd`.
@@ -102,12 +107,13 @@ impl FileGate {
         preopen: &Preopen,
         cwd: &str,
     ) -> bool {
-        let identity_of = |directory: BorrowedFd<'_>| {
-            rustix::fs::fstat(directory).map(|status| (status.st_dev, status.st_ino))
-        };
-        let at_path = open_without_symlinks(preopen.path());
+        // The root can be neither moved nor replaced.
+        if preopen.path() == "/" {
+            self.record_preopen(fd, preopen, cwd);
+            return true;
+        }
         let identity = identity_of(directory);
-        if identity.is_err() || at_path.and_then(|path| identity_of(path.as_fd())) != identity {
+        if identity.is_err() || identity_without_symlinks(preopen.path()) != identity {
             return false;
         }
         self.record_preopen(fd, preopen, cwd);
@@ -155,12 +161,6 @@ impl FileGate {
         }
     }
 
-    pub(super) fn clear_directory_cache(&mut self) {
-        if let Some(cache) = &mut self.directory_cache {
-            cache.get_mut().clear();
-        }
-    }
-
     /// Looks up `fd`. The table has every descriptor except those of stdio, on which no checked
     /// file call works.
     pub(super) fn descriptor(&self, fd: u32) -> Result<&OpenDescriptor, ErrorCode> {
@@ -191,7 +191,7 @@ impl FileGate {
     /// of its call.
     pub(super) fn resolve(&self, at: PathAt<'_>, follow: bool) -> Result<ResolvedPath, ErrorCode> {
         self.try_resolve(at, follow).map_err(|error| match error {
-            ResolveError::Os(errno) => error_code(errno),
+            ResolveError::Os(errno) | ResolveError::Unreachable { errno, .. } => error_code(errno),
             ResolveError::LeavesBase { .. } => ErrorCode::NotPermitted,
         })
     }
@@ -211,15 +211,13 @@ impl FileGate {
         {
             return Err(Errno::NOENT.into());
         }
-        match &self.directory_cache {
-            Some(cache) => cache.borrow_mut().resolve(&base.path, name, follow),
-            None => resolve::resolve(&base.path, name, follow),
-        }
+        resolve::resolve(&base.path, name, follow)
     }
 
     /// Reports a denial that no rule of the policy caused, with `reason` as its explanation.
     pub(super) fn report_denial(&self, op: Op, path: &Path, reason: &str) {
         self.gate.reporter.report((op, path, reason), || {
+            let path = self.gate.evaluator.watched().guest_path(path);
             let (path, note) = (Some(path.to_string_lossy().into()), Some(reason.into()));
             Event { path, note, verdict: Some(Verdict::Denied), ..Event::of(op) }
         });

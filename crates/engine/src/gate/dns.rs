@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use wasmlsm_audit::DescribeDecision;
 use wasmlsm_policy::rule::HostName;
 
+use super::outbound_filter::NetworkAccess;
 use super::state::Gate;
 
 /// The reason why a lookup returned no address.
@@ -27,16 +28,57 @@ pub(crate) enum Host {
     Name(HostName),
 }
 
-impl Gate {
-    /// Parses `host` and, if it is a host name, checks that the policy allows looking it up. `port`
-    /// is used only in the rule that a denial suggests.
-    pub(crate) fn check_host(&self, host: &str, port: Option<u16>) -> Result<Host, LookupError> {
-        if let Ok(address) = host.trim_matches(['[', ']']).parse() {
-            return Ok(Host::Address(address));
+impl Host {
+    fn parse(host: &str) -> Result<Self, LookupError> {
+        match host.trim_matches(['[', ']']).parse() {
+            Ok(address) => Ok(Self::Address(address)),
+            Err(_) => HostName::new(host).map(Self::Name).ok_or(LookupError::Invalid),
         }
-        let name = HostName::new(host).ok_or(LookupError::Invalid)?;
-        let event = self.evaluator.lookup_event(&name, port, self.sync_taint());
-        if self.apply_verdict(event) { Ok(Host::Name(name)) } else { Err(LookupError::Denied) }
+    }
+
+    /// The host as it is written in a URL.
+    pub fn in_url(&self) -> String {
+        match self {
+            Self::Address(IpAddr::V6(address)) => format!("[{address}]"),
+            Self::Address(address) => address.to_string(),
+            Self::Name(name) => name.to_string(),
+        }
+    }
+}
+
+impl Gate {
+    /// Parses `host` and, if it is a host name, checks that the guest may look it up.
+    pub(crate) fn check_host(&self, host: &str) -> Result<Host, LookupError> {
+        let host = Host::parse(host)?;
+        match &host {
+            Host::Name(name) if !self.component_allows(NetworkAccess::Lookup(name)) => {
+                Err(LookupError::Denied)
+            }
+            _ => self.check_lookup(host, None),
+        }
+    }
+
+    /// Does the same as [`Self::check_host`] for the URL of an HTTP request, which a component's
+    /// list must allow with its scheme and port.
+    pub(crate) fn check_url(
+        &self,
+        scheme: &str,
+        host: &str,
+        port: u16,
+    ) -> Result<Host, LookupError> {
+        let host = Host::parse(host)?;
+        match self.component_allows(NetworkAccess::Request { scheme, host: &host.in_url(), port }) {
+            true => self.check_lookup(host, Some(port)),
+            false => Err(LookupError::Denied),
+        }
+    }
+
+    /// Checks that the policy allows looking up `host`. `port` is used only in the rule that a
+    /// denial suggests.
+    fn check_lookup(&self, host: Host, port: Option<u16>) -> Result<Host, LookupError> {
+        let Host::Name(name) = &host else { return Ok(host) };
+        let event = self.evaluator.lookup_event(name, port, self.sync_taint());
+        if self.apply_verdict(event) { Ok(host) } else { Err(LookupError::Denied) }
     }
 
     /// Returns at least one address for `host`, and remembers which host name led to each.

@@ -46,6 +46,15 @@ impl OpenRequest {
         self.follow && !self.exclusive
     }
 
+    /// The right that the `open` needs first, as far as its flags tell.
+    pub(super) fn main_right(self) -> Rights {
+        match self {
+            _ if self.writes() => Rights::WRITE,
+            Self { directory: true, .. } => Rights::LIST,
+            _ => Rights::READ,
+        }
+    }
+
     pub(super) fn writes(self) -> bool {
         self.write || self.create || self.truncate
     }
@@ -108,7 +117,10 @@ impl FileCall<'_> {
             None if request.create => {
                 FileOp::Create { path: &path, kind: FileKind::Regular, rights }
             }
-            None => return Err(ErrorCode::NoEntry),
+            None => {
+                let rights = if request.directory { Rights::LIST } else { rights };
+                return Err(self.missing(FileOp::Use { path: &path, rights }));
+            }
             Some(_) if request.exclusive => return Err(ErrorCode::Exist),
             Some(FileKind::Dir) if !writes => FileOp::Use { path: &path, rights: Rights::LIST },
             Some(FileKind::Dir) => return Err(ErrorCode::IsDirectory),
@@ -206,8 +218,9 @@ impl FileCall<'_> {
     }
 
     pub fn check_remove(&self, at: PathAt<'_>) -> Result<Permit, ErrorCode> {
-        let (path, kind) = self.resolve_existing(at, false)?;
-        self.permit(FileOp::Remove { path: &path, kind })
+        let ResolvedPath { path, kind, .. } = self.files.resolve(at, false)?;
+        let removal = |kind| FileOp::Remove { path: &path, kind };
+        self.permit(removal(kind.ok_or_else(|| self.missing(removal(FileKind::Regular)))?))
     }
 
     pub fn check_rename(&self, from: PathAt<'_>, to: PathAt<'_>) -> Result<Permit, ErrorCode> {
@@ -230,8 +243,10 @@ impl FileCall<'_> {
         at: PathAt<'_>,
         follow: bool,
     ) -> Result<(PathBuf, FileKind), ErrorCode> {
-        let ResolvedPath { path, kind, .. } = self.files.resolve(at, follow)?;
-        Ok((path, kind.ok_or(ErrorCode::NoEntry)?))
+        let resolved = self.files.resolve(at, follow);
+        let existing =
+            resolved.and_then(|file| Ok((file.path, file.kind.ok_or(ErrorCode::NoEntry)?)));
+        existing.inspect_err(|error| self.report_if_covered(at, follow, Rights::WRITE, *error))
     }
 
     /// Resolves the path of a file that the call will create, and that must not exist yet.
@@ -286,11 +301,11 @@ impl FileCall<'_> {
     }
 
     /// Asks the evaluator whether the policy allows `operation`. Every file call passes through
-    /// here.
+    /// here, except a read that `plain_read.rs` allows and that is not recorded.
     ///
     /// This also reports the operation if it is to be recorded, and taints the task if a `taint`
     /// rule matches. It returns the operation's name in the audit log, or the error for the guest.
-    fn decide(&self, operation: FileOp<'_>) -> Result<Op, ErrorCode> {
+    pub(super) fn decide(&self, operation: FileOp<'_>) -> Result<Op, ErrorCode> {
         let gate = &*self.files.gate;
         let (is_tainted, backtrace) = (gate.sync_taint(), OnceCell::new());
         let stack = || backtrace.get_or_init(self.stack);
@@ -302,7 +317,12 @@ impl FileCall<'_> {
         let decision = gate.evaluator.evaluate_file(operation, &is_in_effect);
         let event = |function: Option<&str>| Event {
             function: function.map(String::from),
-            ..gate.evaluator.file_event(operation, &decision, &is_in_effect)
+            ..gate.evaluator.file_event_after(
+                &gate.file_history,
+                operation,
+                &decision,
+                &is_in_effect,
+            )
         };
         if decision.is_notable() || gate.records_allowed_calls() {
             let caller =
@@ -325,8 +345,20 @@ impl FileCall<'_> {
                 Err(ErrorCode::CrossDevice)
             }
             (Verdict::Denied, _) => Err(ErrorCode::Access),
-            _ => Ok(Op::of(operation)),
+            _ => {
+                gate.file_history.note_allowed(operation);
+                Ok(Op::of(operation))
+            }
         }
+    }
+
+    /// Returns the error for an `operation` whose file does not exist. Audit mode remembers it, in
+    /// case the guest creates that file, which the next run would then find.
+    fn missing(&self, operation: FileOp<'_>) -> ErrorCode {
+        if self.files.gate.evaluator.is_audit_mode() {
+            self.files.gate.file_history.note_missing(operation);
+        }
+        ErrorCode::NoEntry
     }
 }
 

@@ -8,9 +8,9 @@
 //! Suppose that a guest opens `/etc/shadow` for reading, and that no rule allows it.
 //!
 //! 1. **The call arrives.** The guest's libc turns the path into a preopened directory and a
-//!    relative path. A module then calls `path_open` (`wasi/p1/mod.rs`), and a component calls
+//!    relative path. A module then calls `path_open` (`wasi/p1/open.rs`), and a component calls
 //!    `open-at` (`wasi/p2/files.rs`, `wasi/p3/files.rs`). Each wrapper calls
-//!    [`FileCall::check_open`] before Wasmtime sees the call.
+//!    [`FileCall::check_open`] before Wasmtime sees the call, unless `plain_read.rs` has allowed it.
 //! 2. **The path is resolved.** [`FileGate::resolve`] looks up the directory's path, and
 //!    [`resolve::resolve`] walks the rest, following `..` and symlinks as the kernel would. The
 //!    decision is therefore about the file that would be opened, however the guest spelled it.
@@ -52,20 +52,27 @@
 //! | `descriptors.rs`, `resolve.rs` | From a descriptor and a relative path to an absolute path |
 //! | `route.rs`, `working_directory.rs` | Choosing the preopen at which a path starts |
 //! | `files.rs` | Decisions on file calls |
+//! | `plain_read.rs` | The same decision with fewer system calls, for the most common `open` |
 //! | `outcome.rs`, `listing.rs`, `special_files.rs` | Completing a file call that was allowed |
 //! | `standard_streams.rs` | `/dev/stdout` and its kin |
 //! | `network.rs` | Decisions on sockets and addresses |
+//! | `component.rs`, `outbound_filter.rs` | The narrower network access of one component of an application |
 //! | `dns.rs`, `resolved_hosts.rs` | Decisions on host name lookups, and their results |
 //! | `taint.rs` | Ending the startup rules |
+//! | `covered.rs` | Reporting a call that fails because a mount covers its path |
 //! | `reporter.rs`, `stderr_queue.rs` | Sending events to the audit recorder and to stderr |
 
 mod call_lock;
+mod component;
+mod covered;
 mod descriptors;
 mod dns;
 mod files;
 mod listing;
 mod network;
+mod outbound_filter;
 mod outcome;
+mod plain_read;
 mod reporter;
 mod resolve;
 mod resolved_hosts;
@@ -82,6 +89,7 @@ pub(crate) use descriptors::{FileGate, PathAt};
 pub(crate) use dns::{Host, LookupError};
 pub(crate) use files::{FileCall, OpenRequest, Permit};
 pub(crate) use listing::{DirectoryEntry, Listing, guest_inode};
+pub use outbound_filter::{NetworkAccess, OutboundFilter};
 pub(crate) use outcome::Outcome;
 pub use reporter::Reporter;
 pub(crate) use route::Route;

@@ -8,6 +8,7 @@ use wasmlsm_policy::rule::{Action, HostName, Protocol};
 use wasmlsm_policy::{NetOp, NetVerdict};
 use wasmtime_wasi::sockets::SocketAddrUse;
 
+use super::outbound_filter::NetworkAccess;
 use super::state::Gate;
 
 impl Gate {
@@ -19,6 +20,12 @@ impl Gate {
         purpose: SocketAddrUse,
     ) -> bool {
         let names = self.resolved_hosts.names_of(address.ip());
+        let access = |operation, protocol| NetworkAccess::Address {
+            operation,
+            protocol,
+            address: SocketAddr::new(address.ip().to_canonical(), address.port()),
+            names: &names,
+        };
         let (operation, protocol) = match purpose {
             SocketAddrUse::TcpBind => (NetOp::Bind, Protocol::Tcp),
             SocketAddrUse::TcpListen => (NetOp::Listen, Protocol::Tcp),
@@ -30,6 +37,9 @@ impl Gate {
             // A socket without a `bind` rule receives only from peers that it may send to, or could
             // send to before the task was tainted.
             SocketAddrUse::UdpReceive => {
+                if self.check_filter(access(NetOp::Connect, Protocol::Udp)).is_err() {
+                    return false;
+                }
                 let network = self.evaluator.network(false);
                 return network.ever_allows(Action::Bind, Protocol::Udp)
                     || network.evaluate_resolved(NetOp::Connect, Protocol::Udp, address, &names)
@@ -42,7 +52,8 @@ impl Gate {
         if protocol == Protocol::Tcp && operation.is_implicit(address) {
             return true;
         }
-        self.allows_address(operation, protocol, address, &names)
+        (operation.is_implicit(address) || self.component_allows(access(operation, protocol)))
+            && self.allows_address(operation, protocol, address, &names)
     }
 
     /// Checks the address that an HTTP component will listen on. If `needs_no_rule` is set, the
@@ -98,7 +109,12 @@ impl Gate {
     /// Whether the guest may create a socket of `protocol`. Seccomp enforces the same rule, but
     /// cannot explain a denial.
     pub(crate) fn allows_socket(&self, protocol: Protocol) -> bool {
-        self.apply_verdict(self.evaluator.socket_event(protocol))
+        let event = self.evaluator.socket_event(protocol);
+        // If the task may have the socket, a component's list is asked about the address instead,
+        // so that a denial can name the entry to add.
+        (event.verdict != Some(Verdict::Denied)
+            || self.component_allows(NetworkAccess::Socket(protocol)))
+            && self.apply_verdict(event)
     }
 
     /// Reports `event` if it is to be recorded, and returns whether its operation may proceed.

@@ -30,9 +30,6 @@ impl FileGate {
         let path = &permit.path;
         // If this call tainted the task, it no longer needs the kernel's startup rules.
         self.gate.sync_taint();
-        if matches!(permit.op, Op::Rename | Op::Remove) {
-            self.clear_directory_cache();
-        }
         match (outcome, &permit.moves_to) {
             (Outcome::Succeeded, Some(to)) => self.record_rename(path, to),
             (Outcome::AccessDenied, _) => self.report_denial(

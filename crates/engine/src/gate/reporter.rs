@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::io::{self, Write};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use wasmlsm_audit::{DenialLogger, Event, SharedState};
-use wasmlsm_policy::{LogMode, Policy};
+use wasmlsm_policy::{LogMode, Policy, printable};
 
 use super::stderr_queue::StderrQueue;
 
@@ -27,16 +27,18 @@ const MAX_REMEMBERED_BYTES: usize = 2 << 20;
 const MAX_BACKTRACE_LINES: usize = 42;
 
 /// Writes `wasmlsm: …` lines to the task's stderr, and events to its audit recorder.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Reporter {
+    /// The component that each event and line is about, in an application.
+    component: Option<String>,
     to_stderr: bool,
     /// The write end of the pipe to the audit recorder.
-    recorder: Option<File>,
-    shared_state: SharedState,
+    recorder: Option<Arc<File>>,
+    shared_state: Arc<SharedState>,
     hasher: RandomState,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
     /// Set in an HTTP server, which must not wait for stderr.
-    stderr_queue: OnceLock<StderrQueue>,
+    stderr_queue: Arc<OnceLock<StderrQueue>>,
 }
 
 #[derive(Debug)]
@@ -87,19 +89,29 @@ impl Reporter {
         });
         let to_stderr = policy.log == LogMode::Stderr;
         Self {
+            component: None,
             to_stderr,
-            recorder,
-            shared_state: SharedState::default(),
+            recorder: recorder.map(Arc::new),
+            shared_state: Arc::default(),
             hasher: RandomState::new(),
-            state,
-            stderr_queue: OnceLock::new(),
+            state: Arc::new(state),
+            stderr_queue: Arc::default(),
         }
     }
 
     /// Uses the memory page that the task's other processes and its audit recorder share, in place
     /// of a private one. The page has the taint and tracing flags and the counts of lost events.
     pub fn with_shared_state(self, shared_state: SharedState) -> Self {
-        Self { shared_state, ..self }
+        Self { shared_state: Arc::new(shared_state), ..self }
+    }
+
+    /// A reporter that names the component `name`, and shares its rate limits with this one.
+    pub(super) fn for_component(&self, name: &str) -> Self {
+        Self { component: Some(name.into()), ..self.clone() }
+    }
+
+    pub(crate) fn component(&self) -> Option<&str> {
+        self.component.as_deref()
     }
 
     /// From now on, a full stderr drops lines and blocks no caller. This starts a thread.
@@ -118,7 +130,7 @@ impl Reporter {
     /// Reports an event. Calls with the same `key` are repeats of one event, so `build_event` runs
     /// only for the first of them.
     pub(super) fn report(&self, key: impl Hash, build_event: impl FnOnce() -> Event) {
-        let hash = self.hasher.hash_one(key);
+        let hash = self.hasher.hash_one((key, &self.component));
         let state = &mut *self.state();
         let event = match state.seen.get_mut(&hash) {
             Some(seen) => {
@@ -135,7 +147,7 @@ impl Reporter {
                 if state.remembered_bytes > MAX_REMEMBERED_BYTES {
                     self.flush_deferred(state);
                 }
-                let event = build_event();
+                let event = Event { component: self.component.clone(), ..build_event() };
                 state.remembered_bytes += event.size();
                 state.seen.insert(hash, Event { count: 0, ..event.clone() });
                 event
@@ -160,7 +172,7 @@ impl Reporter {
     }
 
     fn send(&self, event: &Event, has_partial_line: &mut bool) {
-        let Some(mut recorder) = self.recorder.as_ref() else { return };
+        let Some(mut recorder) = self.recorder.as_deref() else { return };
         let terminator = if *has_partial_line { "\n" } else { "" };
         let line = format!("{terminator}{}\n", serde_json::to_string(event).unwrap_or_default());
         match recorder.write(line.as_bytes()) {
@@ -191,7 +203,11 @@ impl Reporter {
     /// are rate-limited.
     pub(crate) fn report_failed_request(&self, error: &wasmtime::Error) {
         if self.state().denial_logger.try_reserve_line() {
-            self.write(describe_failure("a request failed", error));
+            let summary = match self.component() {
+                Some(name) => format!("a request to component `{}` failed", printable(name)),
+                None => "a request failed".into(),
+            };
+            self.write(describe_failure(&summary, error));
         }
     }
 

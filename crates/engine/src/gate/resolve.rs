@@ -3,12 +3,12 @@
 //! The gate decides on the resolved path, so neither a symlink nor `..` can carry a call past a
 //! rule. A call whose path cannot be resolved here never reaches Wasmtime.
 
-use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use wasmlsm_longpath::MAX_PATH;
 use wasmlsm_policy::FileKind;
@@ -17,10 +17,8 @@ use super::standard_streams::StandardStream;
 
 /// The most symlinks that one path may go through. Linux has the same limit.
 pub(super) const MAX_SYMLINKS: usize = 40;
-/// How long a directory stays in the [`DirectoryCache`]. A process can wait about this long for a
-/// CPU between a decision and its call, so the cache does not add a longer race than already
-/// exists.
-const DIRECTORY_CACHE_TTL: Duration = Duration::from_millis(10);
+/// The system calls that [`resolve_plain`] makes. The full walk makes one for each component.
+const PLAIN_CALLS: usize = 3;
 
 /// A resolved path. Its parent directory exists, but the file itself may not.
 #[derive(Debug)]
@@ -45,6 +43,13 @@ pub(super) enum ResolveError {
         /// The last symlink that was followed on the way.
         symlink: Option<PathBuf>,
     },
+    /// A directory on the way is missing or cannot be searched.
+    Unreachable {
+        /// The errno that the guest gets.
+        errno: Errno,
+        /// The path, resolved as far as possible.
+        path: PathBuf,
+    },
     /// Any other failure, with the errno that the guest gets.
     Os(Errno),
 }
@@ -63,50 +68,27 @@ fn kind_of(path: &Path) -> Result<Option<FileKind>, Errno> {
     }
 }
 
-/// The directories whose paths were recently found to contain no symlink. A file in one of them is
-/// resolved with a single system call, however deep it is.
-#[derive(Debug, Default)]
-pub(super) struct DirectoryCache {
-    directories: HashSet<OsString>,
-    /// When the cache last expired.
-    cleared_at: Option<Instant>,
+/// Whether `name` is a relative path that has only names in it, and no `.`, `..` or extra slash.
+pub(super) fn is_plain(name: &str) -> bool {
+    name.split('/').all(|component| !matches!(component, "" | "." | ".."))
 }
 
-impl DirectoryCache {
-    /// Empties the cache. This must be called after the guest has renamed or removed anything.
-    pub fn clear(&mut self) {
-        self.directories.clear();
-    }
+/// Opens the directory at the absolute `path`, unless a symlink is on the way. This also fails where
+/// seccomp refuses `openat2`, as our filter does before Landlock ABI 3.
+pub(super) fn open_without_symlinks(path: &Path) -> Result<OwnedFd, Errno> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
 
-    /// Does the same as [`resolve`], but skips the walk if the parent directory is cached.
-    pub fn resolve(
-        &mut self,
-        base: &Path,
-        name: &str,
-        follow: bool,
-    ) -> Result<ResolvedPath, ResolveError> {
-        if name.split('/').any(|component| matches!(component, "" | "." | "..")) {
-            return resolve(base, name, follow);
-        }
-        let now = Instant::now();
-        if self.cleared_at.is_none_or(|cleared_at| now - cleared_at > DIRECTORY_CACHE_TTL) {
-            self.cleared_at = Some(now);
-            self.clear();
-        }
-        let path = base.join(name);
-        let directory = path.parent().unwrap_or(base).as_os_str();
-        if self.directories.contains(directory) {
-            let kind = kind_of(&path)?;
-            if !follow || kind != Some(FileKind::Symlink) {
-                return Ok(ResolvedPath { path, kind, stream: None });
-            }
-        }
-        let resolved = resolve(base, name, follow)?;
-        if resolved.path == path {
-            self.directories.insert(directory.into());
-        }
-        Ok(resolved)
+/// Resolves a deep path that has no symlink to follow, with three system calls whatever its depth.
+fn resolve_plain(base: &Path, name: &str, follow: bool) -> Option<ResolvedPath> {
+    if name.split('/').count() <= PLAIN_CALLS || !is_plain(name) {
+        return None;
     }
+    let path = base.join(name);
+    open_without_symlinks(path.parent()?).ok()?;
+    let kind = kind_of(&path).ok().filter(|kind| !follow || *kind != Some(FileKind::Symlink))?;
+    Some(ResolvedPath { path, kind, stream: None })
 }
 
 /// Resolves `name` beneath the directory `base`, by the rules of `openat2` with `RESOLVE_BENEATH`.
@@ -121,6 +103,9 @@ pub(super) fn resolve(base: &Path, name: &str, follow: bool) -> Result<ResolvedP
         _ if name.len() > MAX_PATH => return Err(Errno::NAMETOOLONG.into()),
         _ => {}
     }
+    if let Some(resolved) = resolve_plain(base, name, follow) {
+        return Ok(resolved);
+    }
     let reversed_components = |path: &OsStr| {
         let components = path.as_bytes().rsplit(|byte| *byte == b'/');
         Vec::from_iter(components.map(|component| OsStr::from_bytes(component).to_owned()))
@@ -129,8 +114,14 @@ pub(super) fn resolve(base: &Path, name: &str, follow: bool) -> Result<ResolvedP
     let (mut path, mut kind) = (base.to_owned(), Some(FileKind::Dir));
     let mut symlink = None;
     while let Some(component) = pending.pop() {
-        if kind.ok_or(Errno::NOENT)? != FileKind::Dir {
-            return Err(Errno::NOTDIR.into());
+        let unreachable = |errno, path: PathBuf, pending: &[OsString]| ResolveError::Unreachable {
+            errno,
+            path: join(path.into(), pending).into(),
+        };
+        match kind {
+            Some(FileKind::Dir) => {}
+            Some(_) => return Err(Errno::NOTDIR.into()),
+            None => return Err(unreachable(Errno::NOENT, path.join(component), &pending)),
         }
         if follow && let Some(stream) = standard_stream(&path, &component, &pending) {
             let path = stream.path().into();
@@ -144,7 +135,8 @@ pub(super) fn resolve(base: &Path, name: &str, follow: bool) -> Result<ResolvedP
             b".." => drop(path.pop()),
             _ => {
                 path.push(component);
-                kind = kind_of(&path)?;
+                kind =
+                    kind_of(&path).map_err(|errno| unreachable(errno, path.clone(), &pending))?;
             }
         }
         if kind == Some(FileKind::Symlink) && (follow || !pending.is_empty()) {
@@ -192,26 +184,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_directory_cache_never_hides_a_symlink_once_it_is_cleared_or_expired() {
-        let invalidations: [fn(&mut DirectoryCache); 2] =
-            [DirectoryCache::clear, |_| std::thread::sleep(2 * DIRECTORY_CACHE_TTL)];
-        for invalidate in invalidations {
+    fn a_directory_that_has_become_a_symlink_is_noticed_at_once_at_any_depth() {
+        for below in ["", "x/", "x/y/z/"] {
             let directory = tempfile::tempdir().unwrap();
-            let (base, mut cache) = (directory.path(), DirectoryCache::default());
-            fs::create_dir(base.join("a")).unwrap();
-            symlink("file", base.join("a/symlink")).unwrap();
-            // The first path caches `a`. A symlink inside a cached directory is still followed.
-            for name in ["a/file", "a/symlink"] {
-                assert_eq!(cache.resolve(base, name, true).unwrap().path, base.join("a/file"));
+            let base = directory.path();
+            let resolved =
+                |name: &str| resolve(base, &format!("a/{below}{name}"), true).unwrap().path;
+            fs::create_dir_all(base.join("a").join(below)).unwrap();
+            symlink("file", base.join(format!("a/{below}symlink"))).unwrap();
+            for name in ["file", "symlink"] {
+                assert_eq!(resolved(name), base.join(format!("a/{below}file")));
             }
 
             fs::rename(base.join("a"), base.join("b")).unwrap();
             symlink("b", base.join("a")).unwrap();
-            invalidate(&mut cache);
-            // The second round shows that the first did not cache a path with a symlink in it.
-            for _ in 0..2 {
-                assert_eq!(cache.resolve(base, "a/file", true).unwrap().path, base.join("b/file"));
-            }
+            assert_eq!(resolved("file"), base.join(format!("b/{below}file")));
         }
     }
 }

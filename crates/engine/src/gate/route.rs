@@ -14,12 +14,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use wasmlsm_audit::Op;
-use wasmlsm_policy::FileKind;
+use wasmlsm_policy::{FileKind, Rights, RuleDestination};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 
 use super::descriptors::{FileGate, PathAt};
 use super::files::{FileCall, OpenRequest, Permit, without_trailing_slashes};
 use super::resolve::{MAX_SYMLINKS, ResolveError, ResolvedPath};
+use super::state::Gate;
 use super::working_directory::Purpose;
 
 /// A directory descriptor of the guest, and a path beneath it.
@@ -55,6 +56,14 @@ impl FileCall<'_> {
         if matches!(checked, Err(ErrorCode::NotPermitted)) {
             route = self.files.follow_route(route, request.follows_symlink())?.0;
             checked = self.check_open(route.at(), request);
+        }
+        if let Err(error) = checked {
+            self.report_if_covered(
+                route.at(),
+                request.follows_symlink(),
+                request.main_right(),
+                error,
+            );
         }
         checked.map(|(permit, kind)| (route, permit, kind))
     }
@@ -94,6 +103,9 @@ impl FileCall<'_> {
     pub fn route_metadata(&self, at: PathAt<'_>, follow: bool) -> Result<Route, ErrorCode> {
         let start = self.files.choose_start(at, Purpose::Read);
         let (route, resolved) = self.files.follow_route(start.into(), follow)?;
+        if resolved.as_ref().is_none_or(|file| file.kind.is_none()) {
+            self.report_if_covered(route.at(), follow, Rights::READ, ErrorCode::NoEntry);
+        }
         match resolved {
             // A standard stream has no file that Wasmtime can reach, so it looks like a device.
             Some(ResolvedPath { stream: Some(_), .. }) => {
@@ -144,9 +156,10 @@ impl FileGate {
                 }
                 None => route_into(self.preopen_names(), name, &rest),
             };
-            let reason = "it leads out of the guest's directories; correct its target, or add the \
-                          target's directory with `--dir`";
-            route = next.ok_or_else(|| self.refuse(last_symlink.clone(), reason))??;
+            let base = &self.descriptor(route.fd)?.path;
+            route = next.ok_or_else(|| {
+                self.refuse(last_symlink.clone(), &dir_advice(&self.gate, base, &rest))
+            })??;
         }
         Err(ErrorCode::Loop)
     }
@@ -159,6 +172,20 @@ impl FileGate {
         }
         ErrorCode::NotPermitted
     }
+}
+
+/// Says how to give the guest the target of a symlink, which is at `rest` from the directory `base`.
+fn dir_advice(gate: &Gate, base: &Path, rest: &OsStr) -> String {
+    let target = wasmlsm_policy::path::absolute(base, Path::new(rest));
+    let directory = target.ancestors().find(|path| path.is_dir()).unwrap_or(&target);
+    let directory = directory.to_string_lossy();
+    let is_standalone = gate.evaluator.watched().hints.destination != RuleDestination::Container;
+    let flag = shlex::try_quote(&directory).ok().filter(|_| is_standalone);
+    let flag = flag.map(|quoted| format!(", or add the target's directory with `--dir {quoted}`"));
+    format!(
+        "it leads out of the guest's directories; correct its target{}",
+        flag.unwrap_or_default()
+    )
 }
 
 /// Expresses `rest`, which starts at the directory `base`, relative to the innermost of

@@ -5,10 +5,12 @@ use std::fmt;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Once, OnceLock};
 
+use wasmlsm_audit::FileHistory;
 use wasmlsm_policy::evaluator::Evaluator;
 use wasmlsm_policy::{AuditContext, FileAccess, NetAccess, Policy, Rules};
 
 use super::call_lock::{CallGuard, CallLock};
+use super::outbound_filter::OutboundFilter;
 use super::reporter::Reporter;
 use super::resolved_hosts::ResolvedHosts;
 use crate::connection_pool::ConnectionPool;
@@ -18,27 +20,32 @@ use crate::review::ReviewClient;
 
 /// The policy check in front of each WASI file and network call of one task.
 ///
-/// One `Gate` is shared by all the instances in a process. The module documentation of `gate`
-/// follows a denied `open` through it.
+/// One `Gate` is shared by all the instances of a component. In an application each component has
+/// one, and they share what is in an `Arc`. The module documentation of `gate` follows a denied
+/// `open` through it.
 #[derive(Debug)]
 pub struct Gate {
     /// Answers whether the task's policy allows an operation.
-    pub(super) evaluator: Evaluator,
+    pub(super) evaluator: Arc<Evaluator>,
+    /// Present for a component of an application.
+    pub(super) outbound: Option<Arc<dyn OutboundFilter>>,
+    /// What the guest has done to its files, on which the rules that denials suggest depend.
+    pub(super) file_history: Arc<FileHistory>,
     /// Finds the functions that have function rules on the guest's stack.
     pub(super) functions: Functions,
-    pub(super) taint_hook: TaintHook,
+    pub(super) taint_hook: Arc<TaintHook>,
     /// Keeps a concurrent request from moving a file between a decision and the call that the
     /// decision allows. See [`Self::serializes_file_calls`].
-    file_call_lock: CallLock,
-    pub(super) resolver: Option<Resolver>,
-    pub(super) resolved_hosts: ResolvedHosts,
+    file_call_lock: Arc<CallLock>,
+    pub(super) resolver: Option<Arc<Resolver>>,
+    pub(super) resolved_hosts: Arc<ResolvedHosts>,
     /// The idle connections of outgoing HTTP requests. The gate owns them because the taint closes
     /// them.
-    pub(super) idle_connections: ConnectionPool,
+    pub(super) idle_connections: Arc<ConnectionPool>,
     pub(super) reporter: Reporter,
     /// Whether the kernel would allow some file call that the gate denies, as it does under
-    /// function rules or without Landlock. Nothing would then catch a race, so the gate caches no
-    /// directories and runs file calls one at a time.
+    /// function rules or without Landlock. Nothing would then catch a race, so the gate runs file
+    /// calls one at a time.
     pub(super) is_sole_enforcer: bool,
     /// Set if the task is under review and must reserve disk space before it writes.
     review: OnceLock<Arc<ReviewClient>>,
@@ -74,16 +81,41 @@ impl Gate {
         let (taint_hook, file_call_lock, resolved_hosts, review) = Default::default();
         let is_sole_enforcer = evaluator.files().is_stricter_than_kernel();
         Self {
-            evaluator,
+            evaluator: Arc::new(evaluator),
+            outbound: None,
+            file_history: Arc::default(),
             functions,
             taint_hook,
             file_call_lock,
-            resolver,
+            resolver: resolver.map(Arc::new),
             resolved_hosts,
-            idle_connections: ConnectionPool::default(),
+            idle_connections: Arc::default(),
             reporter,
             is_sole_enforcer,
             review,
+        }
+    }
+
+    /// Creates the gate of the component `name`, which enforces the same rules and also `outbound`.
+    pub(crate) fn for_component(
+        &self,
+        name: &str,
+        functions: Functions,
+        outbound: Arc<dyn OutboundFilter>,
+    ) -> Self {
+        Self {
+            evaluator: self.evaluator.clone(),
+            outbound: Some(outbound),
+            file_history: self.file_history.clone(),
+            functions,
+            taint_hook: self.taint_hook.clone(),
+            file_call_lock: self.file_call_lock.clone(),
+            resolver: self.resolver.clone(),
+            resolved_hosts: self.resolved_hosts.clone(),
+            idle_connections: self.idle_connections.clone(),
+            reporter: self.reporter.for_component(name),
+            is_sole_enforcer: self.is_sole_enforcer,
+            review: self.review.clone(),
         }
     }
 

@@ -4,7 +4,7 @@
 //! it before each decision. The kernel has its own copy of the startup rules. Each process drops
 //! that copy through a hook, as soon as the call that caused the taint no longer needs it.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use wasmlsm_audit::{Event, Op};
 
@@ -15,7 +15,7 @@ impl Gate {
     /// Makes the gate call `hook` once, after the task has been tainted. The hook drops the startup
     /// rules in the kernel, and must not return if it fails.
     pub fn when_tainted(mut self, hook: impl Fn() + Send + Sync + 'static) -> Self {
-        self.taint_hook = TaintHook(Some((Once::new(), Box::new(hook))));
+        self.taint_hook = Arc::new(TaintHook(Some((Once::new(), Box::new(hook)))));
         self
     }
 

@@ -31,7 +31,7 @@ pub(super) fn find(engine: &Engine, binary: &[u8]) -> Result<Vec<Problem>> {
     let engine = Engine::new(engine.config().clone().wasm_features(IMPORT_PROPOSALS, true))?;
     let component = Component::from_binary(&engine, &up_to_last_import(binary, false)?)
         .or_else(|_| Component::from_binary(&engine, &up_to_last_import(binary, true)?))?;
-    let mut linker = wasi::component_linker(&engine)?;
+    let mut linker = wasi::linker_for(&component)?;
     if linker.instantiate_pre(&component).is_ok() {
         return Ok(Vec::new());
     }
@@ -136,7 +136,7 @@ impl Need {
     }
 
     fn full_name(&self) -> String {
-        self.path().collect::<Vec<_>>().join("#")
+        wasi::release_candidate::original_name(&self.path().collect::<Vec<_>>().join("#"))
     }
 
     /// Whether a link error with these `causes` is about this item. Its first cause names the
@@ -190,7 +190,7 @@ fn is_in_wasi(interface: &str) -> bool {
 /// the linker has. Wasmtime matches an import with any patch release of its version.
 fn name_in_linker(interface: &str) -> Option<String> {
     let (name, version) = interface.split_once('@').filter(|_| is_in_wasi(interface))?;
-    let (series, patch) = version.rsplit_once('.')?;
+    let (series, patch) = version.split('+').next()?.rsplit_once('.')?;
     patch.parse::<u64>().ok()?;
     let version = wasi::linker::component_versions()
         .find(|provided| provided.starts_with(&format!("{series}.")))?;

@@ -16,7 +16,7 @@ use wasmparser::Parser;
 use wasmtime::{Engine, Result};
 
 use crate::address_space::MemoryLayout;
-use crate::config;
+use crate::{config, wasi};
 
 /// Returns everything that keeps `bytes` from running. The input may be a module or a component, in
 /// the binary or the text format.
@@ -39,7 +39,7 @@ pub fn find(bytes: &[u8]) -> anyhow::Result<Vec<Problem>> {
     Ok(problems)
 }
 
-/// Converts the text format to the binary one, and passes a binary through.
+/// Returns the binary that Wasmtime is given for `bytes`, which may be in the text format.
 pub(crate) fn to_binary(bytes: &[u8]) -> Result<Cow<'_, [u8]>, Problem> {
     if Engine::detect_precompiled(bytes).is_some() {
         return Err(Problem::new(
@@ -49,7 +49,8 @@ pub(crate) fn to_binary(bytes: &[u8]) -> Result<Cow<'_, [u8]>, Problem> {
         ));
     }
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    wat::parse_bytes(text).map_err(|error| Problem::invalid(&one_line(&error)))
+    let binary = wat::parse_bytes(text).map_err(|error| Problem::invalid(&one_line(&error)))?;
+    Ok(wasi::release_candidate::rename(binary))
 }
 
 /// Returns the problems with the imports alone. This is quick, because it reads no further.

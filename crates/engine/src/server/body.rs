@@ -5,9 +5,10 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Bytes, Frame, SizeHint};
-use hyper::header::CONTENT_LENGTH;
-use hyper::{HeaderMap, StatusCode};
+use hyper::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use hyper::{HeaderMap, Method, Response, StatusCode};
 use tokio::sync::oneshot;
 use wasmtime_wasi_http::{Error, WasiBody};
 
@@ -82,6 +83,21 @@ pub(super) fn may_have_body(status: StatusCode, is_head: bool) -> bool {
 
 pub(super) fn content_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.trim().parse().ok()
+}
+
+/// Prepares a response that no guest writes, as the answer to a request with `method`.
+pub(super) fn fixed_response(response: Response<Bytes>, method: &Method) -> Response<ResponseBody> {
+    let (mut parts, bytes) = response.into_parts();
+    parts.headers.remove(TRANSFER_ENCODING);
+    parts.headers.remove(CONTENT_LENGTH);
+    if may_have_body(parts.status, false) {
+        parts.headers.insert(CONTENT_LENGTH, bytes.len().into());
+    }
+    let body = ResponseBody::default();
+    if may_have_body(parts.status, method == Method::HEAD) {
+        *body.body.lock() = Some(Full::new(bytes).map_err(|never| match never {}).boxed_unsync());
+    }
+    Response::from_parts(parts, body)
 }
 
 impl ResponseBody {

@@ -1,6 +1,7 @@
 //! Serves one connection, and closes it when it is idle, surplus or deserted.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::pin::pin;
 use std::sync::Arc;
@@ -40,6 +41,7 @@ const EARLY_REFUSAL: &[u8] =
 /// does not wait for such a connection.
 pub(super) async fn serve(
     stream: TcpStream,
+    client: SocketAddr,
     place: Place,
     dispatcher: Arc<Dispatcher>,
     mut draining: Option<watch::Receiver<bool>>,
@@ -54,7 +56,7 @@ pub(super) async fn serve(
         let (dispatcher, is_close_delimited) = (dispatcher.clone(), is_close_delimited.clone());
         async move {
             let is_surplus = active.is_none();
-            let mut response = dispatcher.respond(request, active).await;
+            let mut response = dispatcher.respond(request, client, active).await;
             if is_surplus && version < Version::HTTP_2 {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }

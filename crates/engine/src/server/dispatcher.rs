@@ -1,25 +1,29 @@
 //! Decides what happens to each request: the server answers it, refuses it, or admits it and stops
 //! its guest when the time is up or the client has left.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::header::{HOST, HeaderValue, RETRY_AFTER};
+use hyper::header::HOST;
 use hyper::{Request, Response, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use wasmtime_wasi_http::WasiBody;
 
-use super::body::ResponseBody;
+use super::body::{ResponseBody, fixed_response};
 use super::connection_table::ActiveRequest;
-use super::exchange::{self, Exchange, Failure};
+use super::exchange::{Exchange, Failure};
+use super::failure_log::{FailureLog, empty_response};
 use super::handler::Handler;
-use super::limits::{Limits, MAX_BLOCKED_INSTANCES};
+use super::limits::{self, Limits, MAX_BLOCKED_INSTANCES};
 use super::run::Run;
 use super::threads::RequestThreads;
+use crate::application::Route;
 use crate::gate::Reporter;
+use crate::wasi::LocalServer;
 
 /// How long a request waits for another to end. The queue absorbs a burst, but not an overload.
 const QUEUE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -28,52 +32,84 @@ const MAX_QUEUED_REQUESTS: usize = 1024;
 pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The instance for the `startup` rules gets this long, however short `http-timeout` is.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(60);
-/// The shortest time between two lines about overload.
-const OVERLOAD_LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Where a request comes from.
+pub(super) enum Source {
+    Client(ActiveRequest),
+    /// Another component of the application, through `depth` nested calls.
+    Call {
+        depth: u32,
+    },
+}
 
 pub(super) struct Dispatcher {
-    handler: Arc<Handler>,
+    /// One handler for each component.
+    handlers: Vec<Arc<Handler>>,
+    /// Present in an application. Without it, the only handler gets every request.
+    local: Option<LocalServer>,
+    limits: Limits,
+    reporter: Reporter,
+    failures: FailureLog,
     threads: Arc<RequestThreads<wasmtime::Result<()>>>,
-    /// Has one permit for each request that may run at the same time.
+    /// Has one permit for each request of a client that may run at the same time.
     slots: Arc<Semaphore>,
+    /// The same for the calls between components.
+    call_slots: Arc<Semaphore>,
     queue: Semaphore,
     blocked_instances: Semaphore,
     /// Whether the server is draining. It has drained when no receiver is left.
     pub draining: watch::Sender<bool>,
-    next_overload_line: Mutex<Instant>,
 }
 
 impl Dispatcher {
-    pub fn new(handler: Handler) -> Arc<Self> {
+    pub fn new(
+        handlers: Vec<Arc<Handler>>,
+        local: Option<LocalServer>,
+        limits: Limits,
+        reporter: Reporter,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            slots: Arc::new(Semaphore::new(handler.limits.concurrency as usize)),
-            handler: Arc::new(handler),
+            handlers,
+            local,
+            failures: FailureLog::new(limits.clone()),
             threads: RequestThreads::new(),
+            slots: Arc::new(Semaphore::new(limits.concurrency as usize)),
+            call_slots: Arc::new(Semaphore::new(
+                limits::concurrent_calls(limits.concurrency) as usize
+            )),
             queue: Semaphore::new(MAX_QUEUED_REQUESTS),
             blocked_instances: Semaphore::new(MAX_BLOCKED_INSTANCES as usize),
             draining: watch::Sender::new(false),
-            next_overload_line: Mutex::new(Instant::now()),
+            limits,
+            reporter,
         })
     }
 
     pub fn limits(&self) -> &Limits {
-        &self.handler.limits
+        &self.limits
     }
 
     pub fn reporter(&self) -> &Reporter {
-        self.handler.guest.gate.reporter()
+        &self.reporter
     }
 
-    /// If the policy has startup rules, creates the first instance now. Its constructors then run
-    /// before the first request taints the task.
+    /// Whether the server may be asked for its health.
+    pub fn has_health_check(&self) -> bool {
+        self.limits.health.is_some() || self.local.is_some()
+    }
+
+    /// If the policy has startup rules, creates the first instance of each component now. Their
+    /// constructors then run before the first request taints the task.
     pub async fn instantiate_for_startup(&self) -> std::io::Result<()> {
-        if self.handler.guest.gate.has_startup_rules() {
-            let handler = self.handler.clone();
+        for handler in self.handlers.iter().filter(|handler| handler.guest.gate.has_startup_rules())
+        {
+            let ahead = handler.clone();
             let mut run =
-                Run::start(&self.threads, async move { handler.instantiate_ahead().await })?;
-            match timeout(self.limits().timeout.max(STARTUP_TIMEOUT), run.wait()).await {
-                Ok(result) => result.unwrap_or_else(|error| self.report(&error.into())),
-                Err(elapsed) => self.report(&Failure::Guest(elapsed.into())),
+                Run::start(&self.threads, async move { ahead.instantiate_ahead().await })?;
+            let report = |failure| self.failures.report(handler.reporter(), &failure);
+            match timeout(self.limits.timeout.max(STARTUP_TIMEOUT), run.wait()).await {
+                Ok(result) => result.unwrap_or_else(|error| report(error.into())),
+                Err(elapsed) => report(Failure::Guest(elapsed.into())),
             }
         }
         Ok(())
@@ -83,76 +119,131 @@ impl Dispatcher {
     pub async fn respond(
         self: Arc<Self>,
         request: Request<Incoming>,
+        client: SocketAddr,
         active: Option<ActiveRequest>,
     ) -> Response<ResponseBody> {
-        let (limits, is_draining) = (self.limits(), *self.draining.borrow());
-        if limits.health.as_deref() == Some(request.uri().path()) {
-            let status = if is_draining { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
-            return empty_response(status);
-        }
-        let Some(active) = active else {
-            if is_draining {
-                return empty_response(StatusCode::SERVICE_UNAVAILABLE);
+        let (mut parts, body) = request.into_parts();
+        let route = match &self.local {
+            _ if self.limits.health.as_deref() == Some(parts.uri.path()) => {
+                Route::HealthCheck(Response::default())
             }
-            return self.fail(&Failure::Overloaded(
-                "it has too many connections; raise `http-connections`",
-            ));
+            Some(server) => server.router.route(&mut parts, client),
+            None => Route::Component(0),
         };
-        if request.uri().authority().is_none()
-            && request.headers().get(HOST).is_none_or(|host| host.to_str().is_err())
-        {
-            return empty_response(StatusCode::BAD_REQUEST);
+        let is_draining = *self.draining.borrow();
+        let has_host = parts.uri.authority().is_some()
+            || parts.headers.get(HOST).is_some_and(|host| host.to_str().is_ok());
+        match (route, active) {
+            (Route::HealthCheck(_), _) | (_, None) if is_draining => {
+                empty_response(StatusCode::SERVICE_UNAVAILABLE)
+            }
+            (Route::HealthCheck(response), _) | (Route::Response(response), Some(_)) => {
+                fixed_response(response, &parts.method)
+            }
+            (_, None) => self.failures.respond(
+                &self.reporter,
+                &Failure::Overloaded("it has too many connections; raise `http-connections`"),
+            ),
+            (Route::Component(_), _) if !has_host => empty_response(StatusCode::BAD_REQUEST),
+            (Route::Component(index), Some(active)) => {
+                let request = Request::from_parts(parts, body.map_err(Into::into).boxed_unsync());
+                self.admit(index, request, Source::Client(active)).await
+            }
         }
+    }
+
+    /// Has the component at `index` answer `request`, if a slot becomes free in time.
+    pub async fn admit(
+        self: Arc<Self>,
+        index: usize,
+        request: Request<WasiBody>,
+        source: Source,
+    ) -> Response<ResponseBody> {
+        let Some(handler) = self.handlers.get(index).cloned() else {
+            return empty_response(StatusCode::NOT_FOUND);
+        };
+        let (slots, overload) = match source {
+            Source::Client(_) => (
+                &self.slots,
+                "it runs as many requests as it may; raise `http-concurrency`, or the task's memory limit, from which the default comes",
+            ),
+            Source::Call { .. } => (
+                &self.call_slots,
+                "it runs as many calls between components as it may; raise `http-concurrency`",
+            ),
+        };
         // The request waits here and not in the spawned task, so that it is dropped if its client
         // disconnects. It must have at least half of its time left when it starts.
-        let deadline = Instant::now() + limits.timeout;
-        let Some(slot) = self.wait_for_slot(QUEUE_TIMEOUT.min(limits.timeout / 2)).await else {
-            return self.fail(&Failure::Overloaded(
-                "it runs as many requests as it may; raise `http-concurrency`, or the task's memory limit, from which the default comes",
-            ));
+        let deadline = Instant::now() + self.limits.timeout;
+        let Some(slot) = self.wait_for_slot(slots).await else {
+            return self.failures.respond(&self.reporter, &Failure::Overloaded(overload));
         };
-        let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
         let (reply, response) = oneshot::channel();
         let delays_exit = self.draining.subscribe();
         // The guest goes on after it has set the response, so a task of its own follows it.
         tokio::spawn(async move {
-            let run = self.supervise(request, active, reply, deadline).await;
-            self.stop(run, slot, delays_exit).await;
+            let run = self.supervise(&handler, request, source, reply, deadline).await;
+            self.stop(&handler, run, slot, delays_exit).await;
         });
         response.await.unwrap_or_else(|_| empty_response(StatusCode::INTERNAL_SERVER_ERROR))
     }
 
-    async fn wait_for_slot(&self, limit: Duration) -> Option<OwnedSemaphorePermit> {
+    async fn wait_for_slot(&self, slots: &Arc<Semaphore>) -> Option<OwnedSemaphorePermit> {
+        // Clients that fill the queue must not keep out the calls of requests that are running.
+        if let Ok(slot) = slots.clone().try_acquire_owned() {
+            return Some(slot);
+        }
         let _queued = self.queue.try_acquire().ok()?;
-        timeout(limit, self.slots.clone().acquire_owned()).await.ok()?.ok()
+        let limit = QUEUE_TIMEOUT.min(self.limits.timeout / 2);
+        timeout(limit, slots.clone().acquire_owned()).await.ok()?.ok()
     }
 
     /// Runs the request until it ends, fails or reaches `deadline`. Returns its guest, which may
     /// still be running.
     async fn supervise(
         &self,
+        handler: &Arc<Handler>,
         request: Request<WasiBody>,
-        active: ActiveRequest,
+        source: Source,
         reply: oneshot::Sender<Response<ResponseBody>>,
         deadline: Instant,
     ) -> Option<Run> {
-        let (handler, threads) = (&self.handler, &self.threads);
-        let mut exchange =
-            Exchange { handler, threads, reply: Some(reply), run: None, is_trial: Arc::default() };
-        let completed = exchange.complete(request, active, |failure| self.report(failure));
+        let (active, depth) = match source {
+            Source::Client(active) => (Some(active), 0),
+            Source::Call { depth } => (None, depth),
+        };
+        let mut exchange = Exchange {
+            handler,
+            threads: &self.threads,
+            local: self.local.clone().map(|server| LocalServer { depth, ..server }),
+            reply: Some(reply),
+            run: None,
+            is_trial: Arc::default(),
+        };
+        let report = |failure: &Failure| self.failures.report(handler.reporter(), failure);
+        let completed = exchange.complete(request, active, report);
         let result = timeout_at(deadline, completed).await.unwrap_or(Err(Failure::TimedOut));
         if let Err(failure) = &result {
             exchange.count_against_reuse(failure);
         }
         let Exchange { reply, mut run, .. } = exchange;
         if let Err(failure) = result {
-            let response = self.fail(&failure);
+            let may_go_on = match failure {
+                // A guest may go on after it has answered with an error, as after any other answer.
+                Failure::Guest(_) => true,
+                // A caller that needs only the status drops the body, which no socket buffers.
+                Failure::ClientLeft => depth > 0 && reply.is_none(),
+                Failure::TimedOut | Failure::Overloaded(_) => false,
+            };
+            let response = self.failures.respond(handler.reporter(), &failure);
             if let Some(reply) = reply {
                 let _ = reply.send(response);
             }
-            // A guest may go on after it has answered with an error, as after any other answer.
-            if let (Failure::Guest(_), Some(run)) = (failure, &mut run) {
-                let _ = timeout_at(deadline, run.wait()).await;
+            if let Some(run) = run.as_mut().filter(|_| may_go_on)
+                && let Ok(Err(error)) = timeout_at(deadline, run.wait()).await
+                && matches!(failure, Failure::ClientLeft)
+            {
+                report(&error.into());
             }
         }
         run
@@ -162,6 +253,7 @@ impl Dispatcher {
     /// cannot be stopped, so it gives up its slot first, unless too many others have done so.
     async fn stop(
         &self,
+        handler: &Handler,
         run: Option<Run>,
         slot: OwnedSemaphorePermit,
         delays_exit: watch::Receiver<bool>,
@@ -172,7 +264,7 @@ impl Dispatcher {
             return;
         }
         drop(delays_exit);
-        self.reporter().report_failed_request(&wasmtime::format_err!(
+        handler.reporter().report_failed_request(&wasmtime::format_err!(
             "it is blocked in a system call; look for a stalled mount, or an output that nobody reads"
         ));
         let _blocked = tokio::select! {
@@ -182,52 +274,4 @@ impl Dispatcher {
         drop(slot);
         let _ = run.wait().await;
     }
-
-    /// Reports `failure`, and returns the response for it.
-    fn fail(&self, failure: &Failure) -> Response<ResponseBody> {
-        self.report(failure);
-        empty_response(match failure {
-            Failure::Overloaded(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Failure::TimedOut => StatusCode::GATEWAY_TIMEOUT,
-            Failure::Guest(_) | Failure::ClientLeft => StatusCode::INTERNAL_SERVER_ERROR,
-        })
-    }
-
-    fn report(&self, failure: &Failure) {
-        match failure {
-            Failure::ClientLeft => {}
-            Failure::Guest(error) if exchange::is_error_code(error) => {
-                self.reporter().report_failed_request(&wasmtime::format_err!(
-                    "the handler answered with {}",
-                    wasmlsm_policy::printable(&error.to_string())
-                ))
-            }
-            Failure::Guest(error) => self.reporter().report_failed_request(error),
-            Failure::TimedOut => self.reporter().report_failed_request(&wasmtime::format_err!(
-                "it took over {:?}; raise `http-timeout` if it needs longer",
-                self.limits().timeout
-            )),
-            Failure::Overloaded(reason) => {
-                let mut next =
-                    self.next_overload_line.lock().unwrap_or_else(PoisonError::into_inner);
-                if Instant::now() >= *next {
-                    *next = Instant::now() + OVERLOAD_LOG_INTERVAL;
-                    let Limits { concurrency, connections, .. } = self.limits();
-                    self.reporter().warn(&format!(
-                        "the server answers 503, because {reason} (http-concurrency={concurrency}, \
-                         http-connections={connections})"
-                    ));
-                }
-            }
-        }
-    }
-}
-
-fn empty_response(status: StatusCode) -> Response<ResponseBody> {
-    let mut response = Response::default();
-    *response.status_mut() = status;
-    if status == StatusCode::SERVICE_UNAVAILABLE {
-        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-    }
-    response
 }

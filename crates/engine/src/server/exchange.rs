@@ -17,6 +17,7 @@ use super::memory::MemoryInUse;
 use super::reuse::Attempt;
 use super::run::Run;
 use super::threads::RequestThreads;
+use crate::wasi::LocalServer;
 
 /// Why a request got no complete response.
 pub(super) enum Failure {
@@ -44,6 +45,8 @@ impl From<wasmtime::Error> for Failure {
 pub(super) struct Exchange<'a> {
     pub handler: &'a Arc<Handler>,
     pub threads: &'a Arc<RequestThreads<wasmtime::Result<()>>>,
+    /// The server that the guest can call, in an application.
+    pub local: Option<LocalServer>,
     /// Present until the client has been given a status.
     pub reply: Option<oneshot::Sender<Response<ResponseBody>>>,
     /// The guest of the latest attempt.
@@ -64,7 +67,7 @@ impl Exchange<'_> {
     pub async fn complete(
         &mut self,
         request: Request<WasiBody>,
-        active: ActiveRequest,
+        active: Option<ActiveRequest>,
         report: impl Fn(&Failure),
     ) -> Result<(), Failure> {
         let is_head = request.method() == Method::HEAD;
@@ -159,6 +162,7 @@ impl Exchange<'_> {
             response,
             body_sent: body_was_sent,
             is_trial: self.is_trial.clone(),
+            local: self.local.clone(),
         };
         let handler = self.handler.clone();
         let run = Run::start(self.threads, async move { handler.run(call).await }).map_err(|_| {

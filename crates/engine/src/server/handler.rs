@@ -1,6 +1,6 @@
 //! Runs one request in an instance of a WASI 0.2 or 0.3 handler, on the request's own thread.
 //!
-//! Wasmtime's `handler` module instantiates and calls both versions, through [`ProxyPre`] and
+//! Wasmtime's `handler` module instantiates and calls both versions, through `ProxyPre` and
 //! [`Prepared`]. Its `ProxyHandler`, which would also choose the instance, is not used:
 //!
 //! - It runs instances as tasks on the runtime that calls it, so a guest that blocks in a system
@@ -17,36 +17,52 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use hyper::header::HOST;
 use hyper::{Request, Response, Uri};
 use tokio::sync::oneshot;
+use wasmtime::component::InstancePre;
 use wasmtime::{AsContextMut, Store};
-use wasmtime_wasi_http::handler::{Prepared, Proxy, ProxyPre};
+use wasmtime_wasi_http::handler::{Prepared, Proxy};
 use wasmtime_wasi_http::p2::body::HostOutgoingBody;
 use wasmtime_wasi_http::p2::types::HostResponseOutparam;
 use wasmtime_wasi_http::{WasiBody, WasiHttpView};
 
+use super::export::{Export, Instantiated};
 use super::limits::Limits;
 use super::memory::{MemoryCharge, MemoryLimiter, SharedMemory};
 use super::reuse::{self, Attempt, Idle, Reuse};
 use super::time_slices::TimeSlices;
+use super::whole_request;
 use crate::context::GuestContext;
-use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig};
+use crate::gate::Reporter;
+use crate::wasi::{AbortingStore, ComponentHost, InstanceConfig, LocalServer};
+
+type ResponseSender = futures_channel::oneshot::Sender<wasmtime::Result<Response<WasiBody>>>;
+
+/// A component that a server runs, and what its instances are made from.
+#[derive(Clone)]
+pub(crate) struct ServedComponent {
+    pub linked: InstancePre<ComponentHost>,
+    pub guest: Arc<GuestContext>,
+    pub config: Arc<InstanceConfig>,
+}
 
 /// One attempt at a request.
 pub(super) struct Call {
     pub request: Request<WasiBody>,
     pub attempt: Attempt,
     /// Receives the response as soon as the guest has set its status and headers.
-    pub response: futures_channel::oneshot::Sender<wasmtime::Result<Response<WasiBody>>>,
+    pub response: ResponseSender,
     /// The sender is dropped when the server needs no more of the response's body.
     pub body_sent: oneshot::Receiver<()>,
     /// The handler sets this if it gives the request to a used instance while reuse is on trial.
     pub is_trial: Arc<AtomicBool>,
+    /// The server that the guest can call, in an application.
+    pub local: Option<LocalServer>,
 }
 
 pub(super) struct Handler {
-    proxy: ProxyPre<ComponentHost>,
+    export: Export,
     pub guest: Arc<GuestContext>,
-    pub limits: Limits,
-    config: InstanceConfig,
+    limits: Limits,
+    config: Arc<InstanceConfig>,
     time_slices: Arc<TimeSlices>,
     pub memory: Arc<SharedMemory>,
     reuse: Arc<Reuse<Instance>>,
@@ -54,25 +70,33 @@ pub(super) struct Handler {
 
 struct Instance {
     store: AbortingStore,
-    proxy: Proxy,
+    handler: Instantiated,
     /// This comes after the store, so that the memory counts until it has been unmapped.
     _charge: Arc<MemoryCharge>,
 }
 
 impl Handler {
-    pub fn new(
-        proxy: ProxyPre<ComponentHost>,
-        guest: Arc<GuestContext>,
-        config: InstanceConfig,
-        limits: Limits,
+    /// Creates a handler for each of `components`, which must be in one engine. The handlers share
+    /// the memory and the processors.
+    pub fn for_each(
+        components: Vec<(ServedComponent, Export)>,
+        limits: &Limits,
         max_requests: Option<NonZeroU32>,
-    ) -> Self {
+    ) -> Vec<Arc<Self>> {
+        let Some((first, _)) = components.first() else { return Vec::new() };
+        let time_slices = TimeSlices::start(first.linked.engine().clone());
         let max_requests = max_requests.map_or(1, NonZeroU32::get);
-        let is_doubtful = max_requests > 1 && reuse::has_fetch_event(component(&proxy));
-        let reuse = Arc::new(Reuse::<Instance>::new(max_requests, is_doubtful));
-        let idle_instances = Arc::downgrade(&reuse);
+        let reuses = Vec::from_iter(components.iter().map(|(_, export)| {
+            let is_doubtful = max_requests > 1 && reuse::has_fetch_event(export.component());
+            Arc::new(Reuse::<Instance>::new(
+                max_requests,
+                reuse::max_idle(components.len()),
+                is_doubtful,
+            ))
+        }));
+        let idle_instances = Vec::from_iter(reuses.iter().map(Arc::downgrade));
         let memory = SharedMemory::new(limits.total_memory, limits.response_reserve, move || {
-            let oldest = idle_instances.upgrade().and_then(|reuse| reuse.take_oldest());
+            let oldest = idle_instances.iter().find_map(|reuse| reuse.upgrade()?.take_oldest());
             // This runs on a guest's stack, which has no room to tear down another store.
             oldest.is_some_and(|idle| {
                 std::thread::Builder::new()
@@ -80,8 +104,16 @@ impl Handler {
                     .is_ok_and(|thread| thread.join().is_ok())
             })
         });
-        let time_slices = TimeSlices::start(component(&proxy).engine().clone());
-        Self { proxy, guest, limits, config, time_slices, memory, reuse }
+        let handler = |((ServedComponent { guest, config, .. }, export), reuse)| {
+            let (limits, time_slices, memory) =
+                (limits.clone(), time_slices.clone(), memory.clone());
+            Arc::new(Self { export, guest, limits, config, time_slices, memory, reuse })
+        };
+        components.into_iter().zip(reuses).map(handler).collect()
+    }
+
+    pub fn reporter(&self) -> &Reporter {
+        self.guest.gate.reporter()
     }
 
     /// Creates the instance that the first request will get.
@@ -97,7 +129,7 @@ impl Handler {
     /// Records that a used instance has failed a trial, and says so if that ends reuse.
     pub fn record_failed_trial(&self, new_instance_succeeded: bool) {
         if self.reuse.record_failure(new_instance_succeeded) {
-            self.guest.gate.reporter().warn(
+            self.reporter().warn(
                 "an instance of this component fails its second request, so each request now gets \
                  a new instance; remove `http-reuse`",
             );
@@ -107,7 +139,7 @@ impl Handler {
     /// Runs `call` until the guest has finished. Dropping the future drops the instance, which
     /// aborts the bodies that the guest has not finished.
     pub async fn run(&self, call: Call) -> wasmtime::Result<()> {
-        let Call { mut request, attempt, response, mut body_sent, is_trial } = call;
+        let Call { request, attempt, response, mut body_sent, is_trial, local } = call;
         self.guest.gate.taint_by_request();
         let mut idle = match self.reuse.take(attempt) {
             Some((idle, is_on_trial)) => {
@@ -116,27 +148,21 @@ impl Handler {
             }
             None => Idle { instance: self.instantiate().await?, served: 0 },
         };
-        let Instance { store: AbortingStore(store), proxy, .. } = &mut idle.instance;
-        let (proxy, is_p3) = (&*proxy, matches!(proxy, Proxy::P3(_)));
-        if is_p3 {
-            make_uri_absolute(&mut request);
-        }
+        let Instance { store: AbortingStore(store), handler, .. } = &mut idle.instance;
+        let is_p3 = matches!(handler, Instantiated::Wasi(Proxy::P3(_)));
+        store.data_mut().set_local_server(local);
         let _running = self.time_slices.apply_to(store);
-        let sent = &mut body_sent;
-        let handled = store.run_concurrent(async move |accessor| {
-            let prepared = accessor.with(|mut store| {
-                Prepared::new(store.as_context_mut(), proxy, request, ComponentHost::http, response)
-            })?;
-            prepared.run(accessor, std::future::pending()).await?;
-            // A WASI 0.3 handler returns its response first, and writes the body afterwards. The
-            // store must also keep running if the body is a stream that the host fills.
-            if is_p3 {
-                let _ = sent.await;
-                std::future::poll_fn(|context| accessor.poll_no_interesting_tasks(context)).await;
+        match handler {
+            Instantiated::Wasi(proxy) => {
+                call_wasi(store, proxy, request, response, &mut body_sent).await?;
             }
-            wasmtime::Result::<()>::Ok(())
-        });
-        handled.await??;
+            Instantiated::Whole(instance, function) => {
+                let (function, max_size) = ((*instance, *function), self.limits.instance_memory);
+                let answer =
+                    whole_request::handle(store, function, request, &self.memory, max_size);
+                let _ = response.send(Ok(answer.await?));
+            }
+        }
 
         // A client would wait forever for a response or body that an idle instance has left
         // unfinished. Returning an error drops the instance, which aborts them.
@@ -162,19 +188,40 @@ impl Handler {
             ComponentHost::new(&self.guest, &self.config).map_err(wasmtime::Error::from_anyhow)?;
         let limit = self.limits.instance_memory;
         host.limiter = Box::new(MemoryLimiter { charge: charge.clone(), limit, used: 0 });
-        let mut store = AbortingStore(Store::new(component(&self.proxy).engine(), host));
+        let mut store = AbortingStore(Store::new(self.export.component().engine(), host));
         store.0.limiter(|host| &mut *host.limiter);
         let _running = self.time_slices.apply_to(&mut store.0);
-        let proxy = self.proxy.instantiate_async(&mut store.0).await?;
-        Ok(Instance { store, proxy, _charge: charge })
+        let handler = self.export.instantiate(&mut store.0).await?;
+        Ok(Instance { store, handler, _charge: charge })
     }
 }
 
-fn component(proxy: &ProxyPre<ComponentHost>) -> &wasmtime::component::Component {
-    match proxy {
-        ProxyPre::P2(proxy) => proxy.instance_pre().component(),
-        ProxyPre::P3(service) => service.instance_pre().component(),
+/// Runs a `wasi:http` handler until it has finished with `request`.
+async fn call_wasi(
+    store: &mut Store<ComponentHost>,
+    proxy: &Proxy,
+    mut request: Request<WasiBody>,
+    response: ResponseSender,
+    body_sent: &mut oneshot::Receiver<()>,
+) -> wasmtime::Result<()> {
+    let is_p3 = matches!(proxy, Proxy::P3(_));
+    if is_p3 {
+        make_uri_absolute(&mut request);
     }
+    let handled = store.run_concurrent(async move |accessor| {
+        let prepared = accessor.with(|mut store| {
+            Prepared::new(store.as_context_mut(), proxy, request, ComponentHost::http, response)
+        })?;
+        prepared.run(accessor, std::future::pending()).await?;
+        // A WASI 0.3 handler returns its response first, and writes the body afterwards. The store
+        // must also keep running if the body is a stream that the host fills.
+        if is_p3 {
+            let _ = body_sent.await;
+            std::future::poll_fn(|context| accessor.poll_no_interesting_tasks(context)).await;
+        }
+        Ok(())
+    });
+    handled.await?
 }
 
 /// Gives an HTTP/1 request the scheme and the authority that an HTTP/2 request has. Wasmtime does

@@ -18,6 +18,10 @@ const DEFAULT_CONNECTIONS: u64 = 512;
 /// The most instances that may be blocked in a system call after their requests have ended, without
 /// counting against `http-concurrency`.
 pub(super) const MAX_BLOCKED_INSTANCES: u32 = 64;
+/// The most calls between the components of an application that may be nested in each other.
+pub(super) const MAX_CALL_DEPTH: u32 = 16;
+/// The fewest such calls that may run at the same time, however low `http-concurrency` is.
+const MIN_CONCURRENT_CALLS: u32 = 64;
 /// The most connections beyond `http-connections` that are kept open to be told 503.
 const MAX_SURPLUS_CONNECTIONS: u64 = 256;
 /// The number of descriptors that connections must leave for the engine and the instances.
@@ -37,6 +41,11 @@ const TYPICAL_GROWTH: u64 = MIB;
 const BASE_ADDRESS_SPACE: u64 = 64 * MIB;
 /// The address space that one request needs for its thread and its tables.
 const SLOT_ADDRESS_SPACE: u64 = 4 * MIB;
+
+/// The most calls between components that run at the same time in a server with `concurrency`.
+pub(super) fn concurrent_calls(concurrency: u32) -> u32 {
+    concurrency.saturating_mul(2).max(MIN_CONCURRENT_CALLS)
+}
 
 /// The limits that the kernel puts on a guest's process. `None` means that there is no limit.
 #[derive(Debug, Clone, Copy, Default)]
@@ -58,7 +67,7 @@ impl ProcessLimits {
 }
 
 /// What one instance of a component needs before it grows, in bytes.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(super) struct InstanceSize {
     largest_memory: u64,
     all_memories: u64,
@@ -82,6 +91,28 @@ impl InstanceSize {
             address_space: (reservation.saturating_mul(memories))
                 .saturating_add(engine.get_async_stack_size() as u64 + SLOT_ADDRESS_SPACE),
         }
+    }
+
+    /// A size that has room for either instance.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            largest_memory: self.largest_memory.max(other.largest_memory),
+            all_memories: self.all_memories.max(other.all_memories),
+            stack: self.stack.max(other.stack),
+            address_space: self.address_space.max(other.address_space),
+        }
+    }
+
+    /// Fails if an instance would start with more memory than `http` lets it have.
+    pub fn check(&self, http: &HttpLimits) -> Result<()> {
+        let instance_memory = http.memory_or(DEFAULT_INSTANCE_MEMORY);
+        ensure!(
+            self.largest_memory <= instance_memory,
+            "its memory starts at {} KiB, and an instance may have {} KiB; raise `http-memory`",
+            self.largest_memory >> 10,
+            instance_memory >> 10
+        );
+        Ok(())
     }
 }
 
@@ -111,15 +142,9 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    /// Fails if no request could succeed, or if the process cannot have that many connections.
+    /// Fails if the process cannot have that many connections.
     pub fn new(http: &HttpLimits, process: ProcessLimits, size: InstanceSize) -> Result<Self> {
         let instance_memory = http.memory_or(DEFAULT_INSTANCE_MEMORY);
-        ensure!(
-            size.largest_memory <= instance_memory,
-            "its memory starts at {} KiB, and an instance may have {} KiB; raise `http-memory`",
-            size.largest_memory >> 10,
-            instance_memory >> 10
-        );
         let memory = process.memory.unwrap_or(u64::MAX);
         let connection_memory = memory / CONNECTION_MEMORY_DIVISOR;
         let (connections, surplus_connections) =
@@ -138,7 +163,7 @@ impl Limits {
         // that moves when it grows is mapped twice for a moment.
         let address_space =
             process.address_space.unwrap_or(u64::MAX).saturating_sub(BASE_ADDRESS_SPACE);
-        let by_address_space = address_space / 2 / size.address_space;
+        let by_address_space = address_space / 2 / size.address_space.max(1);
         let default = by_memory.clamp(1, DEFAULT_CONCURRENCY.into());
         let concurrency =
             u64::from(http.concurrency_or(default.try_into()?)).min(by_address_space.max(1));
@@ -198,7 +223,7 @@ mod tests {
         let (stack, address_space) = (MIB / 2, 4200 * MIB);
         let size =
             InstanceSize { largest_memory: initial, all_memories: initial, stack, address_space };
-        Limits::new(http, process, size)
+        size.check(http).and_then(|()| Limits::new(http, process, size))
     }
 
     fn memory(mebibytes: u64) -> ProcessLimits {

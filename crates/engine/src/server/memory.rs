@@ -108,6 +108,13 @@ impl MemoryCharge {
         shared.take(bytes)?;
         Ok(Arc::new(Self { shared: shared.clone(), bytes: bytes.into() }))
     }
+
+    /// Takes `bytes` more. This may block, as creating a charge does.
+    pub fn add(&self, bytes: u64) -> Result<(), MemoryInUse> {
+        self.shared.take(signed(bytes))?;
+        self.bytes.fetch_add(signed(bytes), Ordering::Relaxed);
+        Ok(())
+    }
 }
 
 impl Drop for MemoryCharge {
@@ -144,9 +151,7 @@ impl MemoryLimiter {
         if used > self.limit {
             return Ok(false);
         }
-        let bytes = signed(bytes as u64 + response_buffers(used) - response_buffers(self.used));
-        self.charge.shared.take(bytes)?;
-        self.charge.bytes.fetch_add(bytes, Ordering::Relaxed);
+        self.charge.add(bytes as u64 + response_buffers(used) - response_buffers(self.used))?;
         self.used = used;
         Ok(true)
     }

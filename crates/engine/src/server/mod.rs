@@ -1,4 +1,5 @@
-//! Serves a WASI 0.2 or 0.3 HTTP handler over HTTP/1.0, HTTP/1.1 and h2c.
+//! Serves a WASI 0.2 or 0.3 HTTP handler, or an application of several, over HTTP/1.0, HTTP/1.1
+//! and h2c.
 //!
 //! The runtime's threads serve the connections and never run guest code, so nothing that a guest
 //! does can delay a health check, a 503 or a timeout. A request passes through the files in this
@@ -7,18 +8,22 @@
 //! | Files | Thread | Job |
 //! |---|---|---|
 //! | `connection`, `connection_table`, `socket` | The runtime's | Speak HTTP, and limit the connections |
-//! | `dispatcher` | The runtime's | Answer the health check, limit the requests and their time |
+//! | `calls` | The runtime's | Receive the requests of other components, which need no connection |
+//! | `dispatcher`, `failure_log` | The runtime's | Route, answer the health check, limit the requests and their time |
 //! | `exchange`, `body`, `run` | The runtime's | Pass on the response, and notice a client that leaves |
-//! | `threads`, `handler`, `reuse` | The request's own | Run the guest in a new or a used instance |
+//! | `threads`, `handler`, `export`, `whole_request`, `reuse` | The request's own | Run the guest in a new or a used instance |
 //! | `memory`, `time_slices` | The request's own | Share the memory and the processors |
 //!
 //! `limits` and `pool` size all of this before the server starts.
 
 mod body;
+mod calls;
 mod connection;
 mod connection_table;
 mod dispatcher;
 mod exchange;
+mod export;
+mod failure_log;
 mod handler;
 mod limits;
 mod memory;
@@ -28,6 +33,7 @@ mod run;
 mod socket;
 mod threads;
 mod time_slices;
+mod whole_request;
 
 use std::convert::Infallible;
 use std::num::NonZeroU32;
@@ -37,28 +43,26 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use connection_table::ConnectionTable;
 use dispatcher::{Dispatcher, STOP_TIMEOUT};
+use export::Export;
+pub(crate) use export::is_handler_export;
 use handler::Handler;
+pub(crate) use handler::ServedComponent;
 pub use limits::ProcessLimits;
 use limits::{InstanceSize, Limits};
-pub(crate) use pool::with_instance_pool;
+pub use pool::{open_pagemap, use_pagemap};
+pub(crate) use pool::{with_application_pool, with_instance_pool};
 use rustix::io::Errno;
 use tokio::net::{TcpListener, UnixStream};
-use wasmlsm_policy::HttpLimits;
+use tokio::sync::mpsc;
+use wasmlsm_policy::{HttpLimits, printable};
 use wasmtime::component::InstancePre;
-use wasmtime_wasi_http::handler::ProxyPre;
-use wasmtime_wasi_http::{p2, p3};
 
-use crate::context::GuestContext;
-use crate::wasi::{ComponentHost, InstanceConfig};
+use crate::application::Router;
+use crate::gate::Reporter;
+use crate::wasi::{ComponentHost, LocalServer};
 
 /// How long the server waits for descriptors to be closed after it has failed to accept.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(5);
-const P3_HANDLER: &str = "wasi:http/handler@";
-
-/// Whether a component that exports the interface `name` is an HTTP handler.
-pub(crate) fn is_handler_export(name: &str) -> bool {
-    name.starts_with("wasi:http/incoming-handler@") || name.starts_with(P3_HANDLER)
-}
 
 /// The sockets of an HTTP server.
 #[derive(Debug)]
@@ -77,43 +81,60 @@ pub(crate) struct Settings {
     pub reuse: Option<NonZeroU32>,
 }
 
-/// A handler that can be served with its settings.
+/// The handlers of one or more components, which can be served with their settings.
 pub(crate) struct Server {
-    proxy: ProxyPre<ComponentHost>,
+    components: Vec<(ServedComponent, Export)>,
+    router: Option<Arc<dyn Router>>,
     limits: Limits,
     reuse: Option<NonZeroU32>,
 }
 
+/// Finds the handler of `linked`, and checks that an instance of it fits in `http`.
+fn check_handler(linked: &InstancePre<ComponentHost>, http: &HttpLimits) -> Result<Export> {
+    let export = Export::find(linked)?;
+    InstanceSize::of(linked.component()).check(http)?;
+    Ok(export)
+}
+
 impl Server {
-    /// Checks the handler and the settings. This starts no thread and runs no guest code.
-    pub fn new(linked: &InstancePre<ComponentHost>, settings: &Settings) -> Result<Self> {
-        let exports = linked.component().component_type();
-        let proxy =
-            if exports.exports(linked.engine()).any(|(name, _)| name.starts_with(P3_HANDLER)) {
-                p3::bindings::ServicePre::new(linked.clone()).map(ProxyPre::P3)
-            } else {
-                p2::bindings::ProxyPre::new(linked.clone()).map(ProxyPre::P2)
+    /// Checks the handlers and the settings. This starts no thread and runs no guest code. Without
+    /// a `router`, the first component gets every request.
+    pub fn new(
+        served: &[ServedComponent],
+        router: Option<Arc<dyn Router>>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let mut components = Vec::new();
+        for component in served {
+            let export = check_handler(&component.linked, &settings.http);
+            let export = match component.guest.gate.reporter().component() {
+                Some(name) => export.with_context(|| format!("component `{}`", printable(name)))?,
+                None => export?,
             };
-        let proxy = proxy.map_err(anyhow::Error::from).context(
-            "its HTTP handler matches neither `wasi:http/incoming-handler` of WASI 0.2 nor \
-             `wasi:http/handler` of WASI 0.3; build it for one of these",
-        )?;
-        let limits =
-            Limits::new(&settings.http, settings.process, InstanceSize::of(linked.component()))?;
-        Ok(Self { proxy, limits, reuse: settings.reuse })
+            components.push((component.clone(), export));
+        }
+        let sizes = served.iter().map(|served| InstanceSize::of(served.linked.component()));
+        let size = sizes.fold(InstanceSize::default(), InstanceSize::max);
+        let limits = Limits::new(&settings.http, settings.process, size)?;
+        Ok(Self { components, router, limits, reuse: settings.reuse })
     }
 
     /// Serves until `stop` becomes readable, and then waits for the current requests.
     pub async fn serve(
         self,
         Listener { socket, stop }: Listener,
-        guest: Arc<GuestContext>,
-        config: InstanceConfig,
+        reporter: &Reporter,
     ) -> Result<()> {
-        let Self { proxy, limits, reuse } = self;
-        guest.gate.reporter().print_in_background()?;
+        let Self { components, router, limits, reuse } = self;
+        reporter.print_in_background()?;
         let table = ConnectionTable::new(limits.connections, limits.surplus_connections);
-        let dispatcher = Dispatcher::new(Handler::new(proxy, guest, config, limits, reuse));
+        let handlers = Handler::for_each(components, &limits, reuse);
+        let (calls, received_calls) = mpsc::unbounded_channel();
+        let local = router.clone().map(|router| LocalServer { router, calls, depth: 0 });
+        let dispatcher = Dispatcher::new(handlers, local, limits, reporter.clone());
+        if let Some(router) = router {
+            tokio::spawn(calls::serve(received_calls, router, dispatcher.clone()));
+        }
         dispatcher.instantiate_for_startup().await?;
 
         socket.set_nonblocking(true)?;
@@ -124,7 +145,7 @@ impl Server {
 
         // The listener stays open during the drain only to tell the health check about it.
         dispatcher.draining.send_replace(true);
-        if dispatcher.limits().health.is_none() {
+        if !dispatcher.has_health_check() {
             accepting.abort();
         }
         let timeout = dispatcher.limits().timeout + 2 * STOP_TIMEOUT;
@@ -143,10 +164,16 @@ async fn accept(
     loop {
         table.wait_for_room().await;
         match socket.accept().await {
-            Ok((stream, _)) => {
+            Ok((stream, client)) => {
                 let draining = Some(dispatcher.draining.subscribe()).filter(|flag| !*flag.borrow());
                 let place = table.insert(draining.is_none());
-                tokio::spawn(connection::serve(stream, place, dispatcher.clone(), draining));
+                tokio::spawn(connection::serve(
+                    stream,
+                    client,
+                    place,
+                    dispatcher.clone(),
+                    draining,
+                ));
             }
             Err(error) => {
                 if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) {

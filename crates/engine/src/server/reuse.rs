@@ -8,8 +8,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use wasmtime::component::Component;
 
-/// The most instances that are kept for a later request.
+/// The most instances that are kept for a later request. The components of an application divide
+/// them among themselves, but each may keep `MIN_IDLE_INSTANCES`.
 const MAX_IDLE_INSTANCES: usize = 32;
+const MIN_IDLE_INSTANCES: usize = 2;
 /// Reuse ends if this many requests that cannot be repeated fail during the trial.
 const MAX_TRIAL_FAILURES: u32 = 3;
 /// Text in the data of StarlingMonkey, the JavaScript engine that jco embeds.
@@ -42,6 +44,7 @@ pub(super) struct Idle<T> {
 pub(super) struct Reuse<T> {
     /// The number of requests that one instance handles before it is dropped.
     max_requests: u32,
+    max_idle: usize,
     /// Whether reuse is expected to fail, so that only repeatable requests may try it.
     is_doubtful: bool,
     state: Mutex<State<T>>,
@@ -63,10 +66,15 @@ pub(super) fn has_fetch_event(component: &Component) -> bool {
         .is_null()
 }
 
+/// The most idle instances that each of a server's `components` keeps.
+pub(super) fn max_idle(components: usize) -> usize {
+    (MAX_IDLE_INSTANCES / components.max(1)).max(MIN_IDLE_INSTANCES)
+}
+
 impl<T> Reuse<T> {
-    pub fn new(max_requests: u32, is_doubtful: bool) -> Self {
+    pub fn new(max_requests: u32, max_idle: usize, is_doubtful: bool) -> Self {
         let state = State { verdict: Verdict::OnTrial { failures: 0 }, idle: Vec::new() };
-        Self { max_requests, is_doubtful, state: Mutex::new(state) }
+        Self { max_requests, max_idle, is_doubtful, state: Mutex::new(state) }
     }
 
     fn state(&self) -> MutexGuard<'_, State<T>> {
@@ -106,7 +114,7 @@ impl<T> Reuse<T> {
         let max_idle = match state.verdict {
             Verdict::Fails => 0,
             Verdict::OnTrial { .. } if self.is_doubtful => 1,
-            Verdict::OnTrial { .. } | Verdict::Works => MAX_IDLE_INSTANCES,
+            Verdict::OnTrial { .. } | Verdict::Works => self.max_idle,
         };
         if idle.served < self.max_requests && state.idle.len() < max_idle {
             state.idle.push(idle);
@@ -133,7 +141,7 @@ mod tests {
     use super::*;
 
     fn with_used_instance(is_doubtful: bool) -> Reuse<()> {
-        let reuse = Reuse::new(9, is_doubtful);
+        let reuse = Reuse::new(9, max_idle(1), is_doubtful);
         reuse.put(Idle { instance: (), served: 1 });
         reuse
     }

@@ -64,15 +64,15 @@ impl TimeSlices {
         if self.running.fetch_add(1, Ordering::AcqRel) == 0 {
             self.started.notify_one();
         }
-        let (turns, mut last_turn, mut current_turn) =
-            (self.turns.clone(), thread_cpu_time(), None);
+        // Reading this clock is a system call, which a guest that is never interrupted is spared.
+        let (turns, mut last_turn, mut current_turn) = (self.turns.clone(), None, None);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(move |_| {
             let now = thread_cpu_time();
-            if now.saturating_sub(last_turn) < BUSY_TIME {
+            if now.saturating_sub(*last_turn.get_or_insert(now)) < BUSY_TIME {
                 return Ok(UpdateDeadline::Yield(1));
             }
-            last_turn = now;
+            last_turn = Some(now);
             // Dropping the previous sender ends the previous turn.
             let (turn, turn_ended) = oneshot::channel::<()>();
             drop(current_turn.replace(turn));

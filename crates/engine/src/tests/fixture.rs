@@ -81,7 +81,7 @@ impl Fixture {
 
     /// The gate state of an instance that has the tree open as [`ROOT_FD`].
     pub fn preopen(&self, gate: impl Into<Arc<Gate>>) -> FileGate {
-        let mut instance = FileGate::new(gate.into(), true);
+        let mut instance = FileGate::new(gate.into());
         instance.record_preopen(ROOT_FD, &Preopen::new(Path::new("/"), &self.root), "/");
         instance
     }

@@ -1,6 +1,8 @@
 //! Every function that a guest can import must pass the gate, or be named here as harmless.
 //!
-//! A new version of Wasmtime that adds a function fails these tests until someone has read it.
+//! A new version of Wasmtime that adds a function fails these tests until someone has read it. The
+//! interfaces of `wasmlsm-services` are not listed, because that crate is given no file or socket of
+//! WASI, only the gated HTTP sender. The last test shows that it links only what is imported.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -91,7 +93,8 @@ fn has_word(list: &str, word: &str) -> bool {
 fn every_import_of_a_module_is_gated_or_named_as_harmless() {
     let (engine, tree) = (Engine::default(), Fixture::new());
     let guest = guest_context(&tree, GateConfig::default());
-    let host = ModuleHost::new(&guest, &InstanceConfig::new(&Invocation("_start"), true)).unwrap();
+    let config = InstanceConfig::new(&Invocation("_start"), &std::sync::Arc::default());
+    let host = ModuleHost::new(&guest, &config).unwrap();
     let mut store = Store::new(&engine, host);
     let mut list = |linker: &Linker<ModuleHost>| -> BTreeSet<(String, String)> {
         linker.iter(&mut store).map(|(module, name, _)| (module.into(), name.into())).collect()
@@ -161,7 +164,7 @@ fn is_listed(interface: &str, function: &str) -> bool {
 #[test]
 fn every_import_of_a_component_is_gated_or_named_as_harmless() {
     let engine = Engine::default();
-    let mut linker = wasi::component_linker(&engine).unwrap();
+    let mut linker = wasi::linker::component_linker(&engine).unwrap();
     let mut wrappers = component::Linker::new(&engine);
     add_component_wrappers(&mut wrappers).unwrap();
 
@@ -175,4 +178,17 @@ fn every_import_of_a_component_is_gated_or_named_as_harmless() {
         !is_listed(interface, function) && !defines(&mut wrappers, interface, function).unwrap()
     });
     assert!(imports.is_empty(), "neither gated nor named as harmless: {imports:#?}");
+}
+
+#[test]
+fn services_are_linked_only_on_demand_and_never_stand_in_for_wasi() {
+    let engine = Engine::default();
+    let text = r#"(component
+        (import "spin:later/queue@1.0.0" (instance (export "push" (func))))
+        (import "wasi:sockets/later@0.3.0" (instance (export "connect" (func)))))"#;
+    let component = component::Component::new(&engine, wat::parse_str(text).unwrap()).unwrap();
+    let mut linker = wasi::linker_for(&component).unwrap();
+    assert!(defines(&mut linker, "spin:later/queue@1.0.0", "push").unwrap());
+    assert!(!defines(&mut linker, "wasi:sockets/later@0.3.0", "connect").unwrap());
+    assert!(!defines(&mut linker, "wasi:logging/logging", "log").unwrap());
 }

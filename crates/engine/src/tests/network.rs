@@ -4,6 +4,7 @@ use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use wasmlsm_audit::Op;
@@ -14,9 +15,10 @@ use wasmtime_wasi::sockets::SocketAddrUse::{
 };
 
 use super::fixture::{Fixture, GateConfig, block_on, policy};
-use crate::Gate;
+use crate::application::{NetworkAccess, OutboundFilter};
 use crate::gate::{Host, LookupError};
 use crate::lookup::Resolver;
+use crate::{Functions, Gate};
 
 fn gate(fixture: &Fixture, yaml: &str) -> Gate {
     fixture.gate(GateConfig { policy: policy(yaml), ..GateConfig::default() })
@@ -75,6 +77,34 @@ fn a_udp_client_receives_only_from_its_peers_and_a_server_from_anyone() {
     assert!(allows(&server, UdpReceive, "192.0.2.2:53"));
 }
 
+/// Lets a component use only the addresses with this port.
+#[derive(Debug)]
+struct OnlyPort(u16);
+
+impl OutboundFilter for OnlyPort {
+    fn check(&self, access: NetworkAccess<'_>) -> Result<(), String> {
+        match access {
+            NetworkAccess::Address { address, .. } if address.port() == self.0 => Ok(()),
+            _ => Err("list it".into()),
+        }
+    }
+}
+
+#[test]
+fn a_component_receives_only_from_its_own_peers_and_each_ones_denials_are_recorded() {
+    let fixture = Fixture::new();
+    let task = gate(&fixture, r#"allow: {net: ["connect udp *:*", "bind udp *:*"]}"#);
+    for name in ["a", "b"] {
+        let component = task.for_component(name, Functions::default(), Arc::new(OnlyPort(53)));
+        assert!(allows(&component, UdpReceive, "192.0.2.1:53"));
+        assert!(!allows(&component, UdpReceive, "192.0.2.1:54"));
+        assert!(!allows(&component, UdpSend, "192.0.2.1:54"));
+    }
+    assert!(allows(&task, UdpReceive, "192.0.2.1:54"));
+    let components = fixture.events().into_iter().map(|event| event.component.unwrap());
+    assert_eq!(Vec::from_iter(components), ["a", "b"]);
+}
+
 #[test]
 fn a_host_name_rule_allows_an_address_only_after_the_name_has_resolved_to_it() {
     let fixture = Fixture::new();
@@ -85,7 +115,7 @@ fn a_host_name_rule_allows_an_address_only_after_the_name_has_resolved_to_it() {
     });
     assert!(!allows(&gate, TcpConnect, "192.0.2.1:443"));
 
-    let host = gate.check_host("API.example", None).unwrap();
+    let host = gate.check_host("API.example").unwrap();
     assert_eq!(block_on(gate.resolve_host(&host)), Ok(vec![IpAddr::from([192, 0, 2, 1])]));
     assert!(allows(&gate, TcpConnect, "192.0.2.1:443"));
     assert!(allows(&gate, TcpConnect, "[::ffff:192.0.2.1]:443"));
@@ -97,10 +127,10 @@ fn a_host_name_rule_allows_an_address_only_after_the_name_has_resolved_to_it() {
 fn only_a_host_name_that_a_rule_covers_may_be_looked_up() {
     let fixture = Fixture::new();
     let gate = gate(&fixture, r#"allow: {net: "connect tcp *.api.example:443"}"#);
-    assert!(matches!(gate.check_host("eu.api.example", None), Ok(Host::Name(_))));
-    assert!(matches!(gate.check_host("[2001:db8::1]", None), Ok(Host::Address(_))));
-    assert_eq!(gate.check_host("not a name", None).err(), Some(LookupError::Invalid));
-    assert_eq!(gate.check_host("other.example", Some(8443)).err(), Some(LookupError::Denied));
+    assert!(matches!(gate.check_host("eu.api.example"), Ok(Host::Name(_))));
+    assert!(matches!(gate.check_host("[2001:db8::1]"), Ok(Host::Address(_))));
+    assert_eq!(gate.check_host("not a name").err(), Some(LookupError::Invalid));
+    assert_eq!(gate.check_url("https", "other.example", 8443).err(), Some(LookupError::Denied));
     let [event] = fixture.events().try_into().unwrap();
     assert_eq!(event.op, Op::Lookup);
     assert!(event.note.unwrap().contains("connect tcp other.example:8443"));

@@ -51,7 +51,7 @@ fn every_import_and_proposal_of_a_component_is_listed_at_once() {
         (core module (memory 1 1 shared))
         (import "wasi:io/poll@0.2.0" (instance $poll (export "pollable" (type (sub resource)))))
         (alias export $poll "pollable" (type $pollable))
-        (import "wasi:keyvalue/store@0.2.0-draft" (instance
+        (import "wasi:blobstore/types@0.2.0-draft" (instance
             (export "bucket" (type (sub resource))) (export "open" (func async))))
         (import "wasi:clocks/monotonic-clock@0.2.3" (instance
             (export "pollable" (type $same (eq $pollable)))
@@ -72,7 +72,7 @@ fn every_import_and_proposal_of_a_component_is_listed_at_once() {
             (Proposal, "component-model-error-context"),
             (
                 MissingImport,
-                "log plugin wasi:clocks/monotonic-clock@0.2.3#rewind wasi:keyvalue/store@0.2.0-draft",
+                "log plugin wasi:blobstore/types@0.2.0-draft wasi:clocks/monotonic-clock@0.2.3#rewind",
             ),
             (ImportVersion, "wasi:cli/exit@0.2.0-rc-2023-11-10 wasi:cli/stdout@0.4.0"),
             (ImportType, "wasi:clocks/monotonic-clock@0.2.3#now"),
@@ -128,4 +128,37 @@ fn names_from_a_module_are_printable_and_a_very_long_list_says_where_the_rest_is
     assert_eq!(problems[0].names.len(), 5_000);
     let summary = Problem::summary(&problems);
     assert!(summary.contains(r"`\u001b[2J::f0`") && summary.ends_with("lists the rest)"));
+}
+
+#[test]
+fn the_last_release_candidate_of_wasi_0_3_links_where_its_types_agree() {
+    let component = r#"(component
+        (import "wasi:random/random@0.3.0" (instance (export "get-random-u64" (func (result u64)))))
+        (import "wasi:random/random@0.3.0-rc-2026-03-15" (instance
+            (export "get-random-u64" (func (result u64)))))
+        (import "wasi:cli/exit@0.3.0-rc-2026-03-15" (instance (export "exit" (func))))
+        (import "wasi:random/random@0.3.0-rc-2025-09-16" (instance
+            (export "get-random-u64" (func (result u64))))))"#;
+    assert_found(
+        component,
+        &[
+            (ImportVersion, "wasi:random/random@0.3.0-rc-2025-09-16"),
+            (ImportType, "wasi:cli/exit@0.3.0-rc-2026-03-15#exit"),
+        ],
+    );
+}
+
+#[test]
+fn a_service_is_checked_against_the_type_that_the_component_expects() {
+    let component = r#"(component
+        (import "wasi:config/store@0.2.0-rc.1" (instance (export "get" (func (result u8)))))
+        (import "wasi:keyvalue/store@0.1.0" (instance (export "open" (func))))
+        (import "fermyon:spin/mqtt@2.0.0" (instance (export "open" (func async (result u8))))))"#;
+    assert_found(
+        component,
+        &[
+            (MissingImport, "wasi:keyvalue/store@0.1.0"),
+            (ImportType, "wasi:config/store@0.2.0-rc.1#get"),
+        ],
+    );
 }

@@ -1,6 +1,6 @@
 //! The host state of one instance: its WASI context, its preopens and its view of the gate.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -9,13 +9,15 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use containerd_shim_wasm::sandbox::context::RuntimeContext;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use wasmlsm_services::{Caller, Services, ServicesView, Stores};
 use wasmtime::component::{Resource, ResourceTable};
 use wasmtime_wasi::filesystem::{Descriptor, WasiFilesystemCtx};
 use wasmtime_wasi::p1::WasiP1Ctx;
 use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxBuilder, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
-use super::outgoing_http::HttpSender;
+use super::outgoing_http::{HttpSender, LocalServer};
+use crate::application::ComponentConfig;
 use crate::context::GuestContext;
 use crate::gate::{DirectoryEntry, FileGate, Gate};
 
@@ -27,16 +29,23 @@ pub(crate) struct InstanceConfig {
     args: Vec<String>,
     /// The environment, as `NAME=VALUE` strings.
     env: Vec<String>,
-    /// Whether the process runs only one instance. An HTTP server runs many.
-    is_only_instance: bool,
+    services: Arc<Services>,
     /// The first instance's preopens and their indices, if later instances may share them.
     shared_preopens: OnceLock<Option<(WasiFilesystemCtx, Vec<usize>)>>,
 }
 
 impl InstanceConfig {
-    pub fn new(context: &impl RuntimeContext, is_only_instance: bool) -> Self {
+    pub fn new(context: &impl RuntimeContext, stores: &Arc<Stores>) -> Self {
         let (args, env) = (context.args().into(), context.envs().into());
-        Self { args, env, is_only_instance, shared_preopens: OnceLock::new() }
+        let services = Arc::new(Services::from_environment(context.envs(), stores));
+        Self { args, env, services, shared_preopens: OnceLock::new() }
+    }
+
+    /// The settings of one component of an application. Its only argument is its name.
+    pub fn for_component(component: &ComponentConfig) -> Self {
+        let (args, env) = (vec![component.name.clone()], component.env.clone());
+        let services = component.services.clone();
+        Self { args, env, services, shared_preopens: OnceLock::new() }
     }
 }
 
@@ -45,7 +54,9 @@ pub(crate) struct ModuleHost {
     pub wasi: WasiP1Ctx,
     pub files: FileGate,
     /// The entries of each directory that the guest is listing, by descriptor.
-    pub listings: HashMap<u32, Vec<DirectoryEntry>>,
+    pub listings: BTreeMap<u32, Vec<DirectoryEntry>>,
+    /// The module's exported memory, once a call has looked it up by name.
+    pub memory: Option<wasmtime::Memory>,
 }
 
 /// The store data of a component, which uses WASI 0.2, 0.3 or both.
@@ -58,6 +69,7 @@ pub(crate) struct ComponentHost {
     pub guest: Arc<GuestContext>,
     /// Applies only to a store that installs it as its limiter.
     pub limiter: Box<dyn wasmtime::ResourceLimiter + Sync>,
+    services: Arc<Services>,
     http: WasiHttpCtx,
     http_sender: HttpSender,
 }
@@ -66,11 +78,11 @@ impl ModuleHost {
     pub fn new(guest: &GuestContext, config: &InstanceConfig) -> Result<Self> {
         let mut wasi = wasi_builder(guest, config);
         let opened = add_preopens(&mut wasi, guest)?;
-        let mut files = FileGate::new(guest.gate.clone(), config.is_only_instance);
+        let mut files = FileGate::new(guest.gate.clone());
         for (fd, index) in (FIRST_PREOPEN..).zip(opened) {
             files.record_preopen(fd, &guest.preopens[index], &guest.cwd);
         }
-        Ok(Self { wasi: wasi.build_p1(), files, listings: HashMap::new() })
+        Ok(Self { wasi: wasi.build_p1(), files, listings: BTreeMap::new(), memory: None })
     }
 }
 
@@ -85,7 +97,7 @@ impl ComponentHost {
             Box::pin(std::future::ready(Gate::allows_socket_address(&gate, address, purpose)))
         });
         let (wasi, preopen_indices) = build_with_preopens(wasi, guest, config)?;
-        let files = FileGate::new(guest.gate.clone(), config.is_only_instance);
+        let files = FileGate::new(guest.gate.clone());
         Ok(Self {
             wasi,
             table: ResourceTable::new(),
@@ -93,9 +105,15 @@ impl ComponentHost {
             preopen_indices,
             guest: guest.clone(),
             limiter: Box::new(wasmtime::StoreLimits::default()),
+            services: config.services.clone(),
             http: WasiHttpCtx::new(),
-            http_sender: HttpSender(guest.clone()),
+            http_sender: HttpSender { guest: guest.clone(), local: None },
         })
+    }
+
+    /// Sets the server that gets this instance's calls to its own application.
+    pub fn set_local_server(&mut self, server: Option<LocalServer>) {
+        self.http_sender.local = server;
     }
 
     /// Tells the gate about the `directories` that Wasmtime's `get-directories` has returned, and
@@ -122,6 +140,16 @@ impl ComponentHost {
 impl WasiView for ComponentHost {
     fn ctx(&mut self) -> WasiCtxView<'_> {
         WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+    }
+}
+
+impl ServicesView for ComponentHost {
+    fn caller(&self) -> Caller {
+        Caller { services: self.services.clone(), stderr: self.guest.clone() }
+    }
+
+    fn table(&mut self) -> &mut ResourceTable {
+        &mut self.table
     }
 }
 

@@ -1,8 +1,11 @@
 //! Builds the two linkers, which hold everything that a guest can import.
 
+use wasmlsm_services::spin_http;
 use wasmtime::{Engine, Linker, Result, component};
+use wasmtime_wasi_http::WasiHttpView;
 
 use super::host::{ComponentHost, ModuleHost};
+use super::outgoing_http::send_whole;
 use super::{p0, p1, p2, p3};
 
 /// Returns the linker for core modules: WASI 0.1 and `wasi_unstable`, behind the gate.
@@ -31,6 +34,19 @@ pub(crate) fn component_linker(engine: &Engine) -> Result<component::Linker<Comp
         wasmtime::ensure!(is_defined, "Wasmtime does not define {interface}");
     }
     add_component_wrappers(&mut linker)?;
+    Ok(linker)
+}
+
+/// Returns [`component_linker`] with the interfaces of `wasmlsm-services` that `component` imports.
+/// Only Spin's outgoing HTTP reaches the network, through the gated sender of `wasi:http`.
+pub(crate) fn linker_for(
+    component: &component::Component,
+) -> Result<component::Linker<ComponentHost>> {
+    let mut linker = component_linker(component.engine())?;
+    wasmlsm_services::add_to_linker(&mut linker, component)?;
+    spin_http::add_client_to_linker(&mut linker, |host, request| {
+        send_whole(host.http().hooks, request)
+    })?;
     Ok(linker)
 }
 

@@ -14,9 +14,11 @@ pub(crate) mod p0;
 pub(crate) mod p1;
 mod p2;
 mod p3;
+pub(crate) mod release_candidate;
 mod routing;
 mod store;
 
 pub(crate) use host::{ComponentHost, InstanceConfig, ModuleHost};
-pub(crate) use linker::{component_linker, module_linker};
+pub(crate) use linker::{linker_for, module_linker};
+pub(crate) use outgoing_http::{LocalCall, LocalServer, whole_body};
 pub(crate) use store::AbortingStore;

@@ -2,7 +2,7 @@
 //! gate decides on the request in the same way in both cases.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use hyper::Uri;
@@ -28,16 +28,11 @@ pub(super) struct Destination {
 impl Destination {
     /// Checks the host of `uri` with the gate.
     pub fn check(gate: &Gate, uri: &Uri) -> Result<Self> {
-        let is_https = uri.scheme() == Some(&Scheme::HTTPS);
-        let port = uri.port_u16().unwrap_or(if is_https { 443 } else { 80 });
+        let (scheme, port) = scheme_and_port(uri);
         let host =
-            gate.check_host(uri.host().unwrap_or_default(), Some(port)).map_err(lookup_error)?;
-        let host_in_url = match &host {
-            Host::Address(IpAddr::V6(address)) => format!("[{address}]"),
-            Host::Address(address) => address.to_string(),
-            Host::Name(name) => name.to_string(),
-        };
-        Ok(Self { host, origin: Origin { is_https, host: host_in_url, port } })
+            gate.check_url(scheme, uri.host().unwrap_or_default(), port).map_err(lookup_error)?;
+        let origin = Origin { is_https: scheme == "https", host: host.in_url(), port };
+        Ok(Self { host, origin })
     }
 
     /// Returns an idle connection, if there is one and the policy still allows its address.
@@ -112,6 +107,13 @@ impl Destination {
         };
         gate.allows_address(NetOp::Connect, Protocol::Tcp, address, names)
     }
+}
+
+/// The scheme of `uri`, and the port that it names or implies.
+pub(super) fn scheme_and_port(uri: &Uri) -> (&'static str, u16) {
+    let is_https = uri.scheme() == Some(&Scheme::HTTPS);
+    let (scheme, default_port) = if is_https { ("https", 443) } else { ("http", 80) };
+    (scheme, uri.port_u16().unwrap_or(default_port))
 }
 
 fn lookup_error(error: LookupError) -> Error {

@@ -5,7 +5,9 @@
 
 mod connect;
 mod exchange;
+mod local;
 mod timeout_body;
+mod whole;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,8 +20,11 @@ use wasmtime_wasi_http::{Error, RequestOptions, Result, WasiBody, WasiHttpHooks}
 
 use self::connect::Destination;
 use self::exchange::Exchange;
+pub(crate) use self::local::{LocalCall, LocalServer};
 use self::timeout_body::TimeoutBody;
+pub(crate) use self::whole::{send_whole, whole_body};
 use crate::context::GuestContext;
+use crate::gate::NetworkAccess;
 use crate::tls;
 
 /// The timeout for connecting, for the first byte and between bytes, wherever the guest sets none.
@@ -28,7 +33,11 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Finishes when the bodies of a request and of its response have been transferred.
 type Transfer = Box<dyn Future<Output = Result<()>> + Send>;
 
-pub(crate) struct HttpSender(pub Arc<GuestContext>);
+pub(crate) struct HttpSender {
+    pub guest: Arc<GuestContext>,
+    /// Present while a component of an application handles a request.
+    pub local: Option<LocalServer>,
+}
 
 impl WasiHttpHooks for HttpSender {
     fn send_request(
@@ -37,7 +46,13 @@ impl WasiHttpHooks for HttpSender {
         options: Option<RequestOptions>,
         _done: Transfer,
     ) -> Box<dyn Future<Output = Result<(Response<WasiBody>, Transfer)>> + Send> {
-        Box::new(send(self.0.clone(), request, options.unwrap_or_default()))
+        let (guest, options) = (self.guest.clone(), options.unwrap_or_default());
+        match &self.local {
+            Some(server) if server.router.is_local(request.uri().host().unwrap_or_default()) => {
+                Box::new(send_locally(guest, server.clone(), request, options))
+            }
+            _ => Box::new(send(guest, request, options)),
+        }
     }
 }
 
@@ -46,6 +61,25 @@ fn request_target(uri: &Uri) -> Result<Uri> {
     // Formatting writes an empty path as `/`.
     let target = uri.path_and_query().map_or("/".into(), ToString::to_string);
     target.parse().map_err(|_| Error::HttpRequestUriInvalid)
+}
+
+/// Sends `request` to the component's own application. Only the component's list decides on it.
+async fn send_locally(
+    guest: Arc<GuestContext>,
+    server: LocalServer,
+    request: Request<WasiBody>,
+    options: RequestOptions,
+) -> Result<(Response<WasiBody>, Transfer)> {
+    let (scheme, port) = connect::scheme_and_port(request.uri());
+    let host = request.uri().host().unwrap_or_default().to_ascii_lowercase();
+    if !guest.gate.component_allows(NetworkAccess::Request { scheme, host: &host, port }) {
+        return Err(Error::HttpRequestDenied);
+    }
+    let response =
+        server.call(request, options.first_byte_timeout.unwrap_or(DEFAULT_TIMEOUT)).await?;
+    let frame_timeout = options.between_bytes_timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let response = response.map(|body| TimeoutBody::new(body, frame_timeout).boxed_unsync());
+    Ok((response, Box::new(std::future::ready(Ok(())))))
 }
 
 async fn send(

@@ -4,24 +4,24 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::body::{Body, Bytes, Frame};
 use tokio::time::Sleep;
 use wasmtime_wasi_http::{Error, Result};
 
 /// A response body that fails if its next frame does not arrive within `frame_timeout`.
-pub(super) struct TimeoutBody {
-    body: Incoming,
+pub(super) struct TimeoutBody<B> {
+    body: B,
     frame_timeout: Duration,
     sleep: Option<Pin<Box<Sleep>>>,
 }
 
-impl TimeoutBody {
-    pub fn new(body: Incoming, frame_timeout: Duration) -> Self {
+impl<B> TimeoutBody<B> {
+    pub fn new(body: B, frame_timeout: Duration) -> Self {
         Self { body, frame_timeout, sleep: None }
     }
 }
 
-impl Body for TimeoutBody {
+impl<B: Body<Data = Bytes, Error: Into<Error>> + Unpin> Body for TimeoutBody<B> {
     type Data = Bytes;
     type Error = Error;
 
@@ -33,7 +33,7 @@ impl Body for TimeoutBody {
         let frame = Pin::new(body).poll_frame(context);
         if frame.is_ready() {
             *sleep = None;
-            return frame.map_err(Error::from);
+            return frame.map_err(Into::into);
         }
         let timer = sleep.get_or_insert_with(|| Box::pin(tokio::time::sleep(*frame_timeout)));
         timer.as_mut().poll(context).map(|()| Some(Err(Error::ConnectionReadTimeout)))

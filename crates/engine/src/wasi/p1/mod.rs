@@ -6,20 +6,21 @@
 
 mod arguments;
 mod listing;
+mod open;
 mod special_files;
 
 use wasmlsm_policy::FileKind;
 use wasmtime::{AsContextMut, Caller, Engine, Extern, Linker, Memory, Result, WasmBacktrace};
-use wasmtime_wasi::p1::types::{Errno, Fdflags, Lookupflags, Oflags, Rights};
+use wasmtime_wasi::p1::types::{Errno, Lookupflags};
 use wasmtime_wasi::p1::wasi_snapshot_preview1::{self as wasi, WasiSnapshotPreview1};
 use wasmtime_wasi::p2::bindings::filesystem::types::ErrorCode;
 use wasmtime_wasi::{I32Exit, p0, p1};
 use wiggle::{GuestMemory, GuestPtr, GuestType};
 
 use self::arguments::{CallMemory, GuestArguments, as_u32};
-use self::special_files::{install_descriptor, read_stream, write_stream};
+use self::special_files::{read_stream, write_stream};
 use super::host::ModuleHost;
-use crate::gate::{FileCall, OpenRequest, Outcome, Permit, Route};
+use crate::gate::{FileCall, Outcome, Permit, Route};
 
 pub(super) const MODULE: &str = "wasi_snapshot_preview1";
 const SUCCESS: i32 = Errno::Success as i32;
@@ -185,27 +186,7 @@ pub(crate) fn add_wrappers(linker: &mut Linker<ModuleHost>) -> Result<()> {
         Ok(errno)
     });
 
-    define_import!(linker, path_open(fd: i32, lookup: i32, path: i32, length: i32, oflags: i32, rights: i64, inherited: i64, flags: i32, out: i32),
-        |call, guest| call.route_and_check_open((as_u32(fd), guest.string(path, length)?), open_request(lookup, oflags, rights, flags)),
-        |host, memory, (route, permit, kind)| {
-        let (request, mut copy) = (open_request(lookup, oflags, rights, flags), CallMemory::default());
-        let ((fd, path, length), result) = (copy.add_route(&route)?, copy.add_result(4)?);
-        let append = if request.append { Fdflags::APPEND } else { Fdflags::empty() };
-        let errno = match host.files.open_special(&permit, request) {
-            None => wasi::path_open(&mut host.wasi, &mut copy.view(), fd, lookup, path, length, oflags, rights, inherited, flags, result).await?,
-            Some(Err(code)) => Errno::from(code) as i32,
-            Some(Ok(file)) => match install_descriptor(host, file, append).await? {
-                Some(fd) => copy.view().write(GuestPtr::new(as_u32(result)), fd).map(|()| SUCCESS)?,
-                None => Errno::Notcapable as i32,
-            },
-        };
-        let errno = finish_call(host, &permit, errno);
-        if errno == SUCCESS {
-            host.files.finish_open(copy.view().read(GuestPtr::new(as_u32(result)))?, permit, kind);
-            copy.copy_result((result, 4), &mut memory, out)?;
-        }
-        Ok(errno)
-    });
+    linker.func_wrap_async(MODULE, "path_open", |caller, arguments| Box::new(open::path_open(caller, arguments)))?;
     define_import!(linker, fd_read(fd: i32, buffers: i32, count: i32, out: i32),
         |call, guest| Ok(call.files.standard_stream(as_u32(fd)).map(|stream| (stream, guest.first_buffer(buffers, count)))),
         |host, memory, stream| match stream {
@@ -261,10 +242,13 @@ fn finish_call(host: &mut ModuleHost, permit: &Permit, errno: i32) -> i32 {
 }
 
 fn exported_memory(caller: &mut Caller<'_, ModuleHost>) -> Result<Memory> {
+    if let Some(memory) = caller.data().memory {
+        return Ok(memory);
+    }
     let Some(Extern::Memory(memory)) = caller.get_export("memory") else {
         wasmtime::bail!("WASI needs the module to export its `memory`");
     };
-    Ok(memory)
+    Ok(*caller.data_mut().memory.insert(memory))
 }
 
 /// Borrows the host state and the guest's memory in the way that Wasmtime's own imports do.
@@ -285,21 +269,6 @@ fn run_check<T>(check: impl FnOnce() -> Result<T, ErrorCode>) -> Result<T, Error
 
 fn follows_symlink(lookup: i32) -> bool {
     as_u32(lookup) & Lookupflags::SYMLINK_FOLLOW.bits() != 0
-}
-
-fn open_request(lookup: i32, oflags: i32, rights: i64, flags: i32) -> OpenRequest {
-    let has_flag = |flag: Oflags| oflags & i32::from(flag.bits()) != 0;
-    let rights = Rights::from_bits_retain(rights.cast_unsigned());
-    OpenRequest {
-        follow: follows_symlink(lookup),
-        create: has_flag(Oflags::CREAT),
-        exclusive: has_flag(Oflags::CREAT) && has_flag(Oflags::EXCL),
-        truncate: has_flag(Oflags::TRUNC),
-        directory: has_flag(Oflags::DIRECTORY),
-        read: rights.contains(Rights::FD_READ),
-        write: rights.contains(Rights::FD_WRITE),
-        append: flags & i32::from(Fdflags::APPEND.bits()) != 0,
-    }
 }
 
 fn outcome(errno: i32) -> Outcome {

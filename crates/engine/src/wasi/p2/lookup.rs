@@ -56,7 +56,7 @@ impl ip_name_lookup::Host for ComponentHost {
         name: String,
     ) -> SocketResult<Resource<ResolveAddressStream>> {
         let gate = self.guest.gate.clone();
-        let host = gate.check_host(&name, None).map_err(error_code)?;
+        let host = gate.check_host(&name).map_err(error_code)?;
         let lookup = Lookup::Waiting(Box::pin(async move { gate.resolve_host(&host).await }));
         Ok(Resource::new_own(self.table.push(lookup)?.rep()))
     }

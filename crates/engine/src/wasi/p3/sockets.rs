@@ -55,7 +55,7 @@ fn to_guest_result<T>(result: SocketResult<T>) -> Result<(Result<T, ErrorCode>,)
 }
 
 async fn resolve(gate: &Gate, name: &str) -> Result<Vec<IpAddress>, LookupError> {
-    let addresses = gate.resolve_host(&gate.check_host(name, None)?).await?;
+    let addresses = gate.resolve_host(&gate.check_host(name)?).await?;
     Ok(addresses.into_iter().map(IpAddress::from).collect())
 }
 
