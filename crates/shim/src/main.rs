@@ -12,6 +12,8 @@
 //! | [`task`] | The server; the teardown also in a worker or `delete` | Creates, starts and deletes tasks |
 //! | [`audit`] | The server; subscribing in a worker | Writes a task's audit log |
 //! | [`code`] | The server; its clean-up also in `delete` | Finds or compiles a task's code |
+//! | [`stores`] | The server; the store process in a worker, as `nobody` | Connects a guest's stores to Redis |
+//! | [`spin`] | The server | Loads the Spin application of a task's image |
 //! | [`dns`] | The server; each lookup in a worker, as `nobody` | Resolves host names for a guest |
 //! | [`stdio`] | The server | Copies a task's streams |
 //! | [`sandbox`] | Workers and the server, as root | Turns a policy into mounts, rulesets and BPF rules |
@@ -38,8 +40,10 @@ mod protocol;
 mod runtime;
 mod sandbox;
 mod server;
+mod spin;
 mod start;
 mod stdio;
+mod stores;
 mod sys;
 mod task;
 mod worker;

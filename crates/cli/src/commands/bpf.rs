@@ -1,4 +1,4 @@
-//! `wasmlsm bpf`: shows, loads and unloads the node's pinned BPF LSM programs.
+//! `wasmlsm bpf`: shows, loads and unloads the node's pinned BPF programs.
 
 use anyhow::{Result, anyhow};
 use wasmlsm_confine::bpf::{self, Keep, PinnedVersion};
@@ -13,7 +13,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Loads and pins all programs now, so that no task has to wait for them to load
+    /// Loads all programs now and keeps them attached, so that no task has to wait for them
     Load,
     /// Detaches the programs, unless tasks are registered with them
     Unload,
@@ -22,7 +22,7 @@ pub enum Command {
 pub fn run(command: &Command) -> Result<()> {
     anyhow::ensure!(
         rustix::process::geteuid().is_root(),
-        "only root can see the BPF LSM's programs; run this as root"
+        "only root can see the BPF programs; run this as root"
     );
     match command {
         Command::Status { json: true } => {
@@ -30,11 +30,12 @@ pub fn run(command: &Command) -> Result<()> {
             return Ok(());
         }
         Command::Status { json: false } => {}
-        Command::Load => {
-            bpf::try_probe(Keep::Outcome)?
-                .map_err(|reason| anyhow!("the BPF LSM is not available: {reason}"))?;
-            bpf::load()?;
-        }
+        Command::Load => match bpf::try_probe(Keep::Outcome)? {
+            Ok(()) => bpf::load()?,
+            Err(_) => bpf::cgroup::try_probe(Keep::Outcome)?.map_err(|reason| {
+                anyhow!("neither the BPF LSM nor cgroup BPF is available: {reason}")
+            })?,
+        },
         Command::Unload => bpf::unload()?,
     }
     let versions = bpf::status()?;

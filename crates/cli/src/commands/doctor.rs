@@ -12,11 +12,11 @@ use wasmlsm_confine::cgroup2::Hierarchy;
 use wasmlsm_confine::landlock::{self, Feature};
 use wasmlsm_confine::node::{self, PolicyDirectory};
 use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{Diagnostics, KernelSupport, printable};
+use wasmlsm_policy::{Diagnostics, KernelSupport, NodeSupport, printable};
 
 use super::install;
-use crate::support::output;
 use crate::support::runtime_names::SHIM;
+use crate::support::{output, rule_kinds};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,6 +46,8 @@ struct Check {
 /// What a check found and, if that is a problem, its severity and its remedy.
 type Finding = (String, Option<(Status, String)>);
 
+type LoadedPrograms = wasmlsm_confine::Result<bpf::Availability<Report>>;
+
 fn problem(status: Status, found: impl Into<String>, remedy: impl Into<String>) -> Finding {
     (found.into(), Some((status, remedy.into())))
 }
@@ -64,16 +66,20 @@ pub fn run(args: &Args) -> Result<bool> {
             (Err(error.to_string()), problem_from_message(Status::Error, &error.to_string()))
         }
     };
+    let (cgroup_bpf, cgroup_finding) = check_cgroup_bpf(bpf.is_ok());
     let support = KernelSupport { landlock: landlock::abi(), bpf };
     let config = node::load(None, &PolicyDirectory::default());
     let reported = landlock::reported_abi().ok();
     let missing = landlock::missing_features(reported.unwrap_or(0));
     let is_optional = config.as_ref().is_ok_and(|config| config.landlock_is_optional);
+    let programs = verify::load_all(Objects::BuiltIn, support.bpf.is_ok());
     let findings = [
         ("kernel", check_kernel()),
         ("landlock", check_landlock(&support, reported.unwrap_or(0), &missing, is_optional)),
         ("bpf-lsm", bpf_finding),
-        ("bpf-programs", check_bpf_programs(support.bpf.is_ok())),
+        ("bpf-programs", check_bpf_programs(&programs)),
+        ("cgroup-bpf", cgroup_finding),
+        ("denials", check_denials(&programs)),
         ("cgroups", check_cgroups()),
         ("containerd", check_containerd()),
         ("shim", check_shim()),
@@ -84,6 +90,8 @@ pub fn run(args: &Args) -> Result<bool> {
         Check { name, status: status.unwrap_or(Status::Ok), found, remedy }
     });
     let ok = checks.iter().all(|check| check.status != Status::Error);
+    let kernel = support.clone().with_optional_landlock(is_optional);
+    let rules = rule_kinds::layers_on(&NodeSupport { kernel, cgroup_bpf: cgroup_bpf.clone() })?;
     if args.json {
         let missing = Vec::from_iter(missing.iter().map(|feature| feature.name()));
         outln!(
@@ -93,7 +101,9 @@ pub fn run(args: &Args) -> Result<bool> {
                 "landlock_abi": reported,
                 "landlock_missing": missing,
                 "bpf_lsm": support.bpf.is_ok(),
+                "cgroup_bpf": cgroup_bpf.is_ok(),
                 "checks": checks,
+                "rules": rules,
             })
         );
         return Ok(ok);
@@ -111,6 +121,7 @@ pub fn run(args: &Args) -> Result<bool> {
         );
     }
     output::print_table(&rows);
+    rule_kinds::print(&rules);
     Ok(ok)
 }
 
@@ -155,13 +166,53 @@ fn check_bpf_lsm(availability: &bpf::Availability) -> Finding {
         Ok(()) => ("it denied a test call".into(), None),
         Err(reason) => problem_from_message(
             Status::Warning,
-            &format!("rules that need it are refused: {reason}"),
+            &format!("rules that only it can enforce are refused: {reason}"),
         ),
     }
 }
 
-fn check_bpf_programs(has_lsm: bool) -> Finding {
-    let Report { loaded, rejected } = match verify::load_all(Objects::BuiltIn, has_lsm) {
+/// The cgroup programs are tested on a node with the BPF LSM too, where no task depends on them.
+fn check_cgroup_bpf(has_lsm: bool) -> (bpf::Availability, Finding) {
+    let (availability, status) = match bpf::cgroup::try_probe(Keep::Nothing) {
+        Ok(availability) => (availability, Status::Warning),
+        Err(error) => (Err(error.to_string()), Status::Error),
+    };
+    let finding = match &availability {
+        _ if has_lsm => ("not needed, because the BPF LSM works".into(), None),
+        Ok(()) => ("it enforces address rules and `dev-deny`".into(), None),
+        Err(reason) => problem_from_message(
+            status,
+            &format!("`dev-deny` and a native program's address rules are refused: {reason}"),
+        ),
+    };
+    (availability, finding)
+}
+
+/// Says which denials of a native program this kernel lets the shim log.
+fn check_denials(programs: &LoadedPrograms) -> Finding {
+    let has = |family| matches!(programs, Ok(Ok(report)) if report.loaded.contains(&family));
+    if has("watch-file") {
+        return ("those of every layer are logged".into(), None);
+    }
+    let gaps = [
+        (!has("watch-landlock")).then_some("by Landlock are not logged"),
+        Some(match has("watch-exit") {
+            true => {
+                "by a mount (EROFS, `fs-deny`) are not logged while the node makes many system calls"
+            }
+            false => "by a mount (EROFS, `fs-deny`) are not logged",
+        }),
+    ];
+    let gaps = Vec::from_iter(gaps.into_iter().flatten()).join(", and those ");
+    problem(
+        Status::Warning,
+        format!("outside audit mode, a native program's denials {gaps}"),
+        "use a kernel with BTF that lets root load fexit programs",
+    )
+}
+
+fn check_bpf_programs(programs: &LoadedPrograms) -> Finding {
+    let Report { loaded, rejected } = match programs {
         Ok(Ok(report)) => report,
         Ok(Err(reason)) => {
             return problem_from_message(Status::Warning, &format!("none was loaded: {reason}"));
@@ -180,7 +231,7 @@ fn check_bpf_programs(has_lsm: bool) -> Finding {
     if loaded.is_empty() {
         return problem(
             Status::Warning,
-            "this kernel offers none of their hooks, so a native program's denials are not recorded",
+            "this kernel offers none of their hooks",
             "use a kernel that lets root load fexit programs",
         );
     }
@@ -205,7 +256,7 @@ fn check_cgroups() -> Finding {
         Some(Hierarchy::Hybrid) => ("v1 and v2 (hybrid)".into(), None),
         None if Path::new("/sys/fs/cgroup/devices").exists() => problem(
             Status::Warning,
-            "v1 alone, which the BPF LSM cannot use",
+            "v1 alone, which the BPF programs cannot use",
             "boot with `systemd.unified_cgroup_hierarchy=1`",
         ),
         None => {

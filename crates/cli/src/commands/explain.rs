@@ -3,8 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 use wasmlsm_confine::bpf::{self, Keep};
-use wasmlsm_confine::landlock;
-use wasmlsm_policy::{Assignment, KernelSupport, Plan, Workload, printable};
+use wasmlsm_policy::{Assignment, Plan, Workload, printable};
 
 use crate::support::output;
 use crate::support::policy_input::PolicyInput;
@@ -24,17 +23,12 @@ pub struct Args {
 /// Returns whether this node can enforce every rule.
 pub fn run(args: &Args) -> Result<bool> {
     let policy = args.input.policy()?;
-    let bpf = if policy.wants_bpf() {
-        bpf::try_probe(Keep::Nothing)?
-    } else {
-        Err("it is not in use".into())
-    };
     let workload = if args.native { Workload::Native } else { Workload::Wasm };
-    let support = KernelSupport { landlock: landlock::abi(), bpf };
-    let lacks_landlock = support.usable_landlock().is_err();
+    let mut support = bpf::node_support(&policy, Keep::Nothing)?;
+    let lacks_landlock = support.kernel.usable_landlock().is_err();
     let runs_without = lacks_landlock && args.input.load_node()?.config.landlock_is_optional;
-    let assignments =
-        Plan::explain(&policy, workload, &support.with_optional_landlock(runs_without))?;
+    support.kernel = support.kernel.with_optional_landlock(runs_without);
+    let assignments = Plan::explain(&policy, workload, &support)?;
     let mut notes = Plan::explain_later_files(&policy, workload);
     notes.extend(runs_without.then(|| Plan::WITHOUT_LANDLOCK_WARNING.into()));
     if args.json {

@@ -1,21 +1,24 @@
 //! `wasmlsm learn`: writes a policy that allows what the recorded runs of a task did.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
-use wasmlsm_audit::learn::{self, Learned, Learner, Widening};
+use wasmlsm_audit::learn::{self, Learned, Learner, Resource, format};
 use wasmlsm_audit::log::Run;
 use wasmlsm_audit::text::{self, Line};
 use wasmlsm_audit::{Event, Op};
 use wasmlsm_policy::document::{self, Format, Style};
-use wasmlsm_policy::rule::FileRule;
 use wasmlsm_policy::{Mode, PREFIX, Policy, convert, printable};
 
 use crate::support::audit_logs::{LogReader, LogSelector};
 use crate::support::{output, policy_input};
+
+/// The name of a `SandboxPolicy` if the user gives none.
+const DEFAULT_NAME: &str = "learned";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,6 +38,9 @@ pub struct Args {
     /// The format in which to print the policy
     #[arg(long, value_enum, default_value = "yaml")]
     format: OutputFormat,
+    /// The name of the SandboxPolicy [default: learned]
+    #[arg(long)]
+    name: Option<String>,
     /// Print JSON with the policy, the rules that were widened, and the warnings
     #[arg(long, conflicts_with = "format")]
     json: bool,
@@ -42,120 +48,156 @@ pub struct Args {
     logs: LogSelector,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum OutputFormat {
     /// A policy document
     Yaml,
     /// `--annotation` flags for a container client, quoted for a shell
     Annotations,
+    /// The `metadata` of a pod or a pod template, with annotations for each container
+    Pod,
+    /// A SandboxPolicy for `kubectl apply`
+    #[value(alias = "sandboxpolicy")]
+    SandboxPolicy,
     /// A policy in Dmng's JSON format
     Dmng,
 }
 
-/// Feeds logs to the learner, and collects warnings about logs that may be incomplete.
-struct LogCollector {
-    learner: Learner,
+/// Feeds logs to the learners, and collects warnings about logs that may be incomplete.
+struct LogCollector<'a> {
+    args: &'a Args,
+    base: Policy,
+    /// For `--format pod`, one learner for each container of a pod. All other events go to the key
+    /// `None`.
+    learners: BTreeMap<Option<String>, Learner>,
+    /// The Kubernetes namespaces of the tasks.
+    namespaces: BTreeSet<String>,
     warnings: Vec<String>,
     has_functions: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let merged = args.merge.as_deref().map(policy_input::read_document).transpose()?;
-    let learner = Learner::new(
-        merged.as_ref().map(|(policy, _)| policy.clone()).unwrap_or_default(),
-        args.by_function,
+    ensure!(
+        args.name.is_none() || args.format == OutputFormat::SandboxPolicy,
+        "`--name` names a SandboxPolicy; add `--format sandbox-policy`"
     );
-    let mut collector = LogCollector { learner, warnings: Vec::new(), has_functions: false };
-    for id in &args.ids {
-        if id == "-" {
-            collector.read_text("stdin", std::io::stdin())?;
-        } else if Path::new(id).exists()
-            && !Path::new(id).is_dir()
-            && args.logs.find(id)?.is_empty()
-        {
-            collector
-                .read_text(id, File::open(id).with_context(|| format!("cannot read {id}"))?)?;
-        } else {
-            args.logs.require(id)?.iter().try_for_each(|run| collector.read_log(run))?;
-        }
+    let merged = args.merge.as_deref().map(policy_input::read_document).transpose()?;
+    let (base, old_text) = merged.unzip();
+    let LogCollector { learners, namespaces, mut warnings, .. } =
+        LogCollector::read_all(args, base.unwrap_or_default())?;
+    let mut by_container = Vec::new();
+    for (container, learner) in learners {
+        let learned = match learner.finish(args.max_rules) {
+            Err(error @ learn::Error::TooMany { .. }) if old_text.is_some() => {
+                bail!("{error}, or shorten the merged policy, whose own rules are never folded")
+            }
+            learned => learned?,
+        };
+        warnings.extend(learned.cautions.iter().cloned());
+        by_container.push((container, learned));
     }
-    let LogCollector { learner, mut warnings, has_functions } = collector;
-    if learner.dropped > 0 {
-        warnings.push(format!("{} events were dropped, so rules may be missing; run the task again in audit mode under this policy, and add the new rules with `--merge`", learner.dropped));
-    }
-    if args.by_function && !has_functions {
-        warnings.push("no record names a function; `--by-function` needs the node's audit log of a Wasm guest that has a name section".into());
-    }
-    warnings.extend(learner.unlearned.iter().map(|denial| format!("no rule would help: {denial}")));
-    let Learned { policy, widenings, defeated } = match learner.finish(args.max_rules) {
-        Err(error @ learn::Error::TooMany { .. }) if merged.is_some() => {
-            bail!("{error}, or shorten the merged policy, whose own rules are never folded")
-        }
-        learned => learned?,
-    };
-    warnings.extend(defeated.iter().map(|rule| {
-        format!("`{rule}` is needed, but a deny rule of the merged policy overrides it")
-    }));
-
-    let widened = |widening: &Widening| FileRule::text_for(&widening.folder, widening.rights);
+    let (_, learned) = by_container.first().context("the logs have no record")?;
+    let policy = &learned.policy;
     if args.json {
-        let widenings =
-            Vec::from_iter(widenings.iter().map(
-                |widening| json!({ "rule": widened(widening), "replaces": widening.replaces }),
-            ));
-        output::print_json(
-            &json!({ "policy": output::policy_to_json(&policy)?, "widenings": widenings, "warnings": warnings }),
-        );
-        return Ok(());
+        return print_json(learned, &warnings);
     }
     let text = match args.format {
         OutputFormat::Yaml => {
-            let text = document::write(&policy, Style::Yaml);
-            let merged_yaml =
-                merged.filter(|_| args.merge.as_deref().map(Format::of) == Some(Format::Yaml));
-            merged_yaml.map_or_else(
-                || text.clone(),
-                |(_, old)| document::keep_comments(&old, &text, Format::Yaml),
-            )
+            let text = document::write(policy, Style::Yaml);
+            match old_text.filter(|_| args.merge.as_deref().map(Format::of) == Some(Format::Yaml)) {
+                Some(old) => document::keep_comments(&old, &text, Format::Yaml),
+                None => text,
+            }
         }
-        OutputFormat::Annotations => format_annotations(&policy)?,
+        OutputFormat::Annotations => format::client_flags(policy),
+        OutputFormat::Pod => format::pod_metadata(
+            by_container.iter().map(|(container, learned)| (container.as_deref(), &learned.policy)),
+        )?,
+        OutputFormat::SandboxPolicy => {
+            let name = args.name.as_deref().unwrap_or(DEFAULT_NAME);
+            let namespace = namespaces.first().filter(|_| namespaces.len() == 1);
+            let resource = Resource { name, namespace: namespace.map(String::as_str) };
+            format::sandbox_policy(policy, &resource)?
+        }
         OutputFormat::Dmng => {
-            let (text, extra_rules) = convert::write_dmng(&policy, "learned").map_err(|rule| {
-                anyhow!("Dmng's format cannot express `{rule}`; use `--format yaml`")
-            })?;
+            let (text, extra_rules) =
+                convert::write_dmng(policy, DEFAULT_NAME).map_err(|rule| {
+                    anyhow!("Dmng's format cannot express `{rule}`; use `--format yaml`")
+                })?;
             warnings.extend(extra_rules.iter().map(|rule| {
                 format!("Dmng has only read, write and exec, so it also gives `{rule}`")
             }));
             text
         }
     };
-    for widening in &widenings {
-        anstream::eprintln!(
-            "widened: {} stands for {}",
-            widened(widening),
-            output::format_count(widening.replaces, "rule")
-        );
-    }
+    let widened = by_container.iter().flat_map(|(_, learned)| learned.widened());
+    widened.for_each(|message| anstream::eprintln!("widened: {message}"));
     warnings.iter().for_each(|warning| anstream::eprintln!("warning: {warning}"));
     out!("{text}");
     Ok(())
 }
 
-impl LogCollector {
-    fn observe(&mut self, event: &Event) -> Result<()> {
+fn print_json(learned: &Learned, warnings: &[String]) -> Result<()> {
+    let folds = (learned.widenings.iter())
+        .map(|widening| json!({ "rule": widening.rule(), "replaces": widening.replaces }));
+    let stand_ins = learned.stand_ins.iter().map(|stand_in| {
+        json!({
+            "rule": stand_in.rule,
+            "replaces": stand_in.count,
+            "example": stand_in.example,
+            "reason": stand_in.reason.to_string(),
+        })
+    });
+    let (policy, widenings) =
+        (output::policy_to_json(&learned.policy)?, Vec::from_iter(folds.chain(stand_ins)));
+    output::print_json(&json!({ "policy": policy, "widenings": widenings, "warnings": warnings }));
+    Ok(())
+}
+
+impl<'a> LogCollector<'a> {
+    /// Reads the logs that `args` name, and learns the rules that `base` lacks.
+    fn read_all(args: &'a Args, base: Policy) -> Result<Self> {
+        let (learners, namespaces, warnings) = Default::default();
+        let mut collector =
+            Self { args, base, learners, namespaces, warnings, has_functions: false };
+        for id in &args.ids {
+            let is_file = Path::new(id).exists() && !Path::new(id).is_dir();
+            if id == "-" {
+                collector.read_text("stdin", std::io::stdin())?;
+            } else if is_file && args.logs.find(id)?.is_empty() {
+                let file = File::open(id).with_context(|| format!("cannot read {id}"))?;
+                collector.read_text(id, file)?;
+            } else {
+                args.logs.require(id)?.iter().try_for_each(|run| collector.read_log(run))?;
+            }
+        }
+        if args.by_function && !collector.has_functions {
+            collector.warnings.push("no record names a function; `--by-function` needs the node's audit log of a Wasm guest that has a name section".into());
+        }
+        Ok(collector)
+    }
+
+    fn observe(&mut self, container: Option<&str>, event: &Event) -> Result<()> {
         self.has_functions |= event.function.is_some();
-        Ok(self.learner.observe(event)?)
+        let learner = self.learners.entry(container.map(String::from));
+        let learner =
+            learner.or_insert_with(|| Learner::new(self.base.clone(), self.args.by_function));
+        Ok(learner.observe(event)?)
     }
 
     /// Learns from the node's audit log of one run.
     fn read_log(&mut self, run: &Run) -> Result<()> {
         let (task, is_live, mut reader) =
             (printable(&run.task), run.is_live(), LogReader::new(run));
+        let in_pod = run.identity().filter(|identity| identity.pod.is_some());
+        self.namespaces.extend(in_pod.as_ref().map(|identity| identity.namespace.clone()));
+        let container = in_pod.filter(|_| self.args.format == OutputFormat::Pod);
+        let container = container.map(|identity| identity.container);
         reader.read_as(|event: Event| {
             if event.op == Op::Start && event.mode != Some(Mode::Audit) {
-                self.warnings.push(format!("{task} did not run in audit mode, so its log has only the operations that were denied or traced"));
+                self.warnings.push(learn::not_audited_warning(&task));
             }
-            self.observe(&event)
+            self.observe(container.as_deref(), &event)
         })?;
         self.warnings
             .extend(is_live.then(|| format!("{task} is still running, and may need more rules")));
@@ -178,7 +220,7 @@ impl LogCollector {
             let (Line::Record(event) | Line::Message(event)) = line else { return Ok(()) };
             found += 1;
             has_start |= event.mode == Some(Mode::Audit);
-            self.observe(&event)
+            self.observe(None, &event)
         })
         .with_context(|| format!("cannot learn from {name}"))?;
         ensure!(
@@ -194,31 +236,4 @@ impl LogCollector {
             .extend(warnings.into_iter().filter_map(|(applies, text)| applies.then_some(text)));
         Ok(())
     }
-}
-
-/// Formats `policy` as one line of `--annotation` flags, quoted so that a shell expands nothing. A
-/// policy with more than allow and deny rules becomes one `policy-inline` annotation.
-fn format_annotations(policy: &Policy) -> Result<String> {
-    let rules_only =
-        Policy { allow: policy.allow.clone(), deny: policy.deny.clone(), ..Policy::default() };
-    let mut pairs = Vec::new();
-    if rules_only != *policy {
-        pairs.push(format!(
-            "policy-inline={}",
-            printable(&output::policy_to_json(policy)?.to_string())
-        ));
-    } else {
-        for (effect, rules) in [("allow", &rules_only.allow), ("deny", &rules_only.deny)] {
-            pairs.extend(
-                rules
-                    .texts()
-                    .into_iter()
-                    .map(|(kind, rules)| format!("{kind}-{effect}={}", rules.join(";"))),
-            );
-        }
-    }
-    pairs.extend((!policy.grants_anything()).then(|| "policy=none".into()));
-    let flags =
-        pairs.iter().map(|pair| format!("--annotation '{PREFIX}{}'", pair.replace('\'', r"'\''")));
-    Ok(flags.collect::<Vec<_>>().join(" ") + "\n")
 }

@@ -1,5 +1,6 @@
 //! `wasmlsm policy`: adds rules to a policy document, removes rules, and compares two documents.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -53,7 +54,6 @@ pub fn run(command: &Command) -> Result<bool> {
     match command {
         Command::Add(edit) => edit.apply(true, |rules, added, _| {
             rules.add(added);
-            rules.simplify();
             Ok(())
         }),
         Command::Remove(edit) => edit.apply(false, remove),
@@ -82,7 +82,6 @@ fn remove(rules: &mut Rules, unwanted: Rules, item: &str) -> Result<()> {
         "no rule has all of its paths or ports within `{item}`; `wasmlsm explain` shows what each rule gives"
     );
     *rules = remaining;
-    rules.simplify();
     Ok(())
 }
 
@@ -134,6 +133,25 @@ fn parse_argument(item: &str) -> Result<(&str, Rules)> {
     Ok((section, parsed))
 }
 
+/// Calls `edit` with the rules of the section of `policy` that has the document key `section`.
+fn edit_section<T>(policy: &mut Policy, section: &str, edit: impl FnOnce(&mut Rules) -> T) -> T {
+    match section {
+        "allow" => edit(&mut policy.allow),
+        "deny" => edit(&mut policy.deny),
+        "audit" => edit(&mut policy.audit),
+        "startup" => edit(&mut policy.startup),
+        "taint" => edit(&mut policy.taint),
+        _ => {
+            let name = section.strip_prefix("functions.").unwrap_or(section);
+            let fs = policy.functions.remove(name).unwrap_or_default();
+            let mut rules = Rules { fs, ..Rules::default() };
+            let result = edit(&mut rules);
+            policy.functions.extend((!rules.is_empty()).then(|| (name.into(), rules.fs)));
+            result
+        }
+    }
+}
+
 impl EditArgs {
     /// Calls `change` for each rule argument, and writes the document back with its comments and
     /// line endings. Nothing is written unless every change succeeds and the result parses.
@@ -149,27 +167,15 @@ impl EditArgs {
         let (old, old_text) =
             if is_new { Default::default() } else { policy_input::read_document(file)? };
         let mut new = old.clone();
+        let mut edited = BTreeSet::new();
         for item in &self.rules {
             let ((section, rules), item) = (parse_argument(item)?, printable(item));
-            match section {
-                "allow" => change(&mut new.allow, rules, &item),
-                "deny" => change(&mut new.deny, rules, &item),
-                "audit" => change(&mut new.audit, rules, &item),
-                "startup" => change(&mut new.startup, rules, &item),
-                "taint" => change(&mut new.taint, rules, &item),
-                _ => {
-                    let name = section.strip_prefix("functions.").unwrap_or(section);
-                    let mut function_rules = Rules {
-                        fs: new.functions.remove(name).unwrap_or_default(),
-                        ..Rules::default()
-                    };
-                    change(&mut function_rules, rules, &item)?;
-                    new.functions.extend(
-                        (!function_rules.is_empty()).then(|| (name.into(), function_rules.fs)),
-                    );
-                    Ok(())
-                }
-            }?;
+            edit_section(&mut new, section, |listed| change(listed, rules, &item))?;
+            edited.insert(section);
+        }
+        // Simplifying after each argument would take quadratic time.
+        for section in edited {
+            edit_section(&mut new, section, Rules::simplify);
         }
         let mut text = document::write(&new, Style::of(file));
         if Style::of(file) != Style::Json {

@@ -10,15 +10,17 @@ use wasmlsm_engine::TlsRoots;
 use wasmlsm_guest::Invocation;
 use wasmlsm_policy::rule::{FileRule, RulePath};
 use wasmlsm_policy::{
-    KernelSupport, Mode, PREFIX, Plan, Policy, Preopen, Rights, Workload, limits, printable,
+    KernelSupport, Mode, PREFIX, Plan, Policy, Preopen, Rights, RuleDestination, Workload, limits,
+    printable,
 };
 
 use super::guest_paths::GuestPaths;
+use super::spin::SpinRun;
 use crate::support::policy_input;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A `.wasm` or `.wat` file, or `FILE#FUNCTION`
+    /// A `.wasm` or `.wat` file, `FILE#FUNCTION`, or the image archive of a Spin application
     module: String,
     /// Preopen this directory for the guest under the same path. The rules decide what the guest
     /// may do in it
@@ -42,6 +44,9 @@ pub struct Args {
     /// as in a container
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Whether the `allowed_outbound_hosts` of a Spin application also count as rules
+    #[arg(long, value_name = "MODE", value_parser = ["ignore", "accept"], default_value = "ignore")]
+    image_policy: String,
     /// Allow all access to the network and the preopened directories, and record it for `wasmlsm
     /// learn`
     #[arg(long)]
@@ -87,6 +92,9 @@ pub struct Args {
     /// Trust the TLS root certificates in this file in addition to the system's
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
+    /// The guest's key-value stores, in the format of Spin's runtime configuration
+    #[arg(long, value_name = "FILE")]
+    pub runtime_config_file: Option<PathBuf>,
     /// The guest's arguments
     #[arg(value_name = "ARGS")]
     arguments: Vec<String>,
@@ -132,12 +140,14 @@ impl Args {
 
     /// Combines the policy document with the rule flags, and plans the result for this kernel.
     ///
-    /// Also returns whether denials and audit records are to name files by the guest's paths.
+    /// Also returns where the user will put the rules that denials suggest, if denials and audit
+    /// records are to name files by the guest's paths.
     pub(super) fn plan(
         &self,
         preopens: &[Preopen],
         guest_paths: &GuestPaths,
-    ) -> Result<(Plan, bool)> {
+        spin: Option<&SpinRun>,
+    ) -> Result<(Plan, Option<RuleDestination>)> {
         ensure!(
             self.fs_deny.is_empty(),
             "the kernel cannot enforce `--fs-deny`: it needs a mount, and none is made outside a \
@@ -162,11 +172,17 @@ impl Args {
         {
             policy.add(Policy::from_annotations([(&*format!("{PREFIX}{key}"), &**rules)], None)?);
         }
+        if let Some(spin) = spin.filter(|_| self.image_policy == "accept") {
+            policy.add(spin.application.requested_policy());
+        }
         limits::check_count(&policy)?;
         // A policy that is learned from nothing gets the guest's paths, so that it serves a container
         // too.
-        let uses_guest_paths =
-            is_for_guest || (self.audit && policy.file_grants().next().is_none());
+        let is_learning = self.audit && policy.file_grants().next().is_none();
+        let destination = match is_for_guest {
+            true => Some(RuleDestination::Document),
+            false => is_learning.then_some(RuleDestination::Flag),
+        };
         (policy.annotated, policy.http_reuse) = (true, self.http_reuse);
         self.set_limits(&mut policy)?;
         let everything = preopens
@@ -183,6 +199,7 @@ impl Args {
         } else if self.no_landlock && policy.file_grants().next().is_none() {
             policy.allow.fs.extend(everything);
         }
+        spin.map(|spin| spin.adjust(&mut policy)).transpose()?;
         let landlock =
             if self.no_landlock { Ok(KernelSupport::WITHOUT_LANDLOCK) } else { landlock::abi() };
         let support = KernelSupport {
@@ -192,7 +209,7 @@ impl Args {
         support
             .usable_landlock()
             .map_err(|reason| anyhow!("{reason}, or run it with `--no-landlock`"))?;
-        Ok((Plan::new(policy, Workload::Wasm, &support)?, uses_guest_paths))
+        Ok((Plan::new(policy, Workload::Wasm, &support)?, destination))
     }
 
     /// Applies the flags that size the guest and its HTTP server.

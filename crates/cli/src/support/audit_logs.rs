@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use wasmlsm_audit::log::{self, Cursor, Entry, Run};
-use wasmlsm_audit::{Record, VERSION};
+use wasmlsm_audit::{Identity, Record, VERSION};
 use wasmlsm_policy::printable;
 
 use super::directories::{ConfigArg, non_root_hint};
@@ -47,17 +47,46 @@ impl LogSelector {
             runs.retain(|run| run.task == name);
         }
         let known = runs
+            .iter()
+            .filter_map(|run| Some((read_or_warn(run, Run::read_identity)?, run.clone())));
+        let mut selected = self.tasks.select(name, known.collect())?;
+        if selected.is_empty() {
+            selected = self.of_compose_service(name, runs)?;
+        }
+        // A container that is made anew under the same name gets another id.
+        let key = |identity: Identity| match identity.pod {
+            Some(_) => identity.task,
+            None => identity.container,
+        };
+        let mut seen = HashSet::new();
+        let latest = selected
             .into_iter()
-            .filter_map(|run| Some((read_or_warn(&run, Run::read_identity)?, run)))
-            .collect();
-        let (selected, mut seen) = (self.tasks.select(name, known)?.into_iter(), HashSet::new());
-        let mut runs: Vec<_> = selected
             .rev()
-            .map(|(_, run)| run)
-            .filter(|run| self.all || seen.insert(run.task.clone()))
-            .collect();
+            .filter_map(|(identity, run)| (self.all || seen.insert(key(identity))).then_some(run));
+        let mut runs = Vec::from_iter(latest);
         runs.reverse();
         Ok(runs)
+    }
+
+    /// Returns those of `runs` that belong to the Compose service `SERVICE` or `PROJECT/SERVICE`.
+    fn of_compose_service(&self, name: &str, runs: Vec<Run>) -> Result<Vec<(Identity, Run)>> {
+        let mut services = BTreeSet::new();
+        let matching = Vec::from_iter(runs.into_iter().filter_map(|run| {
+            let Record { identity, event, .. } = read_or_warn(&run, Run::read_start)?;
+            let service = event.service.filter(|service| {
+                let is_named = service == name || service.split_once('/').unzip().1 == Some(name);
+                is_named && self.tasks.includes(&identity)
+            })?;
+            services.insert(printable(&service));
+            Some((identity, run))
+        }));
+        ensure!(
+            services.len() <= 1,
+            "`{}` is a service of several Compose projects; name one: {}",
+            printable(name),
+            Vec::from_iter(services).join(", ")
+        );
+        Ok(matching)
     }
 
     /// Like [`Self::find`], but fails if no run matches.

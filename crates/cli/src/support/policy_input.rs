@@ -6,10 +6,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use wasmlsm_confine::cluster::StateDirectory;
 use wasmlsm_confine::node::{self, PolicyDirectory};
+use wasmlsm_policy::cluster::state;
 use wasmlsm_policy::document::{self, Format};
-use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{PREFIX, Policy, Request, printable};
+use wasmlsm_policy::{PREFIX, Policy, printable};
+
+use super::cluster_resources::{ClusterResources, parse_manifest};
+use super::node_settings::NodeSettings;
 
 /// The most bytes that are read from a file. It is far more than any valid policy, and stops the
 /// read of an endless file such as `/dev/zero`.
@@ -20,7 +24,7 @@ const MAX_FILE_SIZE: u64 = 16 << 20;
 #[command(group = clap::ArgGroup::new("rules").required(true))]
 pub struct PolicyInput {
     /// A policy document in YAML, JSON or TOML (`check` also accepts a Kubernetes manifest, a
-    /// Wasm module or component, or an image archive), or `-` for stdin
+    /// Compose file, a Wasm module or component, or an image archive), or `-` for stdin
     #[arg(group = "rules")]
     file: Option<PathBuf>,
     /// An annotation, as you would pass it to a container client. The `wasmlsm.io/` prefix is
@@ -33,18 +37,53 @@ pub struct PolicyInput {
     /// Read the node's named policies from this directory instead of /etc/wasmlsm/policies
     #[arg(long, value_name = "DIR")]
     policies: Option<PathBuf>,
+    /// Apply the constraints and the named policies of this Kubernetes namespace. They are read from
+    /// --resources, or else from the files that the agent keeps on this node
+    #[arg(long, short, value_name = "NAME", value_parser = parse_namespace)]
+    namespace: Option<String>,
+    /// A manifest with the cluster's namespaces, policies and constraints, such as the output of
+    /// `kubectl get namespaces,wasmlsm -A -o yaml`, or `-` for stdin. May be repeated
+    #[arg(long, value_name = "FILE")]
+    resources: Vec<PathBuf>,
 }
 
-/// The configuration and the named policies that the operator has set up on a node.
-pub struct NodeSettings {
-    pub config: Config,
-    pub policies: PolicyDirectory,
+fn parse_namespace(name: &str) -> Result<String, &'static str> {
+    let help = "a namespace has up to 63 lower-case letters, digits and `-`";
+    state::is_valid_name(name).then(|| name.into()).ok_or(help)
 }
 
 impl PolicyInput {
     pub fn load_node(&self) -> Result<NodeSettings> {
         let policies = self.policies.clone().map(PolicyDirectory).unwrap_or_default();
-        Ok(NodeSettings { config: node::load(self.config.as_deref(), &policies)?, policies })
+        let config = node::load(self.config.as_deref(), &policies)?;
+        let state = StateDirectory::default();
+        let reads_state = self.has_namespace() && self.resources.is_empty() && state.exists();
+        let mut node = NodeSettings {
+            config,
+            policies,
+            cluster: if reads_state {
+                ClusterResources::of_node(state)?
+            } else {
+                Default::default()
+            },
+            knows_cluster: reads_state || !self.resources.is_empty(),
+            namespace: self.namespace.clone(),
+        };
+        let namespace = node.default_namespace().to_owned();
+        for path in &self.resources {
+            let name = path.to_string_lossy();
+            let objects = parse_manifest(&name, &read(path)?)?;
+            ensure!(
+                objects.iter().any(|object| object["kind"].is_string()),
+                "{name} has no Kubernetes object; give --resources a manifest"
+            );
+            objects.iter().for_each(|object| node.cluster.add(object, &namespace));
+        }
+        Ok(node)
+    }
+
+    pub fn has_namespace(&self) -> bool {
+        self.namespace.is_some()
     }
 
     /// Returns the file argument, or `None` if annotations were given.
@@ -57,8 +96,8 @@ impl PolicyInput {
         self.file.as_deref().map(|path| Ok((path, read(path)?))).transpose()
     }
 
-    /// Returns the policy. A document is used as written, while annotations are combined with the
-    /// node configuration as they would be for a task.
+    /// Returns the policy. Annotations are combined with the node configuration as they would be
+    /// for a task. So is a document if a namespace is given, and otherwise it is used as written.
     pub fn policy(&self) -> Result<Policy> {
         self.policy_from(self.document()?)
     }
@@ -67,7 +106,11 @@ impl PolicyInput {
     /// read only once.
     pub fn policy_from(&self, document: Option<(&Path, String)>) -> Result<Policy> {
         if let Some((path, text)) = document {
-            return Ok(document::parse(&path.to_string_lossy(), &text, Format::of(path), None)?);
+            let policy = document::parse(&path.to_string_lossy(), &text, Format::of(path), None)?;
+            let Some(namespace) = &self.namespace else { return Ok(policy) };
+            let node = self.load_node()?;
+            node.check_namespace()?;
+            return node.admit_document(&policy, namespace);
         }
         let mut pairs: Vec<(String, &str)> = Vec::new();
         for annotation in &self.annotation {
@@ -86,10 +129,10 @@ impl PolicyInput {
             );
             pairs.push((key, value));
         }
-        let NodeSettings { config, policies } = self.load_node()?;
-        let request =
-            Request::parse(pairs.iter().map(|(key, value)| (&**key, *value)), None, &policies)?;
-        Ok(config.admit(request, None)?)
+        let (node, namespace) = (self.load_node()?, self.namespace.as_deref());
+        node.check_namespace()?;
+        let annotations = pairs.iter().map(|(key, value)| (&**key, *value));
+        node.admit(node.request(annotations, namespace, None, &[])?, namespace, None)
     }
 }
 

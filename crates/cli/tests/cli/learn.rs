@@ -89,3 +89,32 @@ fn a_damaged_audit_log_is_named_in_a_warning() {
         assert!(result.stderr.contains(&format!("{run} is left out")), "{result:?}");
     }
 }
+
+#[test]
+fn the_kubernetes_formats_are_yaml_that_keeps_every_rule() {
+    let log = format!(
+        "{FIRST_LOG}wasmlsm: would deny reading \"/a: #\\n\"; allow with fs-allow=\"/a: #\\n\":R\n"
+    );
+    let files = temp_dir_with(&[("a.log", &log), ("base.yaml", "name: web")]);
+    let learn = |flags: &str| {
+        wasmlsm(
+            files.path(),
+            &Vec::from_iter(["learn", "a.log"].into_iter().chain(flags.split(' '))),
+        )
+    };
+    let parse = |flags| serde_saphyr::from_str::<serde_json::Value>(learn(flags).ok()).unwrap();
+    let rules = [r#""/a: #\n":R"#, "/srv/a:R", "/srv/b:R"];
+    let resource = parse("--format sandbox-policy --name web");
+    assert_eq!([&resource["kind"], &resource["metadata"]["name"]], ["SandboxPolicy", "web"]);
+    assert_eq!(resource["spec"], serde_json::json!({ "allow": { "fs": rules } }));
+    let annotation = |flags, key: &str| parse(flags)["metadata"]["annotations"][key].take();
+    assert_eq!(annotation("--format pod", "wasmlsm.io/fs-allow"), rules.join("\n"));
+    let inline = annotation("--format pod --merge base.yaml", "wasmlsm.io/policy-inline");
+    let inline = format!("policy-inline={}", inline.as_str().unwrap());
+    assert_eq!(
+        wasmlsm(files.path(), &["check", "-a", &inline]).ok(),
+        "ok: 3 allow and 0 deny rules\n"
+    );
+    learn("--format sandbox-policy --name Web").fails("lower-case letters");
+    learn("--name web").fails("add `--format sandbox-policy`");
+}

@@ -1,7 +1,9 @@
 //! Tests that run the `wasmlsm` binary. They cover the subcommands that need no containerd.
 
+mod audit;
 mod check;
 mod check_image;
+mod cluster_resources;
 mod convert;
 mod doctor;
 mod file_encodings;
@@ -13,6 +15,7 @@ mod manual;
 mod modules;
 mod pack;
 mod policy;
+mod secrets;
 
 use std::path::Path;
 use std::process::Command;

@@ -1,42 +1,34 @@
 //! Receives the BPF programs' reports about a task's accesses, and converts them to audit events.
 //!
-//! A native task gets these reports by default. A Wasm task gets them only with `bpf=required`, and
-//! without them the denials of escaped code or of an exec'd native program are not logged.
+//! A task gets these reports once it runs a native program, as its entrypoint, by exec or as a hook.
+//! The denials of code that has escaped from Wasm are otherwise logged only with `bpf=required`.
 
-use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::Pid;
-use wasmlsm_audit::{Event, KernelEventMapper, SharedState};
+use wasmlsm_audit::{Event, SharedState};
 use wasmlsm_confine::bpf::Availability;
 use wasmlsm_confine::bpf::watch::{
     EventFilter, EventReader, KernelEvent, KernelOperation, Subscription,
 };
 use wasmlsm_confine::files::Confinement;
-use wasmlsm_policy::evaluator::Evaluator;
-use wasmlsm_policy::{BpfMode, NetAccess, Plan, Policy, Rights, Workload};
+use wasmlsm_policy::{BpfMode, Mode, NetAccess, Plan, Policy, Rights, Workload};
 
+use super::calls::{CallMapper, ExitTracepoint};
+use super::reports::Reports;
 use super::subscribe::Subscribe;
 use crate::oci::bundle::Bundle;
 use crate::worker::Job;
 
-/// How long the kernel counts the repeats of a report before the counts are fetched.
-const REPEAT_WINDOW: Duration = Duration::from_secs(1);
-/// The number of batches that it takes to empty a full ring buffer.
-const MAX_BATCHES: usize = 512;
-
 /// One task's subscription to the kernel's reports.
 pub struct KernelEvents {
     subscribe: Subscribe,
-    /// This is `None` if the task can never need the kernel's reports.
-    mapper: Option<KernelEventMapper>,
+    mapper: Option<CallMapper>,
     reporting: Reporting,
-    watch: Option<(Subscription, EventReader)>,
-    /// The reports whose repeats the kernel is counting, each with the event that it was converted
-    /// to.
-    repeating: Vec<(KernelEvent, Option<Event>)>,
-    due: Option<Instant>,
+    watch: Option<(Subscription, Reports)>,
+    exit_tracepoint: Option<ExitTracepoint>,
 }
 
 /// Which of the kernel's reports a task needs.
@@ -48,9 +40,11 @@ enum Reporting {
     OnlyToTrace,
     /// Denials are recorded if this kernel can report them.
     Denials,
-    /// Every access must be recorded, and the task does not start on a kernel that cannot report
-    /// them.
+    /// Every access must be recorded. Outside audit mode, the task does not start on a kernel that
+    /// cannot report them.
     Everything,
+    /// The task is in audit mode, and seccomp notifications show every access of its native programs.
+    BySeccomp,
 }
 
 /// Whether `policy` needs reports about allowed accesses as well as denied ones.
@@ -58,18 +52,31 @@ pub fn needs_allowed_accesses(policy: &Policy) -> bool {
     policy.records_allowed_operations() || !policy.taint.is_empty()
 }
 
+/// Whether `policy` allows every file and address, as `policy=container` does.
+pub fn denies_nothing(policy: &Policy, confinement: &Confinement) -> bool {
+    NetAccess::of(policy).is_open()
+        && policy.deny.is_empty()
+        && confinement.access.granted("/".as_ref()) == Rights::all()
+}
+
 impl KernelEvents {
-    pub fn new(bundle: &Bundle, init: Pid, plan: &Plan, confinement: &Confinement) -> Self {
+    /// `runs_native` says that the task runs a native program, although its entrypoint may be Wasm.
+    pub fn new(
+        bundle: &Bundle,
+        init: Pid,
+        plan: &Plan,
+        confinement: &Confinement,
+        runs_native: bool,
+    ) -> Result<Self> {
         let (policy, is_native) = (plan.policy(), plan.workload() == Workload::Native);
-        let is_open = NetAccess::of(policy).is_open();
-        let denies_nothing = is_open
-            && policy.deny.is_empty()
-            && confinement.access.granted("/".as_ref()) == Rights::all();
         let reporting = match policy.bpf {
             _ if is_native && needs_allowed_accesses(policy) => Reporting::Everything,
             BpfMode::Required => Reporting::Denials,
-            BpfMode::Auto if is_native && denies_nothing => Reporting::OnlyToTrace,
-            BpfMode::Auto if is_native => Reporting::Denials,
+            _ if runs_native && policy.mode == Mode::Audit => Reporting::BySeccomp,
+            BpfMode::Auto if runs_native && denies_nothing(policy, confinement) => {
+                Reporting::OnlyToTrace
+            }
+            BpfMode::Auto if runs_native => Reporting::Denials,
             BpfMode::Auto | BpfMode::Off => Reporting::Never,
         };
         let filter = EventFilter {
@@ -82,31 +89,38 @@ impl KernelEvents {
             cgroup: bundle.cgroup.path().into(),
             filter,
             is_native,
+            has_covers: confinement.access.has_covers(),
             is_bpf_off: policy.bpf == BpfMode::Off,
         };
-        let mapper = (reporting != Reporting::Never).then(|| {
-            KernelEventMapper::new(
-                Evaluator::new(policy, confinement.access.clone(), confinement.watched.clone()),
-                plan.is_registered(),
-            )
-        });
-        Self { subscribe, mapper, reporting, watch: None, repeating: Vec::new(), due: None }
+        let needs_mapper = runs_native || reporting != Reporting::Never;
+        let mapper = needs_mapper.then(|| CallMapper::new(init, plan, confinement)).transpose()?;
+        Ok(Self { subscribe, mapper, reporting, watch: None, exit_tracepoint: None })
     }
 
     /// Subscribes to the reports that the task needs from its start.
     pub fn subscribe_if_needed(&mut self) -> Result<()> {
         match self.reporting {
-            Reporting::Never | Reporting::OnlyToTrace => {}
+            Reporting::Never | Reporting::OnlyToTrace | Reporting::BySeccomp => {}
             Reporting::Denials => match self.try_open() {
                 Ok(Ok(())) => {}
                 Ok(Err(reason)) => log::debug!("the kernel reports no denial: {reason}"),
                 Err(error) => log::warn!("this task's denials will not be recorded: {error:#}"),
             },
-            Reporting::Everything => self.open().context(
-                "for a native program, audit mode and `audit` and `taint` rules need the kernel's reports",
-            )?,
+            Reporting::Everything => match self.open() {
+                Err(error) if self.is_audit_mode() => {
+                    log::debug!("audit mode uses seccomp: {error:#}");
+                    (self.reporting, self.watch) = (Reporting::BySeccomp, None);
+                }
+                opened => opened.context(
+                    "for a native program, `audit` and `taint` rules need the kernel's reports",
+                )?,
+            },
         }
         Ok(())
+    }
+
+    fn is_audit_mode(&self) -> bool {
+        self.mapper.as_ref().is_some_and(|mapper| mapper.operations.evaluator().is_audit_mode())
     }
 
     fn open(&mut self) -> Result<()> {
@@ -114,15 +128,24 @@ impl KernelEvents {
     }
 
     fn try_open(&mut self) -> Result<Availability> {
-        match self.subscribe.clone().run_in_worker()? {
-            Ok(subscription) => self.watch = Some((subscription, EventReader::open(subscription)?)),
+        let subscription = match self.subscribe.clone().run_in_worker()? {
+            Ok(subscription) => subscription,
             Err(reason) => return Ok(Err(reason)),
-        }
+        };
+        self.watch = Some((subscription, Reports::new(EventReader::open(subscription)?)));
+        self.exit_tracepoint =
+            subscription.needs_exit_link.then(ExitTracepoint::attach).transpose()?;
         Ok(Ok(()))
     }
 
-    pub fn is_watching(&self) -> bool {
-        self.watch.is_some()
+    /// This is `None` if the task has run no native program and gets no reports.
+    pub fn mapper(&self) -> Option<&CallMapper> {
+        self.mapper.as_ref()
+    }
+
+    /// Whether the reports come from the fexit programs, which see allowed operations too.
+    pub fn has_fexit(&self) -> bool {
+        self.watch.as_ref().is_some_and(|(subscription, _)| subscription.can_see_everything)
     }
 
     pub fn reports_all_accesses(&self) -> bool {
@@ -131,63 +154,48 @@ impl KernelEvents {
 
     /// Turns the reports about a native task's allowed accesses on or off.
     pub fn trace(&mut self, is_tracing: bool) -> Result<()> {
-        if !self.subscribe.is_native || self.reports_all_accesses() {
+        if !self.subscribe.is_native || self.reports_all_accesses() || self.is_audit_mode() {
             return Ok(());
         }
-        if is_tracing
-            && !self.watch.as_ref().is_some_and(|(subscription, _)| subscription.can_see_everything)
-        {
+        if is_tracing && !self.has_fexit() {
             self.subscribe.filter.everything = true;
             self.open().context("tracing a native program needs the kernel's reports")?;
         }
-        self.watch.iter().try_for_each(|(_, watch)| Ok(watch.set_report_allowed(is_tracing)?))
+        self.watch.iter().try_for_each(|(_, watch)| watch.set_report_allowed(is_tracing))
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.watch.as_ref().map(|(_, watch)| watch.as_fd())
+        self.watch.as_ref().map(|(_, watch)| watch.descriptor())
     }
 
-    /// The time at which the counts of repeats must next be fetched.
+    /// The time at which [`Self::read`] must next be called, even if there is no report.
     pub fn due(&self) -> Option<Instant> {
-        self.due
+        let repeats = self.watch.as_ref()?.1.due();
+        repeats.into_iter().chain(self.exit_tracepoint.as_ref().map(ExitTracepoint::due)).min()
     }
 
-    /// Passes one batch of reports to `each`. With `all`, it passes every pending report and every
-    /// count of repeats.
-    pub fn read(&mut self, shared_state: &SharedState, all: bool, mut each: impl FnMut(Event)) {
-        let (Some((_, watch)), Some(mapper)) = (&mut self.watch, &self.mapper) else { return };
-        let mut handle_report = |report: KernelEvent| {
-            let (event, taint) = match &report.seen {
-                KernelOperation::File(file) => mapper.map_file(
-                    file.operation(|path| mapper.right_to_append(path)),
-                    report.error,
-                    shared_state,
-                ),
-                KernelOperation::Net(operation, protocol, address) => {
-                    mapper.map_address(*operation, *protocol, *address, report.error, shared_state)
-                }
-                KernelOperation::Ipc(kind) => (KernelEventMapper::map_ipc(*kind), None),
-            };
-            event.iter().cloned().chain(taint).for_each(&mut each);
-            self.repeating.push((report, event));
+    /// See [`Reports::read`].
+    pub fn read(&mut self, shared_state: &SharedState, all: bool, each: impl FnMut(Event)) {
+        self.exit_tracepoint.iter_mut().for_each(ExitTracepoint::check);
+        let (Some((_, watch)), Some(calls)) = (&mut self.watch, &self.mapper) else { return };
+        let mapper = &calls.operations;
+        let convert = |report: &KernelEvent| match &report.seen {
+            KernelOperation::File(file) => {
+                let operation = file.operation(|path| mapper.right_to_append(path));
+                let (event, taint) = mapper.map_file(operation, report.error, shared_state);
+                (event.map(|event| event.made_by(report.pid)), taint)
+            }
+            KernelOperation::FailedCall(call) => {
+                let map = |error| calls.map_failed_call(call, report.pid, error, shared_state);
+                (report.error.and_then(map).map(|event| event.made_by(report.pid)), None)
+            }
+            KernelOperation::Net(operation, protocol, address) => {
+                mapper.map_address(*operation, *protocol, *address, report.error, shared_state)
+            }
+            KernelOperation::Ipc(kind) => (mapper.explain_ipc(*kind), None),
+            // Only the cgroup programs report a device by its number.
+            KernelOperation::Device(_) => (None, None),
         };
-        let _ = (0..if all { MAX_BATCHES } else { 1 }).all(|_| watch.read(&mut handle_report));
-        let mut is_due =
-            || *self.due.get_or_insert_with(|| Instant::now() + REPEAT_WINDOW) <= Instant::now();
-        if !all && (self.repeating.is_empty() || !is_due()) {
-            return;
-        }
-        self.due = None;
-        for (report, event) in std::mem::take(&mut self.repeating) {
-            let count = watch.take_repeats(&report);
-            event
-                .filter(|_| count > 0)
-                .into_iter()
-                .for_each(|event| each(Event { count, ..event }));
-        }
-        match watch.take_dropped() {
-            0 => {}
-            lost => each(Event::dropped(lost)),
-        }
+        watch.read(all, convert, each);
     }
 }

@@ -9,6 +9,7 @@ use wasmlsm_confine::bpf::Availability;
 use wasmlsm_confine::bpf::watch::{EventFilter, EventSource, Subscription};
 use wasmlsm_confine::cgroup2::Hierarchy;
 
+use super::calls;
 use crate::worker::Job;
 
 /// The job that attaches the reporting programs, and enters the cgroup of a task's init in their map.
@@ -18,6 +19,8 @@ pub struct Subscribe {
     pub cgroup: PathBuf,
     pub filter: EventFilter,
     pub is_native: bool,
+    /// Whether a mount of the task hides files.
+    pub has_covers: bool,
     pub is_bpf_off: bool,
 }
 
@@ -32,7 +35,9 @@ impl Job for Subscribe {
         };
         let cgroup = Hierarchy::try_find()?
             .context("cgroup v2 is gone")?
-            .ensure_dedicated(self.init, &self.cgroup)?;
-        Ok(Ok(source.subscribe(cgroup, self.filter.everything)?))
+            .ensure_dedicated_to_task(self.init, &self.cgroup)?;
+        let subscription = source.subscribe(cgroup, self.filter.everything)?;
+        subscription.report_failed_calls(calls::failing_calls(), self.has_covers)?;
+        Ok(Ok(subscription))
     }
 }

@@ -12,7 +12,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use wasmlsm_audit::{TRACE_DIRECTORY, TRACE_IDENTITY, TRACE_SOCKET};
+use wasmlsm_audit::{TASK_POLICY, TRACE_DIRECTORY, TRACE_IDENTITY, TRACE_SOCKET};
+use wasmlsm_policy::origins::Entry;
 
 use crate::oci::bundle::Bundle;
 
@@ -32,6 +33,17 @@ pub fn remove_socket(bundle: &Bundle) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
     }
+}
+
+/// Stores the task's rules beside its socket, where the agent finds them for `kubectl wasmlsm
+/// policy`. They are removed with the socket.
+pub fn save_policy(bundle: &Bundle, entries: &[Entry]) -> io::Result<()> {
+    let mut lines = Vec::new();
+    for entry in entries {
+        serde_json::to_writer(&mut lines, entry)?;
+        lines.push(b'\n');
+    }
+    fs::write(directory_of(bundle).join(TASK_POLICY), lines)
 }
 
 impl TraceSocket {

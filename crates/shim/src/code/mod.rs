@@ -4,12 +4,13 @@
 //! This code runs in the server, as root, and the `delete` action calls [`clear_abandoned`]. The
 //! server hashes a module and passes it on, but never parses it: that is left to the confined
 //! compiler process in [`wasmlsm_guest::compiler`]. This code may call [`crate::cgroups`],
-//! [`crate::containerd`] and [`crate::sys`].
+//! [`crate::containerd`], [`crate::spin`] and [`crate::sys`].
 
 mod budget;
 mod compile;
 mod layer;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::OwnedFd;
@@ -30,6 +31,7 @@ use wasmlsm_policy::node::Config;
 use wasmlsm_policy::printable;
 
 use crate::containerd::image::{Image, Layer};
+use crate::spin::{self, SpinTask};
 
 /// The node's code cache, together with the limits for compiling into it.
 pub struct CodeStore {
@@ -147,6 +149,30 @@ impl CodeSource {
                 .and_then(|layer| self.compile_layer(layer, layout, cancelled)),
         };
         code.with_context(|| format!("cannot run {}", printable(invocation.file())))
+    }
+
+    /// Returns the code for the components of a Spin application, by the digest of their Wasm. As
+    /// many are compiled at once as the node allows.
+    pub fn application_code(
+        &self,
+        SpinTask { image, application }: &SpinTask,
+        layout: MemoryLayout,
+        cancelled: &Arc<AtomicBool>,
+    ) -> Result<BTreeMap<String, CompiledCode>> {
+        let compilers = usize::try_from(self.store.budget.0.concurrency)?;
+        let code = application.compile_each(compilers, |component| {
+            let content = self.image.content_store()?;
+            image.check_wasm(&component.digest, &content)?;
+            let digest =
+                Digest::from_oci(&component.digest).context("its layer has no SHA-256 digest")?;
+            self.store.code(
+                &digest,
+                layout,
+                || image.read_wasm(&component.digest, &content),
+                cancelled,
+            )
+        });
+        code.context(spin::CANNOT_RUN)
     }
 
     fn compile_file(

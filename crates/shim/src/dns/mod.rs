@@ -3,85 +3,106 @@
 //!
 //! Threads of the server, which is root, receive the guest's queries and check them against the
 //! policy. Each lookup runs in a worker that becomes `nobody` before it calls the resolver. This
-//! code may call [`crate::worker`] and [`crate::oci`].
+//! code may call [`crate::worker`], [`crate::oci`] and [`crate::sys`].
 
-use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+mod files;
+mod lookup;
 
-use anyhow::{Context, Result};
-use containerd_shimkit::zygote::WireFd;
-use rustix::mount::{MountFlags, MountPropagationFlags};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+pub use files::FILES;
+use files::ResolverFile;
+use lookup::Lookup;
 use rustix::process::Pid;
-use rustix::thread::{LinkNameSpaceType, UnshareFlags};
-use serde::{Deserialize, Serialize};
+use wasmlsm_confine::bpf::HostAddresses;
 use wasmlsm_guest::dns;
-use wasmlsm_policy::NetAccess;
 use wasmlsm_policy::rule::HostName;
+use wasmlsm_policy::{NetAccess, Plan};
 
 use crate::oci::bundle::Bundle;
+use crate::sys::lock;
 use crate::worker::Job;
 
-const FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+/// Answers the lookups of all the Wasm processes of one task.
+pub struct Resolver {
+    network: NetAccess,
+    files: [ResolverFile; 2],
+    /// The addresses that the BPF programs allow for the rules with host names.
+    host_addresses: Mutex<Option<HostAddresses>>,
+}
 
-/// Starts answering the queries of the process `pid`, and returns that process's end of the socket.
-pub fn serve(bundle: &Bundle, pid: Pid, network: NetAccess) -> Result<OwnedFd> {
-    // Only files that the client has mounted are used, because the image's own files could point an
-    // allowed name at any address.
-    let read = |name| match bundle.source_of(Path::new(name))? {
-        Some(source) => fs::read(source).with_context(|| format!("cannot read the task's {name}")),
-        None if name == FILES[0] => Ok(b"127.0.0.1 localhost\n::1 localhost\n".into()),
-        None => match fs::read(name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            text => text.with_context(|| format!("cannot read the node's {name}")),
-        },
-    };
-    let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
-    let (files, (server_end, guest_end)) =
-        ([read(FILES[0])?, read(FILES[1])?], dns::socket_pair()?);
-    dns::serve(server_end, network, move |name| {
+impl Resolver {
+    /// Returns `None` if `plan` allows no lookup. `is_writable` says, for each of [`FILES`],
+    /// whether the task could change it.
+    pub fn new(bundle: &Bundle, plan: &Plan, is_writable: [bool; 2]) -> Result<Option<Arc<Self>>> {
+        let network = NetAccess::of(plan.policy());
+        if !network.has_lookups() {
+            return Ok(None);
+        }
+        Self::with_rules(bundle, network, is_writable).map(Some)
+    }
+
+    /// A resolver for the task's store process, whose lookups need no rule and allow the task
+    /// nothing.
+    pub fn for_stores(bundle: &Bundle, is_writable: [bool; 2]) -> Result<Arc<Self>> {
+        Self::with_rules(bundle, wasmlsm_guest::stores::lookup_rules(), is_writable)
+    }
+
+    fn with_rules(
+        bundle: &Bundle,
+        network: NetAccess,
+        is_writable: [bool; 2],
+    ) -> Result<Arc<Self>> {
+        let open = |index: usize| ResolverFile::open(bundle, FILES[index], is_writable[index]);
+        let files = [open(0)?, open(1)?];
+        Ok(Arc::new(Self { network, files, host_addresses: Mutex::default() }))
+    }
+
+    /// From now on, adds each answer to the addresses that the BPF programs allow to `cgroup`.
+    pub fn allow_answers_in_kernel(&self, cgroup: u64, plan: &Plan) {
+        *lock(&self.host_addresses) = Some(HostAddresses::new(cgroup, plan.policy()));
+    }
+
+    /// Stops following the files that the task could change. Call this before any of its code runs.
+    pub fn freeze_writable_files(&self) -> Result<()> {
+        self.files.iter().try_for_each(ResolverFile::freeze_if_writable)
+    }
+
+    /// Starts answering the queries of the process `pid`, and returns that process's end of the
+    /// socket.
+    pub fn serve(self: &Arc<Self>, pid: Pid) -> Result<OwnedFd> {
+        self.serve_with(pid, Err)
+    }
+
+    /// Does the same as [`Self::serve`], and keeps the host names out of the log.
+    pub fn serve_without_logging(self: &Arc<Self>, pid: Pid) -> Result<OwnedFd> {
+        self.serve_with(pid, |_| Ok(String::new()))
+    }
+
+    fn serve_with(
+        self: &Arc<Self>,
+        pid: Pid,
+        on_error: fn(anyhow::Error) -> Result<String>,
+    ) -> Result<OwnedFd> {
+        let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
+        let (resolver, (server_end, guest_end)) = (self.clone(), dns::socket_pair()?);
+        dns::serve(server_end, self.network.clone(), move |name| {
+            resolver.resolve(name, &namespace).or_else(on_error)
+        })?;
+        Ok(guest_end)
+    }
+
+    fn resolve(&self, name: &HostName, namespace: &File) -> Result<String> {
+        let files = [self.files[0].read()?, self.files[1].read()?];
         let namespace = namespace.try_clone()?.into();
-        Lookup { name: name.clone(), namespace, files: files.clone() }.run_in_worker()
-    })?;
-    Ok(guest_end)
-}
-
-/// The job that runs the C library's resolver with the task's files in place of the node's.
-#[derive(Serialize, Deserialize)]
-struct Lookup {
-    name: HostName,
-    namespace: WireFd<File>,
-    files: [Vec<u8>; 2],
-}
-
-impl Job for Lookup {
-    type Output = String;
-
-    fn execute(self) -> Result<String> {
-        rustix::thread::move_into_link_name_space(
-            self.namespace.as_fd(),
-            Some(LinkNameSpaceType::Network),
-        )?;
-        // SAFETY: the descriptor table is not unshared.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-        rustix::mount::mount_change(
-            "/",
-            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
-        )?;
-        // `/run` is covered because it contains the sockets of the node's own resolvers.
-        for directory in ["/etc", "/run"] {
-            rustix::mount::mount("none", directory, "tmpfs", MountFlags::empty(), c"mode=755")
-                .with_context(|| format!("cannot cover {directory}"))?;
+        let answer = Lookup { name: name.clone(), namespace, files }.run_in_worker()?;
+        // The kernel must know the addresses before the guest does.
+        if let Some(allowed) = &mut *lock(&self.host_addresses) {
+            dns::addresses_in(&answer).try_for_each(|address| allowed.add(name, address))?;
         }
-        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        fs::write("/etc/nsswitch.conf", "hosts: files dns\n")?;
-        fs::write("/etc/host.conf", "multi on\n")?;
-        for (name, text) in FILES.iter().zip(&self.files) {
-            fs::write(name, text)?;
-        }
-        // A name server's answer is untrusted input, so it is parsed without privileges.
-        wasmlsm_confine::capabilities::become_nobody()?;
-        Ok(dns::addresses_of(&self.name))
+        Ok(answer)
     }
 }

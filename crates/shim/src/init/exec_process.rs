@@ -29,7 +29,6 @@ pub fn run(
     let run_workload = || {
         apply_spec(bundle, process, stdio, proc)?;
         let confined = workload::confine_self(server, bundle, process)?;
-        server.send_confined()?;
         server.wait_for_start()?;
         confined.run()
     };

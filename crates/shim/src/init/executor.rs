@@ -16,7 +16,7 @@ use oci_spec::runtime::Spec;
 use super::apparmor;
 use super::workload::{self, ConfinedProcess};
 use crate::oci::bundle::Bundle;
-use crate::oci::hooks;
+use crate::oci::{hooks, seccomp};
 use crate::protocol::ProcessEnd;
 use crate::sys::log_capture;
 
@@ -45,8 +45,13 @@ impl Executor for InitExecutor {
             if let Some(profile) = process.apparmor_profile() {
                 apparmor::enter(File::open("/proc")?.as_fd(), profile)?;
             }
+            // A hook would be forked from this process.
+            let profile = bundle.linux()?.seccomp().as_ref();
+            if !bundle.has_start_hooks() && profile.is_none_or(seccomp::only_fails_calls) {
+                wasmlsm_guest::pagemap::open()?;
+            }
             confined.replace(Some(workload::confine_self(server, bundle, process)?));
-            server.send_confined()
+            Ok(())
         });
         outcome.map_err(|error| {
             server.send_failure(&error);

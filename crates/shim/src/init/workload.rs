@@ -13,7 +13,7 @@ use wasmlsm_policy::{LogMode, Plan};
 use super::{capabilities, native, terminal};
 use crate::oci::bundle::Bundle;
 use crate::oci::{process, seccomp};
-use crate::protocol::{Hello, PassedFd, ProcessEnd, SandboxConfig, WasmConfig, Workload};
+use crate::protocol::{Hello, PassedFd, ProcessEnd, SandboxConfig, WasmCode, WasmConfig, Workload};
 
 /// A process that has entered its sandbox, and whose workload has not started yet.
 pub struct ConfinedProcess {
@@ -27,7 +27,7 @@ enum ConfinedWorkload {
     Native(Confined<Program>),
 }
 
-/// Step 4: asks the server for this process's sandbox, and enters it.
+/// Step 4: asks the server for this process's sandbox, enters it, and tells the server so.
 pub fn confine_self(
     server: &ProcessEnd,
     bundle: &Bundle,
@@ -39,7 +39,8 @@ pub fn confine_self(
         pid_in_container: rustix::process::getpid().as_raw_pid(),
         terminal: terminal::open_if_asked(spec)?.map(PassedFd),
     };
-    let SandboxConfig { plan, confinement, rulesets, workload } = server.request_config(hello)?;
+    let SandboxConfig { plan, confinement, rulesets, observed_calls, workload } =
+        server.request_config(hello)?;
 
     // Our mounts exist only now. A directory that was entered earlier could lie beneath one of them.
     enter_working_directory(spec.cwd())?;
@@ -51,26 +52,42 @@ pub fn confine_self(
         confinement: &confinement,
         rulesets: rulesets.into_iter().map(|ruleset| ruleset.0).collect(),
         newest_known_syscall: profile.and_then(seccomp::newest_known_syscall),
+        observed_calls,
     };
-    let workload = match workload {
+    let mut workload = match workload {
         Workload::Native(program) => ConfinedWorkload::Native(sandbox.confine_native(|| {
             invocation.default_to("HOME", &native::home_directory(spec));
             program
         })?),
         Workload::Wasm(config) => {
-            let WasmConfig { network, code_directory, event_pipe, shared_state, resolver } = config;
+            let WasmConfig { network, code, event_pipe, shared_state, resolver, stores } = config;
             let fds = GuestFds {
-                code_directory: code_directory.0,
+                code_directory: (),
                 events: EventSender { pipe: event_pipe.0, board: shared_state.0 },
                 resolver: resolver.map(|resolver| resolver.0),
                 review: None,
+                stores: stores.map(|stores| stores.0),
             };
-            // SAFETY: the server has sent a read-only mount of one entry of the node's cache, and
-            // has refused every rule that would let a task write to that cache.
-            let guest = unsafe { sandbox.confine_guest(network, fds, &invocation) }?;
+            // SAFETY: the server has sent read-only mounts of entries of the node's cache, and has
+            // refused every rule that would let a task write to that cache.
+            let guest = unsafe {
+                match code {
+                    WasmCode::Module(entry) => {
+                        sandbox.confine_guest(network, fds.with_code(entry.0), &invocation)
+                    }
+                    WasmCode::Application(application, entries) => {
+                        let fds = fds.with_code(entries.into_iter().map(|it| it.0).collect());
+                        sandbox.confine_application(network, fds, &application, &invocation)
+                    }
+                }
+            }?;
             ConfinedWorkload::Wasm(Box::new(guest))
         }
     };
+    server.send_confined(match &mut workload {
+        ConfinedWorkload::Native(program) => program.take_listener(),
+        ConfinedWorkload::Wasm(guest) => guest.take_listener(),
+    })?;
     Ok(ConfinedProcess { workload, invocation, warnings: warnings_for_stderr(&plan, confinement) })
 }
 

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wasmlsm_audit::Identity;
 use wasmlsm_confine::files::Volume;
-use wasmlsm_policy::{CONTAINER_NAME, POD_NAMESPACE};
+use wasmlsm_policy::{CONTAINER_NAME, POD_NAMESPACE, POD_UID, path};
 
+use super::docker::DockerContainer;
 use super::process::drop_unknown_capabilities;
 use crate::cgroups::Cgroup;
 use crate::sys::json::as_json;
@@ -87,11 +88,16 @@ impl Bundle {
         self.spec.hooks().clone().unwrap_or_default()
     }
 
+    /// Whether init runs `startContainer` hooks, which are native programs inside the sandbox.
+    pub fn has_start_hooks(&self) -> bool {
+        self.hooks().start_container().iter().flatten().next().is_some()
+    }
+
     pub fn annotations(&self) -> impl Iterator<Item = (&str, &str)> {
         self.spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value))
     }
 
-    fn annotation(&self, wanted: &str) -> Option<&str> {
+    pub fn annotation(&self, wanted: &str) -> Option<&str> {
         self.annotations().find(|(key, _)| *key == wanted).map(|(_, value)| value)
     }
 
@@ -103,12 +109,25 @@ impl Bundle {
     /// The names by which audit records and reviews refer to the task.
     pub fn identity(&self) -> Identity {
         let name = self.annotation(CONTAINER_NAME).or(self.annotation(NERDCTL_NAME));
+        let docker = name.is_none().then(|| self.docker_container()).flatten();
+        let name = name.or(docker.as_ref().map(DockerContainer::name));
         Identity {
             namespace: self.annotation(POD_NAMESPACE).unwrap_or(&self.namespace).into(),
             pod: self.annotation(POD_NAME).map(String::from),
             container: name.unwrap_or(&self.id).into(),
             task: self.id.clone(),
         }
+    }
+
+    /// `PROJECT/SERVICE`, if Docker Compose has created the task.
+    pub fn compose_service(&self) -> Option<String> {
+        self.docker_container()?.compose_service()
+    }
+
+    fn docker_container(&self) -> Option<DockerContainer> {
+        let sources =
+            self.spec.mounts().iter().flatten().filter_map(|mount| mount.source().as_deref());
+        DockerContainer::find(&self.id, sources)
     }
 
     /// Lets `change` edit the spec as JSON, and writes the result to the file that libcontainer
@@ -176,6 +195,18 @@ impl Bundle {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error).with_context(|| format!("cannot find {}", source.display())),
         }
+    }
+
+    /// Returns where the kubelet has mounted the file for this container's termination message. The
+    /// pod chooses that place, so the file is recognised by its directory on the node.
+    pub fn termination_log(&self) -> Option<PathBuf> {
+        let (uid, name) = (self.annotation(POD_UID)?, self.annotation(CONTAINER_NAME)?);
+        let directory = PathBuf::from_iter(["pods", uid, "containers", name]);
+        let mount = self.spec.mounts().iter().flatten().find(|mount| {
+            let source = self.bind_source(mount);
+            source.as_deref().and_then(Path::parent).is_some_and(|at| at.ends_with(&directory))
+        })?;
+        Some(path::absolute(Path::new("/"), mount.destination()))
     }
 
     pub fn volumes(&self) -> Result<Vec<Volume>> {

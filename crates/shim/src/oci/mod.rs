@@ -5,6 +5,7 @@
 
 pub mod bundle;
 pub mod bundle_lock;
+mod docker;
 pub mod hooks;
 pub mod image_policy;
 pub mod process;

@@ -44,6 +44,27 @@ pub fn newest_known_syscall(profile: &LinuxSeccomp) -> Option<u32> {
     numbers.max().filter(|_| is_needed)
 }
 
+/// Whether `profile` either allows each call or fails it, so that it is safe to try any.
+pub fn only_fails_calls(profile: &LinuxSeccomp) -> bool {
+    use LinuxSeccompAction::{ScmpActAllow, ScmpActErrno, ScmpActLog};
+    actions(profile).all(|action| matches!(action, ScmpActAllow | ScmpActErrno | ScmpActLog))
+}
+
+fn actions(profile: &LinuxSeccomp) -> impl Iterator<Item = LinuxSeccompAction> {
+    let of_rules = profile.syscalls().iter().flatten().map(|rule| rule.action());
+    of_rules.chain([profile.default_action()])
+}
+
+/// Whether `profile` leaves some call to a tracer or to a listener of its own.
+///
+/// A notification of a later filter takes precedence over both, so a call that the shim lets
+/// continue would reach neither.
+pub fn delegates_calls(profile: &LinuxSeccomp) -> bool {
+    actions(profile).any(|action| {
+        matches!(action, LinuxSeccompAction::ScmpActTrace | LinuxSeccompAction::ScmpActNotify)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -13,10 +13,13 @@ use rustix::net::{
 use rustix::process::Pid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use wasmlsm_confine::seccomp::UNOBSERVED_SEND;
 
 use super::fd;
 
-const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(12), ScmCredentials(1));
+/// A Spin application needs one descriptor for each component, besides those that every task needs.
+const MAX_DESCRIPTORS: usize = 16 + wasmlsm_spin::MAX_COMPONENTS;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1));
 
 pub struct Received<T> {
     pub message: T,
@@ -34,7 +37,8 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> Result<()> {
         ensure!(control.push(SendAncillaryMessage::ScmRights(&fds)), "too many descriptors");
     }
     let length = body.len().to_ne_bytes();
-    rustix::net::sendmsg(socket, &[IoSlice::new(&length)], &mut control, SendFlags::NOSIGNAL)?;
+    let flags = SendFlags::NOSIGNAL | SendFlags::from_bits_retain(UNOBSERVED_SEND.cast_unsigned());
+    rustix::net::sendmsg(socket, &[IoSlice::new(&length)], &mut control, flags)?;
     Ok(socket.write_all(&body)?)
 }
 
@@ -76,11 +80,12 @@ mod tests {
 
     #[test]
     fn a_message_whose_descriptors_the_kernel_has_dropped_is_an_error() {
-        for (count, arrives) in [(2, true), (64, false)] {
+        const TOO_MANY: usize = MAX_DESCRIPTORS + 48;
+        for (count, arrives) in [(2, true), (TOO_MANY, false)] {
             let (receiver, sender) = UnixStream::pair().unwrap();
             let body = rmp_serde::to_vec(&Vec::from_iter(0..count)).unwrap();
             let attached = vec![sender.as_fd(); count];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(64))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(TOO_MANY))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             assert!(control.push(SendAncillaryMessage::ScmRights(&attached)));
             let length = body.len().to_ne_bytes();

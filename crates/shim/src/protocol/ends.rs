@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use rustix::process::Pid;
 
 use super::channel::{self, Received};
+use super::fd::PassedFd;
 use super::messages::{Hello, ProcessMessage, SandboxConfig, ServerMessage};
 
 /// How long the server waits for each step of a new process. A limit is needed because an image can
@@ -43,15 +44,16 @@ impl ServerEnd {
         }
     }
 
-    /// Sends the process its sandbox, and waits until it has confined itself.
-    pub fn configure(&self, config: SandboxConfig) -> Result<()> {
+    /// Sends the process its sandbox, and waits until it has confined itself. Returns its seccomp
+    /// listener, if it has one.
+    pub fn configure(&self, config: SandboxConfig) -> Result<Option<OwnedFd>> {
         channel::send(&self.0, &ServerMessage::Configure(Box::new(config)))?;
         self.wait_until_confined()
     }
 
-    fn wait_until_confined(&self) -> Result<()> {
+    fn wait_until_confined(&self) -> Result<Option<OwnedFd>> {
         match self.receive()?.context(Self::PROCESS_DIED)?.message {
-            ProcessMessage::Confined => Ok(()),
+            ProcessMessage::Confined(listener) => Ok(listener.map(|listener| listener.0)),
             _ => bail!(OUT_OF_ORDER),
         }
     }
@@ -97,8 +99,9 @@ impl ProcessEnd {
         }
     }
 
-    pub fn send_confined(&self) -> Result<()> {
-        channel::send(&self.0, &ProcessMessage::Confined)
+    /// Passes `listener` to the server, and closes it here.
+    pub fn send_confined(&self, listener: Option<OwnedFd>) -> Result<()> {
+        channel::send(&self.0, &ProcessMessage::Confined(listener.map(PassedFd)))
     }
 
     /// Tells the server why this process is about to exit. If the server is gone, nobody needs to know.
@@ -148,9 +151,9 @@ mod tests {
             let (server, process) = pair();
             act(&process);
             drop(process);
-            server.wait_until_confined().map_err(|error| error.to_string())
+            server.wait_until_confined().map(drop).map_err(|error| error.to_string())
         };
-        assert_eq!(outcome_of(|process| process.send_confined().unwrap()), Ok(()));
+        assert_eq!(outcome_of(|process| process.send_confined(None).unwrap()), Ok(()));
         assert_eq!(outcome_of(|_| ()), Err(ServerEnd::PROCESS_DIED.into()));
         assert_eq!(outcome_of(|process| process.send_failure(&anyhow!("no"))), Err("no".into()));
         let greet = |process: &ProcessEnd| {

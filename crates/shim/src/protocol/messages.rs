@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use wasmlsm_confine::files::{Confinement, Program};
 use wasmlsm_guest::NetworkConfig;
 use wasmlsm_policy::Plan;
+use wasmlsm_spin::Application;
 
 use super::fd::PassedFd;
 
@@ -11,8 +12,8 @@ use super::fd::PassedFd;
 #[derive(Serialize, Deserialize)]
 pub enum ProcessMessage {
     Hello(Hello),
-    /// The process has entered its sandbox.
-    Confined,
+    /// The process has entered its sandbox, and this is the listener of its seccomp filter.
+    Confined(Option<PassedFd>),
     /// A step has failed for this reason, and the process is going to exit.
     Failed(String),
 }
@@ -41,6 +42,8 @@ pub struct SandboxConfig {
     pub confinement: Confinement,
     /// The Landlock rulesets that were built together with `confinement`.
     pub rulesets: Vec<PassedFd>,
+    /// If this is set, the server listens for the denied system calls and for these.
+    pub observed_calls: Option<Vec<libc::c_long>>,
     pub workload: Workload,
 }
 
@@ -51,16 +54,25 @@ pub enum Workload {
     Native(Program),
 }
 
+/// The compiled code of a Wasm guest. Each descriptor is a read-only mount of one cache entry.
+#[derive(Serialize, Deserialize)]
+pub enum WasmCode {
+    Module(PassedFd),
+    /// A Spin application, and the code of each of its components in turn.
+    Application(Box<Application>, Vec<PassedFd>),
+}
+
 /// The network settings and descriptors of a Wasm guest.
 #[derive(Serialize, Deserialize)]
 pub struct WasmConfig {
     pub network: NetworkConfig,
-    /// A read-only mount of the cache entry that contains the compiled code.
-    pub code_directory: PassedFd,
+    pub code: WasmCode,
     /// The pipe on which the guest's gate sends audit events.
     pub event_pipe: PassedFd,
     /// The page of counters and flags that the gate shares with the server.
     pub shared_state: PassedFd,
     /// The socket for host name lookups, if the policy allows any.
     pub resolver: Option<PassedFd>,
+    /// The socket to the task's stores, if it has a runtime configuration.
+    pub stores: Option<PassedFd>,
 }

@@ -23,4 +23,4 @@ mod messages;
 
 pub use ends::{ProcessEnd, ServerEnd};
 pub use fd::PassedFd;
-pub use messages::{Hello, SandboxConfig, WasmConfig, Workload};
+pub use messages::{Hello, SandboxConfig, WasmCode, WasmConfig, Workload};

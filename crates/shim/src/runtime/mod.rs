@@ -24,3 +24,4 @@ pub use fork::ChildFds;
 pub use setns::JoinContainer;
 pub use spec_fixups::root::RootFixups;
 pub use start::StartContainer;
+pub use userns::with_file_owner;

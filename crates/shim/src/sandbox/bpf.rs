@@ -1,4 +1,5 @@
-//! Registers a task's cgroup with the BPF LSM: step 5 of `task/lifecycle.rs`.
+//! Registers a task's cgroup with the BPF LSM, or attaches programs to it: step 5 of
+//! `task/lifecycle.rs`.
 
 use anyhow::{Context, Result};
 use rustix::process::Pid;
@@ -44,12 +45,17 @@ impl RegisterWithBpf {
 }
 
 impl Job for RegisterWithBpf {
-    type Output = ();
+    /// The id of the cgroup.
+    type Output = u64;
 
-    fn execute(self) -> Result<()> {
+    fn execute(self) -> Result<u64> {
         let Self { init, cgroup, plan, mount_limits, scope } = &self;
-        let cgroup =
-            Hierarchy::try_find()?.context("cgroup v2 is gone")?.isolate(*init, cgroup.path())?;
-        Ok(bpf::register(Registration { cgroup, plan, mount_limits, scope })?)
+        let hierarchy = Hierarchy::try_find()?.context("cgroup v2 is gone")?;
+        let cgroup = hierarchy.isolate(*init, cgroup.path())?;
+        match plan.is_registered() {
+            true => bpf::register(Registration { cgroup, plan, mount_limits, scope })?,
+            false => bpf::cgroup::attach(&hierarchy.cgroup_of(*init)?, plan)?,
+        }
+        Ok(cgroup)
     }
 }

@@ -8,6 +8,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use wasmlsm_confine::cluster::StateDirectory;
 use wasmlsm_confine::files::Layout;
 use wasmlsm_confine::mount_table::Location;
 use wasmlsm_policy::node::Config;
@@ -21,7 +22,21 @@ pub fn layout(bundle: &Bundle, config: &Config) -> Result<Layout> {
     let [cache, logs, reviews] = create_all(bundle, config)?;
     let (volumes, cwd) = (bundle.volumes()?, bundle.process()?.cwd().clone());
     let review_file_systems = wasmlsm_review::mounted_file_systems(&config.reviews.dir)?;
-    Ok(Layout { volumes, cwd, init_pid: 0, cache, logs, reviews, review_file_systems })
+    let state = StateDirectory::default();
+    let cluster_state = state.exists().then(|| Location::of(&state.0)).transpose()?;
+    let termination_log = bundle.termination_log();
+    Ok(Layout {
+        volumes,
+        cwd,
+        init_pid: 0,
+        cache,
+        logs,
+        reviews,
+        review_file_systems,
+        cluster_state,
+        termination_log,
+        ..Layout::default()
+    })
 }
 
 /// Creates the directories of the cache, the logs and the reviews, and returns their locations in

@@ -1,17 +1,22 @@
-//! Computes a task's policy from its annotations, its image's policy and the node's configuration.
+//! Computes a task's policy from its annotations, its image's policy, the node's configuration and
+//! the constraints of its namespace.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use prost::Message;
+use wasmlsm_confine::cluster::StateDirectory;
 use wasmlsm_confine::node::{self, PolicyDirectory};
-use wasmlsm_policy::node::Config;
-use wasmlsm_policy::{Policy, Request};
+use wasmlsm_policy::cluster::Scope;
+use wasmlsm_policy::node::{Config, NamespaceConstraints};
+use wasmlsm_policy::origins::Origins;
+use wasmlsm_policy::{POD_NAMESPACE, POD_UID, Policy, Request};
 
 use crate::containerd::image::Image;
 use crate::oci::bundle::Bundle;
 use crate::oci::image_policy;
+use crate::spin::SpinTask;
 
 /// The type of the options that containerd sends to a runtime that it has no special support for.
 const OPTIONS_TYPE: &str = "runtimeoptions.v1.Options";
@@ -43,7 +48,17 @@ pub fn begin(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<Ad
     let policies = PolicyDirectory::default();
     let config = node::load(path, &policies).context("the node's configuration is broken")?;
 
-    let request = Request::parse(bundle.annotations(), Some(bundle.process()?.cwd()), &policies)?;
+    // A pod's pause container is refused here too. The kubelet then retries the pod, whereas the
+    // refusal of another container would be final under `restartPolicy: Never`.
+    let (state, namespace) = (StateDirectory::default(), bundle.annotation(POD_NAMESPACE));
+    let uid = bundle.annotation(POD_UID);
+    let pod = namespace.map(|name| state.wait_for_pod(name, uid)).transpose()?.unwrap_or_default();
+    let scope = Scope { node: &policies, resources: &state, namespace };
+    let config = config.with_constraints(NamespaceConstraints::resolve(&pod.constraints, scope)?);
+
+    let cwd = Some(&**bundle.process()?.cwd());
+    let request =
+        Request::parse_in_pod(bundle.annotations(), cwd, &scope, &pod.ephemeral_containers)?;
     anyhow::ensure!(
         !request.is_pause() || bundle.pod() == Some(&bundle.id),
         "an annotation calls this task a pod's pause container, which it is not; remove that annotation"
@@ -60,16 +75,24 @@ pub fn begin(image: &Image, bundle: &Bundle, options: Option<&Any>) -> Result<Ad
 }
 
 impl Admission {
-    /// Returns the node's configuration and the task's policy, or refuses the task. The bundle's
-    /// root file system must be mounted.
-    pub fn finish(self, bundle: &Bundle) -> Result<(Config, Policy)> {
+    /// Returns the node's configuration, the task's policy and its sources, or refuses the task. The
+    /// bundle's root file system must be mounted.
+    ///
+    /// The `allowed_outbound_hosts` of a `spin` application count as its image's policy, and they
+    /// narrow the task's rules whether or not that is accepted.
+    pub fn finish(
+        self,
+        bundle: &Bundle,
+        spin: Option<&SpinTask>,
+    ) -> Result<(Config, Policy, Origins)> {
         let Self { config, mut request, digest } = self;
         let cwd = bundle.process()?.cwd();
         let carried =
             if request.is_pause() { Ok(None) } else { image_policy::read(&bundle.root(), cwd) };
+        let mut requested = spin.map(|spin| spin.application.requested_policy());
         match carried {
             Ok(None) => {}
-            Ok(Some(policy)) => request = request.with_image_policy(policy, cwd),
+            Ok(Some(policy)) => requested.get_or_insert_default().add(policy),
             Err(error) if config.accepts_image_policy(&request) => {
                 return Err(error.context("the image's policy cannot be accepted"));
             }
@@ -77,9 +100,29 @@ impl Admission {
                 log::info!("task {}: its image's ignored policy is broken: {error:#}", bundle.id)
             }
         }
-        let policy = config.admit(request, digest.as_deref())?;
-        Ok((config, policy))
+        if let Some(policy) = requested {
+            request = request.with_image_policy(policy, cwd);
+        }
+        let is_ephemeral = request.is_ephemeral();
+        let origins = config.origins(&request, digest.as_deref());
+        let mut policy = config.admit(request, digest.as_deref())?;
+        // The pod's `fs-review` names volumes that an ephemeral container usually does not mount.
+        if is_ephemeral && !has_writable_directory_volume(bundle) {
+            policy.reviewed.clear();
+        }
+        spin.map(|spin| spin.adjust(&mut policy, bundle)).transpose()?;
+        Ok((config, policy, origins))
     }
+}
+
+/// Whether the task has a volume whose changes could be held for review. Every container of a pod
+/// has `/dev/shm`, which does not count.
+fn has_writable_directory_volume(bundle: &Bundle) -> bool {
+    bundle.spec.mounts().iter().flatten().any(|mount| {
+        mount.destination() != "/dev/shm"
+            && !mount.options().iter().flatten().any(|option| option == "ro" || option == "rro")
+            && bundle.bind_source(mount).is_some_and(|source| !source.is_file())
+    })
 }
 
 #[cfg(test)]
@@ -97,7 +140,9 @@ mod tests {
         let options = Any { type_url: OPTIONS_TYPE.into(), value, ..Any::default() };
         let containerd = Containerd { address: String::new(), namespace: String::new() };
         let bundle = Bundle::for_test(json!({ "annotations": annotations }));
-        Ok(begin(&Image::of(&containerd, "task"), &bundle, Some(&options))?.finish(&bundle)?.1)
+        Ok(begin(&Image::of(&containerd, "task"), &bundle, Some(&options))?
+            .finish(&bundle, None)?
+            .1)
     }
 
     #[test]

@@ -40,6 +40,7 @@ use crate::oci::bundle::Bundle;
 use crate::protocol::ServerEnd;
 use crate::runtime::{self, ChildFds, JoinContainer, StartContainer};
 use crate::sandbox::review;
+use crate::spin::SpinTask;
 use crate::stdio::StdioPaths;
 use crate::sys::lock;
 use crate::sys::reaper::ExitMonitor;
@@ -78,12 +79,14 @@ impl Task {
 
         let exits = ExitMonitor::subscribe()?;
         let created = runtime::prepare_bundle(&bundle, &rootfs).and_then(|()| {
-            let admitted = admission.finish(&bundle)?;
+            let spin = SpinTask::find(&image, &bundle)?;
+            let admitted = admission.finish(&bundle, spin.as_ref())?;
             let fds = open_child_fds(containerd, &bundle, &init, bundle.process()?)?;
-            let (reviewed, review_guard) =
+            let (mut reviewed, review_guard) =
                 review::mount_overlays(&bundle, &admitted.0.reviews, &admitted.1)?;
+            spin.as_ref().map(|spin| spin.prepare(&image, &mut reviewed)).transpose()?;
             let (pending, sandbox) =
-                lifecycle::create(containerd, &reviewed, image, admitted, fds, cancelled)?;
+                lifecycle::create(containerd, &reviewed, (image, spin), admitted, fds, cancelled)?;
             Ok((init.adopt(pending)?, sandbox, review_guard))
         });
         let (pid, sandbox, review_guard) = created.inspect_err(|_| {
@@ -185,6 +188,7 @@ impl Task {
             self.init.state() == ProcessState::Created,
             TaskError::FailedPrecondition("the task has been started, or has ended")
         );
+        self.sandbox.freeze_resolver_files()?;
         let channel = self.init.take_channel()?;
         let started =
             StartContainer(self.bundle.clone()).run().and_then(|()| channel.wait_until_running());

@@ -12,17 +12,21 @@ use containerd_shimkit::zygote::WireFd;
 use oci_spec::runtime::Process;
 use rustix::process::Pid;
 use wasmlsm_confine::files::Confinement;
+use wasmlsm_confine::seccomp::Denylist;
 use wasmlsm_engine::MemoryLayout;
 use wasmlsm_guest::NetworkConfig;
 use wasmlsm_policy::{NetAccess, Plan};
 
 use super::pending_process::PendingProcess;
-use crate::audit::AuditThread;
-use crate::code::{CodeSource, CompiledCode};
+use crate::audit::{AuditThread, Observed};
+use crate::code::CodeSource;
+use crate::dns::Resolver;
+use crate::oci;
 use crate::oci::bundle::Bundle;
-use crate::protocol::{PassedFd, SandboxConfig, WasmConfig, Workload};
+use crate::protocol::{PassedFd, SandboxConfig, WasmCode, WasmConfig, Workload};
 use crate::sandbox::ResolvedEntrypoint;
-use crate::{dns, oci};
+use crate::spin::SpinTask;
+use crate::stores::TaskStores;
 
 /// A task's plan, rulesets, code and audit thread. They are kept after Create for exec'd processes.
 pub struct TaskSandbox {
@@ -33,6 +37,10 @@ pub struct TaskSandbox {
     pub ca_certificates: String,
     pub code: CodeSource,
     pub audit: AuditThread,
+    /// This is `None` if the rules allow no lookup.
+    pub resolver: Option<Arc<Resolver>>,
+    /// This is `None` if the task has no runtime configuration.
+    pub stores: Option<TaskStores>,
 }
 
 /// The part of a sandbox that differs between the processes of a task.
@@ -41,6 +49,8 @@ pub struct ProcessSetup<'a> {
     /// The plan for this process's own entrypoint, which may be of another kind than init's.
     pub plan: Plan,
     pub entrypoint: ResolvedEntrypoint,
+    /// The Spin application that the process runs in place of its command.
+    pub spin: Option<&'a SpinTask>,
     pub confinement: Confinement,
     pub is_init: bool,
     /// Setting this cancels the compile of the process's module.
@@ -56,21 +66,43 @@ impl TaskSandbox {
         process: &PendingProcess,
         setup: ProcessSetup<'_>,
     ) -> Result<()> {
-        let ProcessSetup { spec, plan, entrypoint, confinement, is_init, cancelled } = setup;
-        // The cache entry must stay locked until the process has mapped it.
-        let code;
+        let ProcessSetup { spec, plan, entrypoint, spin, confinement, is_init, cancelled } = setup;
+        // The cache entries must stay locked until the process has mapped them.
+        let (module, components);
         let workload = match entrypoint {
             ResolvedEntrypoint::Native(program) => Workload::Native(program),
             ResolvedEntrypoint::Wasm(file) => {
                 let (invocation, file) =
                     (oci::process::invocation(spec)?, file.map(WireFd::into_inner));
                 let layout = MemoryLayout::for_limit(process.address_space_limit()?);
-                code = self.code.code(&invocation, file, is_init, layout, cancelled)?;
-                Workload::Wasm(self.wasm_config(bundle, process.pid, &plan, &code)?)
+                let code = if let Some(spin) = spin {
+                    components = self.code.application_code(spin, layout, cancelled)?;
+                    let directories = (spin.application.components.iter())
+                        .map(|component| PassedFd::duplicate(&components[&component.digest].mount))
+                        .collect::<io::Result<_>>()?;
+                    WasmCode::Application(spin.application.clone().into(), directories)
+                } else {
+                    module = self.code.code(&invocation, file, is_init, layout, cancelled)?;
+                    WasmCode::Module(PassedFd::duplicate(&module.mount)?)
+                };
+                Workload::Wasm(self.wasm_config(process.pid, &plan, code)?)
             }
         };
         let rulesets = self.rulesets.iter().map(PassedFd::duplicate).collect::<io::Result<_>>()?;
-        process.channel.configure(SandboxConfig { plan, confinement, rulesets, workload })?;
+        let runs_native =
+            matches!(workload, Workload::Native(_)) || (is_init && bundle.has_start_hooks());
+        let observed = match runs_native {
+            true => self.audit.observed(bundle, &plan, &self.confinement)?,
+            false => None,
+        };
+        let filter =
+            observed.map(|observed| (Denylist::new(&plan, confinement.guard_truncation), observed));
+        let observed_calls = observed.map(Observed::calls);
+        let config = SandboxConfig { plan, confinement, rulesets, observed_calls, workload };
+        let listener = process.channel.configure(config)?;
+        if let Some((denylist, observed)) = filter {
+            self.audit.listen(listener, denylist, observed)?;
+        }
         // Landlock restricts only the thread that asks for it, and the threads that it starts later.
         ensure!(
             process.thread_count()? == 1,
@@ -79,13 +111,16 @@ impl TaskSandbox {
         Ok(())
     }
 
-    fn wasm_config(
-        &self,
-        bundle: &Bundle,
-        pid: Pid,
-        plan: &Plan,
-        code: &CompiledCode,
-    ) -> Result<WasmConfig> {
+    /// Keeps the task from redirecting its own lookups. Call this before any of its code runs.
+    pub fn freeze_resolver_files(&self) -> Result<()> {
+        let of_stores = self.stores.iter().flat_map(|stores| &stores.resolver);
+        self.resolver
+            .iter()
+            .chain(of_stores)
+            .try_for_each(|resolver| resolver.freeze_writable_files())
+    }
+
+    fn wasm_config(&self, pid: Pid, plan: &Plan, code: WasmCode) -> Result<WasmConfig> {
         let namespace_of = |process: &str| {
             fs::metadata(format!("/proc/{process}/ns/net")).map(|namespace| namespace.ino())
         };
@@ -93,14 +128,19 @@ impl TaskSandbox {
         let access = NetAccess::of(plan.policy());
         let network = NetworkConfig::new(&access, &self.ca_certificates, on_node_network)
             .with_memory_limit_of(pid);
-        let resolver = access.has_lookups().then(|| dns::serve(bundle, pid, access)).transpose()?;
+        let resolver = self.resolver.as_ref().map(|resolver| resolver.serve(pid)).transpose()?;
         let events = self.audit.sender();
         Ok(WasmConfig {
             network,
-            code_directory: PassedFd::duplicate(&code.mount)?,
+            code,
             event_pipe: PassedFd::duplicate(&events.pipe)?,
             shared_state: PassedFd::duplicate(&events.board)?,
             resolver: resolver.map(PassedFd),
+            stores: self
+                .stores
+                .as_ref()
+                .map(|stores| PassedFd::duplicate(&stores.socket))
+                .transpose()?,
         })
     }
 }

@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 /// Parses a duration. A number without a unit means seconds.
-fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
+pub(super) fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
     text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }
 

@@ -1,17 +1,22 @@
-//! `wasmlsm check`: validates a policy document, annotations, the pods of a Kubernetes manifest, a
-//! Wasm module, or the policy in an image archive.
+//! `wasmlsm check`: validates a policy document, annotations, the objects of a Kubernetes manifest,
+//! the services of a Compose file, a Wasm module, or the policy in an image archive.
 
+mod compose;
 mod image;
 mod kubernetes;
+mod manifest;
 pub mod module;
+mod report;
+mod resource;
+mod secrets;
 
 use anyhow::Result;
 use serde_json::json;
 use wasmlsm_policy::Diagnostics;
 
-use crate::support::output;
 use crate::support::policy_input::PolicyInput;
 use crate::support::runtime_names::HANDLER;
+use crate::support::{image_archive, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,20 +46,28 @@ impl Args {
         if let Some(path) = self.input.file().filter(|path| module::is_wasm(path)) {
             return module::check(path, self.json);
         }
-        if let Some(path) = self.input.file().filter(|path| image::is_archive(path)) {
-            return image::check(path, &self.input.load_node()?, self.json);
+        if let Some(path) = self.input.file().filter(|path| image_archive::is_archive(path)) {
+            let node = self.input.load_node()?;
+            node.check_namespace()?;
+            return image::check(path, &node, self.json);
         }
         let document = self.input.document()?;
         if let Some((path, text)) =
-            document.as_ref().filter(|(_, text)| kubernetes::is_manifest(text))
+            document.as_ref().filter(|(_, text)| manifest::is_manifest(text))
         {
-            return kubernetes::check(
+            return manifest::check(
                 &path.to_string_lossy(),
                 text,
-                &self.input.load_node()?,
+                self.input.load_node()?,
                 &self.runtime_class,
                 self.json,
             );
+        }
+        if let Some((path, text)) =
+            document.as_ref().filter(|(_, text)| compose::is_compose_file(text))
+        {
+            let (name, node) = (path.to_string_lossy(), self.input.load_node()?);
+            return compose::check(&name, text, &node, &self.runtime_class, self.json);
         }
         let policy = self.input.policy_from(document)?;
         let policy = policy.requested();
@@ -70,7 +83,10 @@ impl Args {
         };
         outln!("ok: {} allow and {} deny rules{others}", policy.allow.len(), policy.deny.len());
         if !policy.ceilings.is_empty() && !policy.allow.fs.is_empty() {
-            outln!("The file rules are checked against the ceiling only when a task is created.");
+            let extent = if self.input.has_namespace() { "in full " } else { "" };
+            outln!(
+                "The file rules are checked against the ceiling {extent}only when a task is created."
+            );
         }
         Ok(true)
     }

@@ -10,7 +10,7 @@ use containerd_client::services::v1::snapshots::{
     Info, StatSnapshotRequest, UpdateSnapshotRequest,
 };
 use containerd_client::services::v1::{
-    Container, GetContainerRequest, GetImageRequest, Image, ListResourcesRequest,
+    Container, GetContainerRequest, GetImageRequest, Image, InfoRequest, ListResourcesRequest,
     ReadContentRequest,
 };
 use containerd_client::tonic::transport::Channel;
@@ -109,6 +109,11 @@ impl<'a> Client<'a> {
         updated.map(drop).context("the container's snapshot has been removed")
     }
 
+    pub fn has_blob(&self, digest: &str) -> Result<bool> {
+        let request = self.request(InfoRequest { digest: digest.into() })?;
+        Ok(self.call(ContentClient::new(self.channel.clone()).info(request))?.is_some())
+    }
+
     /// Reads the blob with `digest`, and fails if it has more than `max_size` bytes.
     pub fn read(&self, digest: &str, max_size: u64) -> Result<Option<Vec<u8>>> {
         let request =
@@ -127,6 +132,16 @@ impl<'a> Client<'a> {
             }
             ensure!(bytes.len() as u64 <= max_size, "{digest} is too large");
         }
+    }
+}
+
+impl wasmlsm_spin::Blobs for Client<'_> {
+    fn contains(&self, digest: &str) -> Result<bool> {
+        self.has_blob(digest)
+    }
+
+    fn read(&self, digest: &str, max_size: u64) -> Result<Option<Vec<u8>>> {
+        Client::read(self, digest, max_size)
     }
 }
 

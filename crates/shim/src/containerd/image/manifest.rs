@@ -24,6 +24,12 @@ pub struct Layer {
     pub(super) config: Descriptor,
 }
 
+/// The Wasm that an image has in layers, as opposed to files.
+pub enum Content {
+    Layer(Box<Layer>),
+    Spin(Box<ImageManifest>),
+}
+
 /// Returns the first result of `pick` for a manifest at or beneath the digest `top`. Manifests for
 /// the `wasm` architecture are tried first. `read` returns a blob, or `None` if the node lacks it.
 pub fn search<T>(
@@ -58,8 +64,16 @@ pub fn search<T>(
     Ok(None)
 }
 
-/// Returns the Wasm layer of `manifest`, if it has one.
-pub fn wasm_layer(manifest: &ImageManifest) -> Result<Option<Layer>> {
+/// Returns the Spin application or the Wasm layer of `manifest`, if it has either.
+pub fn content(manifest: &ImageManifest) -> Result<Option<Content>> {
+    let mut types = manifest.layers().iter().map(|layer| layer.media_type().as_ref());
+    if types.any(wasmlsm_spin::Layer::is_application) {
+        return Ok(Some(Content::Spin(manifest.clone().into())));
+    }
+    Ok(wasm_layer(manifest)?.map(|layer| Content::Layer(layer.into())))
+}
+
+fn wasm_layer(manifest: &ImageManifest) -> Result<Option<Layer>> {
     let is_wasm = |layer: &&Descriptor| WASM_LAYERS.contains(&layer.media_type().as_ref());
     let mut layers = Vec::from_iter(manifest.layers().iter().filter(is_wasm));
     let count = layers.len();

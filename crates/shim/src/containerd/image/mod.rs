@@ -1,4 +1,4 @@
-//! Asks containerd about a container's image: its digest, and its Wasm layer if it has one.
+//! Asks containerd about a container's image: its digest, and its Wasm layer or Spin application.
 
 mod client;
 mod manifest;
@@ -6,10 +6,11 @@ mod origin;
 
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use client::Client;
+use manifest::Content;
 pub use manifest::Layer;
-use oci_spec::image::{Config, Descriptor, RootFs};
+use oci_spec::image::{Config, Descriptor, ImageManifest, RootFs};
 use origin::Origin;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -17,6 +18,12 @@ use serde::de::DeserializeOwned;
 use super::identity::Containerd;
 
 const MAX_MANIFEST_SIZE: u64 = 4 << 20;
+
+/// `ImageConfiguration` would refuse a Wasm artifact's configuration, which has no `rootfs`.
+#[derive(Deserialize)]
+struct WithConfig {
+    config: Option<Config>,
+}
 
 /// One task's image. Its name is resolved at most once, so the task's admission, its init and its
 /// exec'd processes all see the same image.
@@ -48,21 +55,62 @@ impl Image {
             return Ok(layer);
         }
         let client = Client::connect(&self.containerd)?;
-        let origin = self.origin(&client)?;
+        self.find_content(&client)?;
+        match self.layer.get() {
+            Some(layer) => Ok(layer),
+            None => {
+                bail!("its image has no Wasm layer; check the image's entrypoint and the command")
+            }
+        }
+    }
+
+    /// Searches the image's manifests. A Wasm layer is pinned and kept, and the manifest of a Spin
+    /// application is returned.
+    fn find_content(&self, client: &Client<'_>) -> Result<Option<Box<ImageManifest>>> {
+        let origin = self.origin(client)?;
         let read = |digest: &str| client.read(digest, MAX_MANIFEST_SIZE);
-        let layer = manifest::search(&origin.digest, read, manifest::wasm_layer)?
-            .context("its image has no Wasm layer; check the image's entrypoint and the command")?;
-        origin.pin(&client, layer.blob.digest().as_ref())?;
-        Ok(self.layer.get_or_init(|| layer))
+        match manifest::search(&origin.digest, read, manifest::content)? {
+            Some(Content::Spin(manifest)) => return Ok(Some(manifest)),
+            Some(Content::Layer(layer)) => {
+                origin.pin(client, layer.blob.digest().as_ref())?;
+                self.layer.get_or_init(|| *layer);
+            }
+            None => {}
+        }
+        Ok(None)
+    }
+
+    /// Returns the Spin application and the image's digest, and pins the container to this image.
+    ///
+    /// An image that cannot be found is no error here. The task then fails for its missing command,
+    /// and [`Self::wasm_layer`] gives the reason.
+    pub fn spin_image(&self) -> Result<Option<(wasmlsm_spin::Image, String)>> {
+        let found = Client::connect(&self.containerd)
+            .and_then(|client| Ok((self.find_content(&client)?, client)))
+            .inspect_err(|error| log::info!("task {}: {error:#}", self.container));
+        let Ok((Some(manifest), client)) = found else { return Ok(None) };
+        let layer = |layer: &Descriptor| wasmlsm_spin::Layer {
+            media_type: layer.media_type().to_string(),
+            digest: layer.digest().to_string(),
+            size: layer.size(),
+        };
+        let layers = manifest.layers().iter().map(layer).collect();
+        // Only known fields are kept, because arbitrary JSON can take far more memory than its text.
+        let WithConfig { config } = read_config(&client, manifest.config())?;
+        let config = serde_json::json!({ "config": config });
+        let image = wasmlsm_spin::Image::open(layers, &config, &client)?;
+        let origin = self.origin(&client)?;
+        origin.pin(&client, image.digest())?;
+        Ok(Some((image, origin.digest.clone())))
+    }
+
+    /// Connects to the store that has the image's layers.
+    pub fn content_store(&self) -> Result<impl wasmlsm_spin::Blobs> {
+        Client::connect(&self.containerd)
     }
 
     /// Returns the command with which the image runs `layer`, if the image names one.
     pub fn command_of(&self, layer: &Layer) -> Result<Option<String>> {
-        // `ImageConfiguration` would refuse a Wasm artifact's configuration, which has no `rootfs`.
-        #[derive(Deserialize)]
-        struct WithConfig {
-            config: Option<Config>,
-        }
         let WithConfig { config } =
             read_config(&Client::connect(&self.containerd)?, &layer.config)?;
         let config = config.unwrap_or_default();

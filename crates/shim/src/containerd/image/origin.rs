@@ -72,11 +72,11 @@ impl Origin {
     }
 
     /// Records this image as the image of every later task of the container. `layer` is the digest
-    /// of its Wasm layer.
+    /// of its Wasm layer, or of its locked Spin application.
     pub fn pin(&self, client: &Client<'_>, layer: &str) -> Result<()> {
         // Pulling the same image again also updates the name. A label of the container can prove
-        // that the layer is unchanged: `wasmlsm pack` states the layer's digest in a label of the
-        // image, and ctr and nerdctl copy that label.
+        // that the layer is unchanged: `wasmlsm pack` and Spin state the layer's digest in a label of
+        // the image, and ctr and nerdctl copy that label.
         if let Some(UpdatedName { name, label_values }) = &self.updated_name {
             ensure!(
                 label_values.iter().any(|value| value == layer || *value == self.digest),

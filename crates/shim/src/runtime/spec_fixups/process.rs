@@ -15,6 +15,8 @@ pub(super) fn apply(json: &mut Value, process: &Process) -> Result<()> {
     // created it.
     json["terminal"] = false.into();
     json["cwd"] = "/".into();
+    // A Spin application needs no command, so the server may have supplied one.
+    json["args"] = json!(process.args());
     keep_memlock_limit(json, process)
 }
 

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use wasmlsm_confine::mount_api::{self, Attributes};
 use wasmlsm_policy::image::POLICY_PATH;
 use wasmlsm_policy::rule::FileRule;
-use wasmlsm_policy::{FileAccess, Rights, path, printable};
+use wasmlsm_policy::{Acceptance, FileAccess, Rights, path, printable};
 
 use crate::oci::bundle::Bundle;
 use crate::sys::json::items;
@@ -187,20 +187,22 @@ impl RootFixups {
 
     /// Creates a working directory that lies in a volume. This runs after the rules have been
     /// resolved, because they must allow it.
-    pub fn make_cwd_in_volume(&self, access: &FileAccess) -> Result<()> {
+    pub fn make_cwd_in_volume(&self, access: &FileAccess, node: &Acceptance) -> Result<()> {
         let may_make =
             |parent: &Path| Ok(access.allowed(&parent.canonicalize()?).contains(Rights::MAKE_DIR));
         let refused = crate::runtime::userns::with_file_owner(self.owner, || {
             Ok(make_directories(&self.cwd, &may_make)?)
         });
-        match refused.with_context(|| failure_to("make the working directory", &self.cwd))? {
-            None => Ok(()),
-            Some(parent) => bail!(
-                "{}, since no rule lets the task do so; make it in the volume, or allow with fs-allow={}",
-                failure_to("make the working directory", &self.cwd),
-                FileRule::text_for(&parent.canonicalize()?, Rights::MAKE_DIR)
-            ),
-        }
+        let failure = || failure_to("make the working directory", &self.cwd);
+        let Some(parent) = refused.with_context(failure)? else { return Ok(()) };
+        let parent = parent.canonicalize()?;
+        let advice = match node.accepted_path(&parent, &parent, Rights::MAKE_DIR) {
+            Ok(path) => {
+                format!("or allow with fs-allow={}", FileRule::text_for(&path, Rights::MAKE_DIR))
+            }
+            Err(reason) => format!("as no rule can allow it: {reason}"),
+        };
+        bail!("{}, since no rule lets the task do so; make it in the volume, {advice}", failure())
     }
 
     /// Creates an empty file in place of a missing image policy, so that it can be made read-only.

@@ -5,6 +5,7 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -53,7 +54,17 @@ impl Job for MountIdmapped {
             MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
         )?;
 
+        let root_uid = value("uidmap=")
+            .unwrap_or_default()
+            .split(',')
+            .find_map(|range| range.strip_prefix("0:")?.split(':').next()?.parse::<u32>().ok());
         let mount = match &*self.kind {
+            // For an image without file system layers, containerd asks for a mapping although it
+            // has already given the empty root to the mapped user. Mapping that again would leave
+            // the root without an owner, and nobody could create anything in it.
+            "bind" if Some(std::fs::metadata(&self.source)?.uid()) == root_uid => {
+                mount_api::clone(File::open(&self.source)?.as_fd(), true)?
+            }
             "bind" => idmapped(&self.source)?,
             "overlay" => {
                 // Before Linux 6.15 an overlay's layers must be attached mounts, so each idmapped

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use wasmlsm_policy::image::{MAX_POLICY_BYTES, POLICY_PATH};
 use wasmlsm_policy::path;
 
-use super::archive::{Archive, Image};
+use crate::support::image_archive::{Archive, Image};
 
 /// Returns the content of the image's policy file, which is empty if there is none.
 ///

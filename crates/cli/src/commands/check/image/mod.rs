@@ -1,19 +1,18 @@
 //! Shows the policy that each image in an archive asks for, and checks it against the node.
 
-mod archive;
 mod layers;
+mod spin;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
-pub use archive::is_archive;
-use archive::{Archive, Image};
 use serde_json::{Value, json};
 use wasmlsm_policy::document::{self, Style};
 use wasmlsm_policy::image::{self, POLICY_PATH};
-use wasmlsm_policy::{Diagnostics, PREFIX, Policy, Request, printable};
+use wasmlsm_policy::{Diagnostics, PREFIX, Policy, printable};
 
-use crate::support::policy_input::NodeSettings;
+use crate::support::image_archive::{Archive, Image};
+use crate::support::node_settings::NodeSettings;
 use crate::support::{errors, output};
 
 /// Prints the result for each image at `path`, and returns whether the node would accept them all.
@@ -26,7 +25,16 @@ pub fn check(path: &Path, node: &NodeSettings, json: bool) -> Result<bool> {
         let name = image.name.as_deref().unwrap_or("an image without a name");
         let platform = format!("{}/{}", text("os"), text("architecture"));
         let title = printable(&format!("{name} ({platform})"));
-        let (policy, error) = match read_policy(&archive, &image, &title) {
+        let spin_image = image.is_spin().then(|| spin::open(&archive, &image)).transpose();
+        let requirements = spin_image.iter().flatten().next().map(|image| image.requirements());
+        let requested = spin_image.and_then(|spin_image| {
+            let mut policy = read_policy(&archive, &image, &title)?;
+            if let Some(spin_image) = spin_image {
+                policy.get_or_insert_default().add(spin::check(&archive, &spin_image)?);
+            }
+            Ok(policy)
+        });
+        let (policy, error) = match requested {
             Ok(Some(policy)) => {
                 let refusal = check_on_node(&policy, node).err();
                 (Some(policy), refusal)
@@ -35,13 +43,18 @@ pub fn check(path: &Path, node: &NodeSettings, json: bool) -> Result<bool> {
         };
         all_valid &= error.is_none();
         if json {
-            reports.push(json!({
+            let mut report = json!({
                 "name": image.name,
                 "platform": platform,
                 "policy": policy.as_ref().map(output::policy_to_json).transpose()?,
                 "errors": error.as_ref().map_or(json!([]), errors_to_json),
-            }));
+            });
+            if let Some(requirements) = requirements {
+                report["spin"] = json!(requirements);
+            }
+            reports.push(report);
         } else {
+            requirements.inspect(|requirements| spin::print(&title, requirements));
             print(&title, policy.as_ref(), error);
         }
     }
@@ -62,8 +75,9 @@ fn read_policy(archive: &Archive, image: &Image, title: &str) -> Result<Option<P
 /// Admits a task whose only annotation accepts `policy`.
 fn check_on_node(policy: &Policy, node: &NodeSettings) -> Result<()> {
     let key = format!("{PREFIX}image-policy");
-    let request = Request::parse([(&*key, "accept")], None, &node.policies)?;
-    node.config.admit(request.with_image_policy(policy.clone(), Path::new("/")), None)?;
+    let namespace = node.namespace.as_deref();
+    let request = node.request([(&*key, "accept")], namespace, None, &[])?;
+    node.admit(request.with_image_policy(policy.clone(), Path::new("/")), namespace, None)?;
     Ok(())
 }
 

@@ -6,13 +6,16 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
+use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use wasmlsm_policy::{path, printable};
+use wasmlsm_spin::{Blobs, Layer};
 
 use crate::support::runtime_names::IMAGE_NAME_ANNOTATION;
 
@@ -38,6 +41,14 @@ pub struct Image {
     pub config: Value,
     /// The layers that are unpacked into the root file system, lowest first.
     pub layers: Vec<Blob>,
+    /// Every layer if the image is a Spin application, and otherwise none.
+    pub spin_layers: Vec<Layer>,
+}
+
+impl Image {
+    pub fn is_spin(&self) -> bool {
+        !self.spin_layers.is_empty()
+    }
 }
 
 pub struct Archive {
@@ -141,6 +152,13 @@ impl Archive {
         decompress((&self.file).take(blob.size))
     }
 
+    /// Finds the blob with `digest`, or else the one that is only named after it. A reader can then
+    /// tell a damaged layer from a missing one.
+    fn find(&self, digest: &str) -> Option<Blob> {
+        let name = PathBuf::from(format!("/blobs/{}", digest.replacen(':', "/", 1)));
+        self.by_digest.get(digest).or(self.by_name.get(&name)).copied()
+    }
+
     fn json(&self, blob: Blob) -> Result<Value> {
         serde_json::from_reader(self.read(blob)?.take(MAX_DOCUMENT_SIZE))
             .context("a manifest or a configuration in it is damaged")
@@ -150,8 +168,15 @@ impl Archive {
     /// Docker. Both lists are read, because nothing makes them agree.
     pub fn images(&self) -> Result<Vec<Image>> {
         let mut images = self.oci_images()?;
+        // Docker's list has no media types, so it shows a Spin application as an ordinary image.
+        // Docker could not load that one, because a locked application is not a tar file.
+        let spin_layers = images.iter().flat_map(|image| &image.spin_layers);
+        let locked_apps = spin_layers.filter(|layer| Layer::is_application(&layer.media_type));
+        let locked_apps = Vec::from_iter(locked_apps.filter_map(|layer| self.find(&layer.digest)));
         for image in self.docker_images()? {
-            if !images.iter().any(|listed| listed.layers == image.layers) {
+            if !images.iter().any(|listed| listed.layers == image.layers)
+                && !image.layers.iter().any(|layer| locked_apps.contains(layer))
+            {
                 images.push(image);
             }
         }
@@ -191,7 +216,8 @@ impl Archive {
                 let layers: Vec<_> = layers.collect::<Option<_>>().context(INCOMPLETE)?;
                 // BuildKit stores its attestations as images for the platform unknown/unknown.
                 if config["os"] != "unknown" || !layers.is_empty() {
-                    images.push(Image { name, config, layers });
+                    let spin_layers = spin_layers(&document)?;
+                    images.push(Image { name, config, layers, spin_layers });
                 }
             }
         }
@@ -215,9 +241,33 @@ impl Archive {
                 layers.extend((start != b"\0asm").then_some(layer));
             }
             let name = listed["RepoTags"][0].as_str().map(String::from);
-            Ok(Image { name, config: self.json(find(&listed["Config"])?)?, layers })
+            let config = self.json(find(&listed["Config"])?)?;
+            Ok(Image { name, config, layers, spin_layers: Vec::new() })
         };
         items(&self.json(*manifest)?).iter().map(image).collect()
+    }
+}
+
+impl Blobs for Archive {
+    fn contains(&self, digest: &str) -> Result<bool> {
+        Ok(self.find(digest).is_some())
+    }
+
+    fn read(&self, digest: &str, max_size: u64) -> Result<Option<Vec<u8>>> {
+        let Some(Blob { offset, size }) = self.find(digest) else { return Ok(None) };
+        ensure!(size <= max_size, "{} is too large", printable(digest));
+        let mut bytes = vec![0; usize::try_from(size)?];
+        self.file.read_exact_at(&mut bytes, offset).context(INCOMPLETE)?;
+        Ok(Some(bytes))
+    }
+}
+
+/// The layers of `manifest` if it is that of a Spin application, and otherwise none.
+fn spin_layers(manifest: &Value) -> Result<Vec<Layer>> {
+    let mut types = items(&manifest["layers"]).iter().filter_map(|it| it["mediaType"].as_str());
+    match types.any(Layer::is_application) {
+        true => Vec::deserialize(&manifest["layers"]).ok().context(INCOMPLETE),
+        false => Ok(Vec::new()),
     }
 }
 
