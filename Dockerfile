@@ -1,4 +1,4 @@
-# Builds `wasmlsm` and the shim, and the image that installs them on a Kubernetes node.
+# Builds the programs, and the image that installs them on a Kubernetes node and runs the agent.
 # Both base images must be Debian-based. A node's glibc must be at least as new as the builder's.
 ARG BUILDER=rust:1.95.0-bookworm
 ARG BASE=debian:bookworm-slim
@@ -19,8 +19,8 @@ WORKDIR /src
 COPY hack/lib.sh hack/
 RUN bash -c '. hack/lib.sh && need_build_packages'
 COPY . .
-RUN cargo build --locked --release && mkdir /out \
-    && cp target/release/wasmlsm target/release/containerd-shim-wasmlsm-v1 deploy/install-node /out \
+RUN bash -c '. hack/lib.sh && build_programs cargo build --locked --release \
+    && install -Dt /out "${PROGRAMS[@]/#/target/release/}" deploy/install-node' \
     && hack/notices /out/licences && cp LICENSE docs/licences.md /out
 
 FROM base AS installer

@@ -40,7 +40,9 @@ spec:
             limits:
               memory: 64Mi
           securityContext:
+            runAsNonRoot: true
             runAsUser: 65534
+            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]

@@ -44,7 +44,7 @@ def purl: "pkg:\(if .source then "cargo" else "generic" end)/\(.name)@\(.version
     dependencies: [
         {
             ref: "pkg:generic/wasmlsm@\($version)?arch=\($architecture)",
-            dependsOn: [(.packages[] | select(.name | IN("wasmlsm", "containerd-shim-wasmlsm-v1")) | purl), $others[].purl]
+            dependsOn: [(.packages[] | select(.name | IN("wasmlsm", "containerd-shim-wasmlsm-v1", "wasmlsm-agent")) | purl), $others[].purl]
         },
         (.resolve.nodes[] | select($purls[.id]) | {
             ref: $purls[.id],

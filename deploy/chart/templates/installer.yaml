@@ -1,9 +1,11 @@
-{{- if .Values.installer.enabled }}
+{{- $values := include "wasmlsm.values" . | fromYaml }}
+{{- if $values.installer.enabled }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: wasmlsm-installer
   namespace: {{ .Release.Namespace }}
+automountServiceAccountToken: false
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -42,17 +44,23 @@ spec:
         app.kubernetes.io/name: wasmlsm-installer
     spec:
       serviceAccountName: wasmlsm-installer
+      # The token can patch nodes, so it is mounted only into the container that exits.
+      automountServiceAccountToken: false
       hostNetwork: true
       # systemctl needs the host's PID namespace.
       hostPID: true
-      nodeSelector: {{- toYaml .Values.installer.nodeSelector | nindent 8 }}
-      tolerations: {{ toJson .Values.installer.tolerations }}
+      nodeSelector: {{- toYaml $values.installer.nodeSelector | nindent 8 }}
+      tolerations: {{ toJson $values.installer.tolerations }}
+      {{- with $values.installer.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      imagePullSecrets: {{ toJson $values.imagePullSecrets }}
       terminationGracePeriodSeconds: 1
       initContainers:
         - name: install
-          image: {{ .Values.installer.image }}
-          command: [/opt/wasmlsm/install-node, {{ .Values.installer.target }}]
-          {{- with .Values.installer.dataDir }}
+          image: {{ $values.installer.image }}
+          command: [/opt/wasmlsm/install-node, {{ $values.installer.target }}]
+          {{- with $values.installer.dataDir }}
           args: [--data-dir, {{ quote . }}]
           {{- end }}
           env:
@@ -60,24 +68,48 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+          resources: {{ toJson $values.installer.resources }}
           securityContext:
             privileged: true
           volumeMounts:
             - name: node
               mountPath: /node
+            - name: token
+              mountPath: /var/run/secrets/kubernetes.io/serviceaccount
+              readOnly: true
+            {{- if $values.agent.enabled }}
+            - name: agent-state
+              mountPath: /agent-state
+              readOnly: true
+            {{- end }}
       # A DaemonSet needs a container that keeps running. This one is unprivileged.
       containers:
         - name: done
-          image: {{ .Values.installer.image }}
+          image: {{ $values.installer.image }}
           command: [sleep, infinity]
+          resources:
+            requests: { cpu: 1m, memory: 4Mi }
+            limits: { memory: 32Mi }
           securityContext:
             runAsUser: 65534
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+            runAsNonRoot: true
+            {{- include "wasmlsm.unprivileged" . | nindent 12 }}
       volumes:
         - name: node
           hostPath:
             path: /
+        - name: token
+          projected:
+            defaultMode: 0400
+            sources:
+              - serviceAccountToken: { path: token, expirationSeconds: 600 }
+              - configMap: { name: kube-root-ca.crt }
+        {{- if $values.agent.enabled }}
+        # Once this directory exists, the shim waits for the agent. The kubelet creates it before the
+        # node is labelled, so no pod can start ahead of its ceiling.
+        - name: agent-state
+          hostPath:
+            path: /var/lib/wasmlsm/cluster
+            type: DirectoryOrCreate
+        {{- end }}
 {{- end }}
