@@ -6,6 +6,8 @@ repo=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 target=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
 # shellcheck disable=SC2034
 tools=$target/tools
+# shellcheck disable=SC2034
+PROGRAMS=(wasmlsm containerd-shim-wasmlsm-v1 wasmlsm-agent kubectl-wasmlsm)
 
 die() {
     echo "${0##*/}: $*" >&2
@@ -46,6 +48,19 @@ need_test_packages() {
 # compiled only once.
 cargo_all() {
     cargo "$1" --locked --manifest-path "$repo/Cargo.toml" --workspace --all-targets "${@:2}"
+}
+
+# build_programs COMMAND…: runs that `cargo build` for the node's programs, and then for those that
+# talk to Kubernetes. One run would give the shim the features that the Kubernetes client enables in
+# shared crates. The second run compiles only that client and those crates, and not Wasmtime.
+# EXAMPLE names an example to build with the node's programs.
+#
+# The node's programs read only the errors that libraries trace. The descriptions of all other events
+# would be a quarter of the relocated data, of which each shim has a private copy.
+build_programs() {
+    "$@" --workspace --exclude wasmlsm-agent --exclude wasmlsm-e2e ${EXAMPLE:+--example "$EXAMPLE"} \
+        --features tracing/release_max_level_warn
+    "$@" --package wasmlsm-agent
 }
 
 # Selects the architecture for build_static and for packaging: amd64, arm64, or by default this
@@ -114,10 +129,10 @@ build_static() {
     # Cargo does not notice a changed C library, so the programs are removed to force a relink.
     hashes=$(sha256sum "$(static_archive -lc)" "$archives"/*.a)
     if [ "$hashes" != "$(cat "$archives/hashes" 2>/dev/null)" ]; then
-        cargo clean --quiet "${options[@]}" --package wasmlsm --package containerd-shim-wasmlsm-v1
+        cargo clean --quiet "${options[@]}" --package wasmlsm --package containerd-shim-wasmlsm-v1 --package wasmlsm-agent
         echo "$hashes" >"$archives/hashes"
     fi
-    env "${cross[@]}" RUSTFLAGS="$flags" cargo build "${options[@]}" "$@"
+    build_programs env "${cross[@]}" RUSTFLAGS="$flags" cargo build "${options[@]}" "$@"
     # shellcheck disable=SC2034
     static=$target/$triple/static
 }

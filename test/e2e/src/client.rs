@@ -49,6 +49,35 @@ impl Client {
         image::probe_layer("test.example/layer:1")
     }
 
+    /// Checks that a guest on a user-defined network reaches a service by the names that Compose
+    /// gives it. `alias_flag` is the flag with which this client's Compose passes the service's name.
+    pub fn check_service_names(&self, alias_flag: &str) {
+        self.call("network create --subnet 10.89.7.0/24 shop").ok();
+        let rules = "wasmlsm.io/net-allow=connect+tcp+db:8080;connect+tcp+shop_db_1:8080";
+        let mut guest = self.start_session(&format!(
+            "run --rm -i --network shop --annotation {rules} --entrypoint /component.wasm {}",
+            node::PROBES
+        ));
+        guest.expect("say ready -> ok ready");
+        // The service starts after the guest, and gets another address when it is replaced.
+        for address in ["10.89.7.20", "10.89.7.21"] {
+            self.call(&format!(
+                "run -d --network shop --ip {address} --name shop_db_1 {alias_flag} db --entrypoint /server.wasm {}",
+                node::PROBES
+            ))
+            .ok();
+            guest.expect(&format!(
+                "lookup db -> ok {address}
+                 connect tcp {address}:8080 -> ok
+                 lookup shop_db_1 -> ok {address}
+                 lookup other -> EACCES"
+            ));
+            self.call("rm -f shop_db_1").ok();
+        }
+        guest.finish().ok();
+        self.call("network rm shop").ok();
+    }
+
     /// Checks that a container created from a Wasm layer keeps its code when the image's tag is
     /// moved to another image or removed. `load` is the client command that loads an archive with
     /// such a layer.

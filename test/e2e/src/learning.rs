@@ -57,11 +57,8 @@ pub fn assert_learned_policy_is_minimal(work: impl Fn(&str, &str) -> (String, St
     let narrower = policies_missing_one_right(&audit_id);
     assert!(!narrower.is_empty());
     for (right, narrowed) in narrower {
-        let (id, results) = work("policy-inline", &narrowed);
-        // Without any network rule, seccomp denies a native program's `socket` call, and that
-        // denial produces no record.
-        let is_denied = denials(&id) > 0 || results.contains("EACCES");
-        assert!(is_denied, "{right} is not needed in {policy}");
+        let (id, _) = work("policy-inline", &narrowed);
+        assert!(denials(&id) > 0, "{right} is not needed in {policy}");
     }
     policy
 }

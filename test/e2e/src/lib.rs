@@ -9,10 +9,13 @@
 //! [`Session::expect`].
 
 mod client;
+pub mod cluster;
+pub mod debian;
 pub mod differential;
 mod environment;
 pub mod image;
 pub mod learning;
+pub mod network;
 pub mod node;
 pub mod paths;
 pub mod records;
@@ -21,6 +24,7 @@ mod rng;
 mod run;
 mod server;
 mod session;
+pub mod spin;
 mod task;
 mod terminal;
 mod tree;

@@ -72,6 +72,8 @@ pub fn ensure_ready() {
     static READY: Once = Once::new();
     READY.call_once(|| {
         require_test_node();
+        // Under emulation, loading the BPF programs for each task would take most of a test's time.
+        wasmlsm_confine::bpf::keep_attached().unwrap();
         if !Path::new(PID_FILE).exists() {
             fs::create_dir_all("/etc/containerd").unwrap();
             if !Path::new(CONFIG).exists() {

@@ -40,7 +40,8 @@ fn put(url: &str, media_type: &str, body: &[u8]) {
 }
 
 /// Uploads a blob, and returns its descriptor.
-fn push_blob(repository: &str, media_type: &str, bytes: &[u8]) -> Value {
+pub(crate) fn push_blob(repository: &str, media_type: &str, bytes: &[u8]) -> Value {
+    ensure_ready();
     let digest = format!("sha256:{:x}", Sha256::digest(bytes));
     let uploads = format!("http://{ADDRESS}/v2/{repository}/blobs/uploads/");
     let location = run_ok(&format!("curl -fsS -X POST -w %header{{location}} {uploads}"));
@@ -53,7 +54,6 @@ fn push_blob(repository: &str, media_type: &str, bytes: &[u8]) -> Value {
 /// The manifest and the configuration have the fields that `wkg oci push` writes. There is no
 /// `rootfs` and no entrypoint, and the platform is wasip2/wasm.
 pub fn push_artifact(repository: &str, component: &[u8], export: &str) -> String {
-    ensure_ready();
     let mut layer = push_blob(repository, "application/wasm", component);
     layer["annotations"] = json!({ "org.opencontainers.image.title": "app.wasm" });
     let config = json!({
@@ -68,7 +68,12 @@ pub fn push_artifact(repository: &str, component: &[u8], export: &str) -> String
         push_blob(repository, "application/vnd.wasm.config.v0+json", config.to_string().as_bytes());
     let manifest =
         json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [layer] });
+    push_manifest(repository, &manifest.to_string())
+}
+
+/// Uploads a manifest whose blobs are there already, and returns the image's name.
+pub(crate) fn push_manifest(repository: &str, manifest: &str) -> String {
     let url = format!("http://{ADDRESS}/v2/{repository}/manifests/1");
-    put(&url, MANIFEST, manifest.to_string().as_bytes());
+    put(&url, MANIFEST, manifest.as_bytes());
     format!("{ADDRESS}/{repository}:1")
 }

@@ -55,14 +55,20 @@ impl Session {
     #[track_caller]
     pub fn request(&mut self, operation: &str) -> String {
         self.send(operation);
-        let mut answer = String::new();
-        self.stdout.read_line(&mut answer).unwrap();
+        let answer = self.receive();
         assert!(
             !answer.is_empty(),
             "{} gave no answer to `{operation}`: {}",
             self.id,
             self.stderr()
         );
+        answer
+    }
+
+    /// Returns the probe's next answer, which is empty if the probe has ended.
+    pub fn receive(&mut self) -> String {
+        let mut answer = String::new();
+        self.stdout.read_line(&mut answer).unwrap();
         answer.trim().into()
     }
 
@@ -105,6 +111,11 @@ impl Session {
         let line = std::fs::read_to_string(format!("/proc/{}/cmdline", self.client.id()))
             .unwrap_or_default();
         line.split('\0').skip(4).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Returns whether the client has not exited yet.
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.client.try_wait(), Ok(None))
     }
 
     /// Returns the stderr output so far.
@@ -157,7 +168,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if matches!(self.client.try_wait(), Ok(None)) {
+        if self.is_running() {
             if std::thread::panicking() || self.client.stdin.is_none() {
                 (self.stop)();
             }

@@ -193,8 +193,13 @@ impl Task {
 
     /// Starts the task with piped stdin and stdout, without waiting for the guest to run.
     pub fn launch(&self) -> Session {
+        self.launch_with(&[])
+    }
+
+    /// Like [`Self::launch`], for a program that takes `arguments`.
+    pub fn launch_with(&self, arguments: &[&str]) -> Session {
         let id = self.id.clone();
-        Session::new(&self.id, command(self.command_line(&[])), move || {
+        Session::new(&self.id, command(self.command_line(arguments)), move || {
             drop(run(["ctr", "task", "kill", "-s", "KILL", &id]))
         })
     }

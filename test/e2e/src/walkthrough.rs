@@ -66,6 +66,12 @@ pub fn python_shell(directory: &Path) -> Command {
 /// Runs the steps of `page` in `shell`, and asserts that they succeed, print what the page shows,
 /// and leave nothing behind on the node.
 pub fn assert_works(page: &str, shell: &mut Command) {
+    assert_steps_work(page, shell);
+    node::assert_clean();
+}
+
+/// Like [`assert_works`], for a node on which other tasks keep running.
+pub fn assert_steps_work(page: &str, shell: &mut Command) {
     let steps = parse_steps(page);
     assert!(steps.iter().any(|step| step.expected_output.is_some()));
     node::ensure_ready();
@@ -90,5 +96,4 @@ pub fn assert_works(page: &str, shell: &mut Command) {
             );
         }
     }
-    node::assert_clean();
 }

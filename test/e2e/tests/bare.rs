@@ -36,8 +36,22 @@ fn where_landlock_is_optional_the_other_layers_enforce_and_the_task_is_warned() 
 fn programs_that_attach_but_never_run_do_not_count_as_a_bpf_lsm() {
     let _node = node::configure(&[("config.toml", "landlock = 'optional'")]);
     Task::new(Guest::Native)
-        .with("dev-deny", "random")
+        .with("ipc-deny", "sysv")
         .assert_refused("it is not active in this kernel; put `lsm=");
     assert!(node::bpf_status().is_empty());
     assert!(run(["wasmlsm", "doctor"]).stdout.contains(",bpf` on the kernel command line"));
+}
+
+#[test]
+fn cgroup_programs_enforce_addresses_and_devices_without_any_security_module() {
+    let _node = node::configure(&[("config.toml", "landlock = 'optional'")]);
+    let task = Task::new(Guest::Native).with("net-allow", "connect udp 127.0.0.2:9");
+    task.with("dev-deny", "random").start().expect(
+        "send udp 127.0.0.2:9 -> ok
+         send udp 127.0.0.2:10 -> EACCES
+         send udp 127.0.0.3:9 -> EACCES
+         open /dev/zero -> ok
+         open /dev/urandom -> EACCES",
+    );
+    run(["wasmlsm", "bpf", "unload"]).ok();
 }

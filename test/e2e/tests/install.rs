@@ -35,15 +35,15 @@ fn assert_loads(version: u32, root: &TempTree, config: &str, kept: &str) {
         log_text().contains("successfully booted")
             || run(["kill", "-0", &pid.to_string()]).status != 0
     });
-    let log_text = log_text();
-    let cri = log_text
+    let booted = log_text();
+    let cri = booted
         .lines()
         .find(|line| line.to_lowercase().contains("cri plugin") && line.contains("config"))
-        .expect(&log_text);
+        .expect(&booted);
     for expected in ["io.containerd.wasmlsm.v1", "wasmlsm.io/*", "io.containerd.runc.v2", kept] {
         assert!(cri.contains(expected), "containerd {version} has no {expected}: {cri}");
     }
-    assert!(log_text.contains("Start streaming server"), "{log_text}");
+    eventually("the CRI has started", || log_text().contains("Start streaming server"));
     node::kill(pid.cast_signed());
 }
 

@@ -45,3 +45,15 @@ fn a_container_keeps_its_wasm_layer_when_the_images_tag_moves() {
     client.check_wasm_layer_survives_retagging("load --platform wasip1/wasm");
     node::assert_clean();
 }
+
+#[test]
+fn a_guest_finds_a_service_through_the_hosts_file_that_nerdctl_updates() {
+    let Client { program, .. } = nerdctl();
+    let client = Client {
+        program: format!("{} {program}", paths::tool("iptables/with").display()),
+        run_flags: format!("--runtime {RUNTIME} --dns 127.0.0.1"),
+    };
+    client.load_probes();
+    client.check_service_names("--hostname");
+    node::assert_clean();
+}

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use wasmlsm_confine::bpf::{self, Registration};
 use wasmlsm_confine::files::MountLimits;
@@ -65,8 +65,22 @@ fn main() -> Result<()> {
         &all,
         &[(0, MountLimits { refused: Rights::READ, ..MountLimits::default() })],
     )?;
-    fs::write(format!("{cgroup_path}/cgroup.procs"), pid)?;
+    fs::write(format!("{cgroup_path}/cgroup.procs"), &pid)?;
     print_row("A task with ten network rules and one of each other kind");
-    println!("\nRegistering that task: {elapsed}");
+
+    fs::write("/sys/fs/cgroup/cgroup.procs", pid)?;
+    for name in ["network", "files", "first", "all"] {
+        fs::remove_dir(format!("/sys/fs/cgroup/{name}"))?;
+    }
+    let start = Instant::now();
+    bpf::remove_stale_entries()?;
+    let detaching = start.elapsed().as_nanos();
+    // The kernel detaches the programs in the background.
+    std::thread::sleep(Duration::from_secs(20));
+    print_row("Another task, once the last of those has gone");
+    let (_, loading) = register("again", &all, &[])?;
+    println!("\nRegistering a task: {elapsed}");
+    println!("Removing the last tasks: {detaching}");
+    println!("Registering a task that has to load three families: {loading}");
     Ok(())
 }

@@ -15,6 +15,21 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const WASI: [&str; 2] = ["clang", "--target=wasm32-wasi"];
 const COMMON: [&str; 3] = ["probe.c", "files.c", "work.c"];
+/// The interfaces of `services.wit`, each with its name in `services.c`.
+const SERVICES: [(&str, &str); 12] = [
+    ("wasi:config/store@0.2.0-rc.1", "config"),
+    ("wasi:keyvalue/store@0.2.0-draft", "old_store"),
+    ("wasi:keyvalue/atomics@0.2.0-draft", "old_atomics"),
+    ("wasi:keyvalue/batch@0.2.0-draft", "old_batch"),
+    ("wasi:keyvalue/store@0.2.0-draft2", "store"),
+    ("wasi:keyvalue/atomics@0.2.0-draft2", "atomics"),
+    ("wasi:keyvalue/batch@0.2.0-draft2", "batch"),
+    ("wasi:logging/logging@0.1.0-draft", "logging"),
+    ("fermyon:spin/config", "spin_config"),
+    ("fermyon:spin/key-value", "spin_store"),
+    ("fermyon:spin/redis", "spin_redis"),
+    ("spin:later/queue@9.0.0", "queue"),
+];
 
 fn main() -> Result<()> {
     if std::env::args().nth(1).is_some_and(|argument| argument == "python") {
@@ -51,11 +66,33 @@ fn main() -> Result<()> {
     let early = [&server[..], &["early.c"]].concat();
     build_component("server", &reactor, &early, adapter, &out.join("early-server.wasm"))?;
     build_component("server", &reactor, &server, adapter, &out.join("server.wasm"))?;
+    let inbound = common_and(&["inbound_http.c"]);
+    build_component("inbound", &reactor, &inbound, adapter, &out.join("inbound.wasm"))?;
+
+    build_services_components()?;
 
     let command = ["-nostartfiles", "-Wl,--no-entry", "main.c", "p3/command.c"];
     build_p3_component("command", &command, &out.join("p3.wasm"))?;
     let server = ["-mexec-model=reactor", "p3/http_server.c"];
     build_p3_component("server", &server, &out.join("p3-server.wasm"))
+}
+
+/// Builds the probes that use configuration values, stores and logging: a command and a server.
+fn build_services_components() -> Result<()> {
+    let (out, shared) = (paths::guests(), [&COMMON[..], &["services.c", "escape.c"]].concat());
+    let command = [&shared[..], &["main.c"]].concat();
+    let adapter = adapters::WASI_SNAPSHOT_PREVIEW1_COMMAND_ADAPTER;
+    build_component("services-client", &WASI, &command, adapter, &out.join("services.wasm"))?;
+    let server = [&shared[..], &["http_server.c", "sockets_wasi.c", "http_client.c"]].concat();
+    let reactor = [&WASI[..], &["-DSERVER", "-mexec-model=reactor"]].concat();
+    let adapter = adapters::WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER;
+    build_component(
+        "services-server",
+        &reactor,
+        &server,
+        adapter,
+        &out.join("services-server.wasm"),
+    )
 }
 
 /// Builds the Python component. It is too large for the image of all probes, so it is stored next
@@ -107,8 +144,13 @@ fn build_component(
 ) -> Result<()> {
     // `bindings.h` knows only `client` and `server`, so `escaping-server` is renamed to `server`.
     let rename_world = world.rsplit('-').next().map(String::from);
-    let options = wit_bindgen_c::Opts { rename_world, ..Default::default() };
-    let bindings = generate_bindings("wit", "worlds.wit", world, options)?;
+    let mut options = wit_bindgen_c::Opts { rename_world, ..Default::default() };
+    let mut worlds = "worlds.wit";
+    if world.starts_with("services-") {
+        options.rename = SERVICES.map(|(name, short)| (name.into(), short.into())).into();
+        worlds = "services.wit";
+    }
+    let bindings = generate_bindings("wit", worlds, world, options)?;
     let bindings: Vec<_> = bindings.iter().map(String::as_str).collect();
     compile(compiler, &[sources, &bindings].concat(), program)?;
     let encoder = ComponentEncoder::default().validate(true).module(&fs::read(program)?)?;

@@ -7,11 +7,11 @@ use serde_json::json;
 use wasmlsm_e2e::learning::{assert_learned_policy_is_minimal, learn};
 use wasmlsm_e2e::{Guest, Task, TempTree, paths, records, run, run_ok};
 
-use crate::{recordable_guests, task_with_data};
+use crate::{auditable_guests, task_with_data};
 
 #[test]
 fn a_learned_policy_allows_the_same_work_and_has_no_unneeded_right() {
-    for &guest in recordable_guests() {
+    for &guest in auditable_guests() {
         let mut work = vec![
             "read /data/in/a",
             "create /data/out/made x",

@@ -1,8 +1,12 @@
 //! Tests through `ctr` of audit records, learning, startup rules and function rules.
 
+mod denials;
 mod functions;
+mod hints;
 mod learning;
 mod native;
+mod next_run;
+mod observing;
 mod recording;
 mod taint;
 
@@ -21,4 +25,10 @@ fn recordable_guests() -> &'static [Guest] {
     } else {
         &[Guest::Module, Guest::Component, Guest::P3]
     }
+}
+
+/// Like [`recordable_guests`], for denials and audit mode, which every kernel can record for a
+/// native program.
+fn auditable_guests() -> &'static [Guest] {
+    if node::has_bpf() { recordable_guests() } else { Guest::ALL.0 }
 }

@@ -27,7 +27,7 @@ fn a_native_denial_reaches_stderr_and_the_log_where_the_kernel_reports_it() {
 fn a_task_that_needs_the_bpf_programs_starts_only_where_the_kernel_has_them() {
     for (key, value, refusal) in [
         ("bpf", "required", "it needs the BPF LSM"),
-        ("mode", "audit", "need the kernel's reports"),
+        ("policy-inline", "version: 1\naudit: {fs: ['/probe:R']}", "need the kernel's reports"),
     ] {
         let task = Task::new(Guest::Native).with(key, value);
         if node::has_bpf() {

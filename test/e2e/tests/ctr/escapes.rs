@@ -7,6 +7,25 @@ use wasmlsm_e2e::{Guest, Task, TempTree, node, run_ok};
 use crate::containment::check_every_thread;
 use crate::task_with_data;
 
+/// Landlock would deny these too. Only the gate's own denial names the file that a path leads to.
+#[test]
+fn the_gate_judges_a_read_by_the_file_that_is_there_at_that_moment() {
+    let data = TempTree::new("pub/a/b/c/f=public pub/link->../last last=s dir/b/c/f=s pub/sub/");
+    let mut probe = task_with_data(&data, Guest::Module, "/data/pub:R").start();
+    probe.expect(
+        "read /data/pub/a/b/c/f -> ok public
+         read /data/pub/link -> denied
+         open /data/pub/sub -> denied",
+    );
+    std::fs::remove_dir_all(data.path("pub/a")).unwrap();
+    data.add("pub/a->../dir");
+    probe.expect("read /data/pub/a/b/c/f -> denied");
+    let outcome = probe.finish();
+    for denial in ["reading /data/last;", "listing /data/pub/sub;", "reading /data/dir/b/c/f;"] {
+        outcome.assert_stderr_has(&format!("denied {denial} allow with"));
+    }
+}
+
 #[test]
 fn dot_dot_and_symlinks_grant_no_extra_access() {
     for guest in Guest::ALL {

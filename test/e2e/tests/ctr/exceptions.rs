@@ -186,7 +186,6 @@ fn dev_allow_grants_the_matching_nodes() {
 #[test]
 fn a_rule_that_needs_the_bpf_lsm_is_refused_without_it() {
     let rules = [
-        ("dev-deny", "random"),
         ("ipc-deny", "sysv"),
         ("ipc-allow", "unix db"),
         ("fs-deny", "/probe.wasm:R"),
@@ -202,6 +201,8 @@ fn a_rule_that_needs_the_bpf_lsm_is_refused_without_it() {
             task().run(&[]).assert_fails_with(&message).assert_stderr_has("CONFIG_BPF_LSM");
         }
     }
+    let device = Task::new(Guest::Module).with("dev-deny", "random").with("bpf", "off");
+    device.assert_refused("it needs the BPF LSM or cgroup BPF, and `bpf=off`");
     let required = Task::new(Guest::Module).with("bpf", "required").run(&["exit 0"]);
     assert_eq!(required.status == 0, node::has_bpf(), "{required:?}");
 }

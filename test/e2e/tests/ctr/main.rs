@@ -9,6 +9,7 @@ mod evaluator;
 mod exceptions;
 mod failures;
 mod files;
+mod host_names;
 mod images;
 mod long_paths;
 mod messages;

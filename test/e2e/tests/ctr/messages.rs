@@ -85,6 +85,25 @@ fn rules_that_may_surprise_get_a_warning() {
 }
 
 #[test]
+fn a_secret_is_warned_of_only_if_a_rule_exposes_it_without_naming_it() {
+    let secret = TempTree::new("a=1 b=2");
+    for (allow, deny, is_warned) in [
+        ("/run/secrets/*:ro", "", true),
+        ("/run:ro", "/run/secrets/api/a:*", true),
+        ("/run:ro", "/run/secrets/api:write", true),
+        ("/run:ro", "/run/secrets:*", false),
+        ("/run:ro", "/run/secrets/api/*:*", false),
+        ("/run/secrets/api/*:R", "", false),
+        ("/run:RDir", "", false),
+    ] {
+        let task = Task::new(Guest::Module).mount(secret.root(), "/run/secrets/api");
+        let outcome = task.with("fs-allow", allow).with("fs-deny", deny).run(&["say ran"]);
+        outcome.ok();
+        assert_eq!(outcome.stderr.contains("includes the secret"), is_warned, "{allow} {deny}");
+    }
+}
+
+#[test]
 fn the_exit_status_is_the_guests_own_and_a_trap_is_134_with_a_backtrace() {
     for guest in [Guest::Module, Guest::Native] {
         for status in [0, 7, 125, 200] {

@@ -99,12 +99,16 @@ fn ctrl_c_cancels_a_compile_and_each_wait_for_one() {
 
 #[test]
 fn the_end_of_a_task_ends_the_compile_for_its_exec() {
-    let task = Task::new(Guest::Native).mount_read_only(paths::tool("esbuild"), "/tool").start();
+    // The task is deleted only afterwards, since containerd then drops the calls to its shim.
+    let task = Task::new(Guest::Native).mount_read_only(paths::tool("esbuild"), "/tool");
+    task.detach("", &["sleep 1000"]).ok();
     run_ok("wasmlsm cache prune --all");
-    let exec = task.exec("", "/tool/esbuild.wasm");
+    let line = format!("ctr task exec --exec-id tool {} /tool/esbuild.wasm", task.id);
+    let exec = spawn(move || run(line.split(' ')));
     stop_compiler();
-    task.finish().ok();
-    exec.wait().assert_fails_with("its compile was cancelled");
+    run_ok(&format!("ctr task kill --signal KILL {}", task.id));
+    exec.join().unwrap().assert_fails_with("its compile was cancelled");
+    delete_task_and_container(&task.id);
     node::assert_clean();
 }
 

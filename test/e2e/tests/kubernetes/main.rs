@@ -1,12 +1,16 @@
 //! Tests through a real kubelet and API server.
 
+mod chart;
 mod cluster;
 mod compare_with_runc;
 mod images;
+mod learning;
+mod spinkube;
 
 use cluster::{apply, get, kubectl};
 use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
+use wasmlsm_e2e::cluster::wait_for_log;
 use wasmlsm_e2e::{eventually, image, node, paths, run, run_ok};
 
 fn pod(name: &str, annotations: &Value, mut spec: Value) -> Value {
@@ -17,12 +21,6 @@ fn pod(name: &str, annotations: &Value, mut spec: Value) -> Value {
 
 fn container(name: &str, command: &[&str]) -> Value {
     json!({ "name": name, "image": node::PROBES, "command": command })
-}
-
-fn wait_for_log(source: &str, text: &str) {
-    eventually(&format!("{source} logs {text:?}"), || {
-        kubectl(&format!("logs {source}")).stdout.contains(text)
-    });
 }
 
 fn shims() -> Vec<String> {
@@ -245,10 +243,4 @@ fn the_example_deployment_serves_its_page() {
     ));
     assert_eq!(page, "ok Hello from wasmlsm");
     delete(&format!("-f {example}"));
-}
-
-#[test]
-fn the_plain_manifest_is_what_the_chart_renders() {
-    let plain = std::fs::read_to_string(paths::repository().join("deploy/wasmlsm.yaml")).unwrap();
-    assert_eq!(plain.trim(), cluster::helm("template --namespace kube-system wasmlsm"));
 }

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::MetadataExt;
 
 use serde_json::json;
 use wasmlsm_confine::bpf;
+use wasmlsm_e2e::network::{
+    NOT_DENIED, attempts_on_loopback, probe_without_routes, random_address, random_rules,
+};
 use wasmlsm_e2e::{Guest, SeededRng, Session};
 use wasmlsm_policy::rule::{NetRule, Protocol};
 use wasmlsm_policy::{NetAccess, NetOp, NetVerdict, Policy};
@@ -48,19 +51,8 @@ fn each_task_is_restricted_to_its_own_addresses_and_the_node_is_not() {
 #[test]
 fn the_tricks_that_bypass_a_naive_matcher_are_denied() {
     let _listener = TcpListener::bind("[::]:7110").unwrap();
-    let attempts = "connect tcp 127.0.0.1:7110
-        connect tcp 0.0.0.0:7110
-        connect tcp [::]:7110
-        connect tcp [::ffff:127.0.0.1]:7110
-        send udp [::ffff:127.0.0.1]:7110
-        send udp 127.0.0.1:7110 unspec
-        send tcp 127.0.0.1:7110
-        connect mptcp 127.0.0.1:7110
-        bind tcp 0.0.0.0:7111
-        bind udp [::]:7111
-        listen tcp 0.0.0.0:0 unbound";
     let table = |verdict| {
-        attempts.lines().map(|attempt| format!("{attempt} -> {verdict}\n")).collect::<String>()
+        attempts_on_loopback(verdict) + &format!("listen tcp 0.0.0.0:0 unbound -> {verdict}")
     };
     Session::on_the_node().expect(&table("ok"));
     start_with_rules(
@@ -88,59 +80,10 @@ fn the_tricks_that_bypass_a_naive_matcher_are_denied() {
     .expect("connect tcp 127.0.0.2:7110 -> ok \n connect tcp 127.9.9.9:7110 -> EACCES");
 }
 
-const NETS: [&str; 13] = [
-    "*",
-    "0.0.0.0/0",
-    "0.0.0.0",
-    "127.0.0.0/8",
-    "127.0.0.0/30",
-    "127.0.0.1",
-    "127.128.0.0/9",
-    "10.1.0.0/16",
-    "[::/0]",
-    "[::1]",
-    "[fd00::/8]",
-    "[fd00:0:0:1:8000::/65]",
-    "[::ffff:127.0.0.2]",
-];
-const PORTS: [&str; 7] = ["*", "*", "0", "255", "256", "255-257", "257-65535"];
-const ADDRESSES: [&str; 14] = [
-    "0.0.0.0",
-    "127.0.0.1",
-    "127.0.0.2",
-    "127.0.0.4",
-    "127.128.0.1",
-    "10.1.255.255",
-    "10.2.0.0",
-    "::",
-    "::1",
-    "fd00:0:0:1::1",
-    "fd00:0:0:1:8000::1",
-    "fe00::1",
-    "::ffff:127.0.0.2",
-    "::ffff:0.0.0.0",
-];
-
-/// The possible answers to an allowed operation in a network namespace that has no routes.
-const NOT_DENIED: [&str; 5] =
-    ["ok", "EINVAL", "ENETUNREACH", "EADDRNOTAVAIL", "Address already in use"];
-
 fn random_policy(rng: &mut SeededRng) -> String {
-    let mut rules = |count| {
-        let rule = |_| {
-            let (action, protocol) =
-                (rng.pick(&["connect", "bind"]), rng.pick(&["tcp", "udp", "any", "any"]));
-            format!("{action} {protocol} {}:{}", rng.pick(&NETS), rng.pick(&PORTS))
-        };
-        json!({ "net": Vec::from_iter((0..count).map(rule)) })
-    };
+    let mut rules = |count| json!({ "net": random_rules(rng, count) });
     json!({ "allow": rules(9), "deny": rules(3), "startup": rules(8), "taint": rules(2) })
         .to_string()
-}
-
-fn random_address(rng: &mut SeededRng) -> SocketAddr {
-    let ip: IpAddr = rng.pick(&ADDRESSES).parse().unwrap();
-    SocketAddr::new(ip, rng.pick(&[0, 1, 255, 256, 257, 258, 65535]))
 }
 
 /// An operation for the probe, and the equivalent query for the evaluator.
@@ -232,16 +175,7 @@ fn the_programs_and_the_evaluator_agree() {
             Policy::from_annotations([("wasmlsm.io/policy-inline", &*document)], None).unwrap();
         let confined = task(Guest::Native).with("policy-inline", &document).start();
         // This probe has neither Landlock nor seccomp, so every denial comes from the BPF programs.
-        // Its network namespace has no routes, so allowed operations return at once.
-        let mut probe = Session::new(
-            "probe",
-            wasmlsm_e2e::command([
-                "unshare".into(),
-                "--net".into(),
-                wasmlsm_e2e::paths::guests().join("probe"),
-            ]),
-            || (),
-        );
+        let mut probe = probe_without_routes();
         let listens = Attempt::listens(&mut probe, &mut rng);
         let group = format!("/sys/fs/cgroup/default/{}", confined.id);
         fs::write(format!("{group}/cgroup.procs"), probe.value("pid")).unwrap();

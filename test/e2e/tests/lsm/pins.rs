@@ -34,6 +34,32 @@ fn unload_programs() {
     node::ensure_ready();
     run_ok("wasmlsm bpf unload");
     assert!(!fs::exists(PINS).unwrap());
+    bpf::keep_attached().unwrap();
+}
+
+fn attached_families() -> String {
+    let families = node::bpf_status()[0]["families"].take();
+    serde_json::from_value::<Vec<String>>(families).unwrap().join(" ")
+}
+
+#[test]
+fn a_family_is_detached_with_its_last_task_and_attached_again_for_the_next() {
+    node::ensure_ready();
+    run_ok("wasmlsm bpf unload");
+    let devices = || task(Guest::Native).with("dev-deny", "random").start();
+    let (first, mut second) = (devices(), task(Guest::Module).with("dev-deny", "random").start());
+    assert_eq!(attached_families(), "file guard net watch-file");
+    first.finish().ok();
+    assert_eq!(attached_families(), "file guard net");
+    second.expect("open /dev/urandom -> denied \n open /dev/zero -> ok");
+    second.finish().ok();
+    assert_eq!(attached_families(), "guard");
+
+    let mut next = devices();
+    next.expect("open /dev/urandom -> denied \n open /dev/zero -> ok");
+    run_ok("wasmlsm bpf load");
+    next.finish().ok();
+    assert_eq!(attached_families(), "file guard ipc net watch-file");
 }
 
 #[test]
@@ -134,7 +160,7 @@ fn many_tasks_leave_the_maps_empty() {
     let lasting = Vec::from_iter(nonempty_maps().into_iter().filter(|map| map != "repeats"));
     assert_eq!(
         lasting.join(" "),
-        "file_policies ipc_policies mount_limits net_policies owners peers rings tasks watches"
+        "call_filters file_policies ipc_policies mount_limits net_policies owners peers rings tasks watches"
     );
     probe.finish().ok();
     std::thread::scope(|scope| {

@@ -1,5 +1,6 @@
 //! Checks that this kernel's verifier accepts the BPF programs from each supported clang.
 
+use wasmlsm_confine::bpf::cgroup;
 use wasmlsm_confine::bpf::verify::{self, Objects};
 use wasmlsm_e2e::{node, paths};
 
@@ -17,5 +18,6 @@ fn every_family_loads_from_each_clang() {
             "{clang}: {:#?}",
             report.rejected
         );
+        cgroup::verify(Objects::Directory(&directory)).expect(clang);
     }
 }

@@ -155,10 +155,11 @@ fn a_container_whose_images_tag_moved_before_its_first_start_is_refused() {
     let start_after = |archive: &dyn Fn() -> String| {
         import(&image::probe_layer(name));
         // `ctr container create` has no platform flag, so a failed run is used to get a container
-        // that has never started.
+        // that has never started. The run must fail before the shim has looked at the image.
         let task = layer_task("/probe.wasm", name);
-        task.detach("--log-uri binary:///absent", &["say old"])
-            .assert_fails_with("cannot start the logger");
+        let broken = node::configure(&[("config.toml", "version = [")]);
+        task.detach("--null-io", &["say old"]).assert_fails_with("configuration is broken");
+        drop(broken);
         import(&archive());
         let outcome = run(["ctr", "task", "start", &task.id]);
         run_ok(&format!("ctr container delete {}", task.id));

@@ -210,6 +210,24 @@ fn a_host_name_can_be_denied_only_if_no_address_rule_bypasses_the_deny() {
 }
 
 #[test]
+fn each_lookup_follows_the_search_domains_and_ndots_that_resolv_conf_has_at_that_moment() {
+    let files = TempTree::new("resolv.conf=");
+    let task = Task::new(Guest::Component).mount(files.path("resolv.conf"), "/etc/resolv.conf");
+    LazyLock::force(&FILES);
+    let task = task.flags(&format!("--with-ns network:{NAMESPACE}"));
+    let mut probe = task.with("net-allow", "connect tcp my_db.shop:80").start();
+    for (options, first_query) in
+        [("search a.test", "my_db.shop"), ("search b.test\noptions ndots:2", "my_db.shop.b.test")]
+    {
+        fs::write(files.path("resolv.conf"), format!("nameserver 127.0.0.53\n{options}\n"))
+            .unwrap();
+        DNS_QUERIES.lock().unwrap().clear();
+        probe.expect("get http my_db.shop -> ok 200 hello \n lookup my_db.shop -> ok 127.0.0.2");
+        assert_eq!(DNS_QUERIES.lock().unwrap()[0], first_query);
+    }
+}
+
+#[test]
 fn the_images_hosts_file_is_ignored_for_lookups() {
     let image = TempTree::with_guests("etc/hosts=");
     fs::write(image.path("etc/hosts"), "127.0.0.9 api.test\n").unwrap();

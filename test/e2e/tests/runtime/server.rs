@@ -1,7 +1,10 @@
 //! Serving HTTP components.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::thread::JoinHandle;
 
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde_json::json;
 use wasmlsm_e2e::{Outcome, Server, Task, TempTree, eventually, node, paths, run_ok};
 
@@ -38,6 +41,40 @@ fn components_are_served_over_http_1_and_h2c_with_rules_and_an_instance_per_requ
         assert_eq!(server.get("count -H Host:"), "|400|1.1");
         assert_eq!(server.stop().assert_stderr_has("denied reading /data/b").status, 0);
     }
+}
+
+/// From Linux 6.7, only the pages that the page map shows as written are reset.
+#[test]
+fn a_new_instance_finds_nothing_that_an_earlier_request_has_written() {
+    for flags in ["--user 65534:65534 --seccomp", "--privileged"] {
+        let server = Server::start(&Task::from_entrypoint(HANDLERS[0]).flags(flags), 8080);
+        // The larger size exceeds what the pool keeps resident.
+        for mebibytes in [1, 1, 16, 16, 1] {
+            assert_eq!(server.body(&format!("scribble+{mebibytes}")), "ok 0");
+        }
+
+        let pid = run_ok("pgrep -x wasmlsm-guest");
+        let number = run_ok(&format!("find /proc/{pid}/fd -lname /proc/1/pagemap -printf %f"));
+        let pidfd = pidfd_open(Pid::from_raw(pid.parse().unwrap()).unwrap(), PidfdFlags::empty());
+        let pagemap =
+            pidfd_getfd(pidfd.unwrap(), number.parse().unwrap(), PidfdGetfdFlags::empty());
+        // The entry of the first page of the stack says that it is present, but not where.
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        let stack: u64 = stat.split(' ').nth(27).unwrap().parse().unwrap();
+        let mut entry = [0; 8];
+        File::from(pagemap.unwrap()).read_exact_at(&mut entry, stack / 4096 * 8).unwrap();
+        let entry = u64::from_ne_bytes(entry);
+        assert_eq!((entry >> 63, entry & ((1 << 55) - 1)), (1, 0));
+        assert_eq!(server.stop().status, 0);
+    }
+
+    let limited = Task::from_entrypoint(HANDLERS[0]).flags("--memory-limit 268435456");
+    let limited = Server::start(&limited, 8080);
+    assert_eq!([(); 2].map(|()| limited.body("scribble+1")), ["ok 0"; 2]);
+    limited.stop();
+
+    let reusing = Server::start(&Task::from_entrypoint(HANDLERS[0]).with("http-reuse", "9"), 8080);
+    eventually("a used instance shows its static buffer", || reusing.body("scribble+1") == "ok 1");
 }
 
 #[test]

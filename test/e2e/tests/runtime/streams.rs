@@ -20,9 +20,10 @@ fn a_file_log_has_both_streams_appended() {
     for (name, start) in [("old.log", "before,"), ("new/deep.log", "")] {
         run_detached(&format!("--log-uri file://{}", logs.path(name).display()));
         let text = logs.read(name);
-        let mut lines: Vec<_> = text.strip_prefix(start).unwrap().lines().collect();
-        lines.sort();
-        assert_eq!(lines, ["err", "ok", "ok out"]);
+        // The line of stderr can arrive between a line of stdout and its newline.
+        let stdout = text.strip_prefix(start).unwrap().replacen("err", "", 1);
+        assert_eq!(stdout.split_whitespace().collect::<Vec<_>>(), ["ok", "out", "ok"]);
+        assert!(text.contains("err") && text.matches('\n').count() == 3, "{text}");
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod files;
 mod gate;
+mod hints;
 mod model;
 mod reviews;
 

@@ -4,9 +4,9 @@ use crate::report::format_number;
 use crate::row::Row;
 use crate::runtimes::WASMLSM;
 
-const PANEL_SIZE: (usize, usize) = (430, 150);
+const PANEL_SIZE: (usize, usize) = (470, 170);
 const LINE_HEIGHT: usize = 19;
-const LABEL_WIDTH: f64 = 140.0;
+const LABEL_WIDTH: f64 = 180.0;
 const MAX_BAR_WIDTH: f64 = 220.0;
 
 fn panel(position: usize, Row { work, unit, series, .. }: &Row) -> String {

@@ -1,4 +1,4 @@
-//! Measures the memory use of idle containers.
+//! Measures the memory use of idle containers, and how their number affects a start.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -31,34 +31,56 @@ fn sum_kib(maps: &str, smaps_key: &str, name: &str) -> f64 {
     sum
 }
 
-/// Starts `count` idle containers and returns the `smaps` of every new process, including shims.
-fn mappings(runtime: &Runtime, count: u32) -> String {
+/// Starts `count` idle containers. Returns the `smaps` of every new process, including shims, and
+/// the time that each start took.
+fn start_idle(runtime: &Runtime, count: u32) -> (String, Vec<f64>) {
     crate::row::timed(&runtime.run(PROBE, "say warm"));
     let before = processes();
-    let _tasks = Vec::from_iter((0..count).map(|_| runtime.detach(PROBE, "sleep 10000")));
+    let tasks = Vec::from_iter((0..count).map(|_| runtime.detach(PROBE, "sleep 10000")));
     thread::sleep(Duration::from_secs(2));
     let read = |process: &PathBuf| fs::read_to_string(process.join("smaps")).unwrap_or_default();
-    processes().difference(&before).map(read).collect()
+    let maps = processes().difference(&before).map(read).collect();
+    (maps, tasks.iter().map(|task| task.start_time).collect())
+}
+
+fn mib_each(maps: &str, count: u32) -> f64 {
+    sum_kib(maps, "Pss:", "") / 1024.0 / f64::from(count)
+}
+
+/// Returns the memory of 250 containers, and how their first starts compare with their last.
+pub fn many(setup: &BenchSetup) -> Vec<Row> {
+    const COUNT: u32 = 250;
+    const END: usize = 25;
+    let (mut memory, mut starts) = (Vec::new(), Vec::new());
+    for runtime in setup.pick(&[WASMLSM, RUNC, PEER_LAYER]) {
+        let (maps, times) = start_idle(&runtime, COUNT);
+        memory.push(Series::new(runtime.name, vec![mib_each(&maps, COUNT)]));
+        for (end, times) in [("first", &times[..END]), ("last", &times[times.len() - END..])] {
+            starts.push(Series::new(&format!("{}, {end}", runtime.name), times.into()));
+        }
+    }
+    let starts = Row::new(&format!("The first and last {END} of {COUNT} starts"), "ms", starts);
+    let starts = [(WASMLSM, AtMost(1.0)), (RUNC, Unset), (PEER_LAYER, Unset)].into_iter().fold(
+        starts,
+        |row, (name, target)| {
+            row.ratio(&format!("{name}, last"), &format!("{name}, first"), target)
+        },
+    );
+    let memory = Row::new(&format!("PSS of each of {COUNT} idle containers"), "MiB", memory);
+    vec![memory.ratio(WASMLSM, PEER_LAYER, AtMost(0.45)), starts]
 }
 
 pub fn idle(setup: &BenchSetup) -> Vec<Row> {
-    let row_for = |count: u32, rounds| {
-        let share = move |runtime: &Runtime| {
-            sum_kib(&mappings(runtime, count), "Pss:", "") / 1024.0 / f64::from(count)
-        };
-        let all = samplers_for(setup.pick(&[WASMLSM, RUNC, PEER, PEER_LAYER]), share);
-        Row::alternate(&format!("PSS of each of {count} idle containers"), "MiB", rounds, all)
-            .ratio(WASMLSM, PEER, AtMost(0.6))
-            .ratio(WASMLSM, PEER_LAYER, AtMost(0.6))
-    };
-    let maps = mappings(&setup.wasmlsm(), 20);
+    let share = |runtime: &Runtime| mib_each(&start_idle(runtime, 20).0, 20);
+    let all = samplers_for(setup.pick(&[WASMLSM, OLDER, RUNC, PEER, PEER_LAYER]), share);
+    let few = Row::alternate("PSS of each of 20 idle containers", "MiB", 3, all)
+        .ratio(WASMLSM, PEER_LAYER, AtMost(0.45))
+        .ratio(WASMLSM, PEER, AtMost(0.45))
+        .ratio(WASMLSM, OLDER, AtMost(1.0));
+    let (maps, _) = start_idle(&setup.wasmlsm(), 20);
     let series = [("resident", "Rss:"), ("proportional", "Pss:")].map(|(name, smaps_key)| {
         Series::new(name, vec![sum_kib(&maps, smaps_key, "/code") / 20.0])
     });
-    let shared = Row::new("Compiled code in each of 20", "KiB", series.into()).ratio(
-        "proportional",
-        "resident",
-        Unset,
-    );
-    vec![row_for(20, 3).charted(), row_for(200, 1), shared]
+    let shared = Row::new("Compiled code in each of 20", "KiB", series.into());
+    vec![few.charted(), shared.ratio("proportional", "resident", Unset)]
 }

@@ -1,13 +1,16 @@
 //! The benchmarks. `hack/bench` builds the runtimes to compare, and runs this program on a
 //! disposable test node.
 
+mod cgroup_programs;
 mod chart;
+mod cluster;
 mod density;
 mod guests;
 mod http;
 mod report;
 mod row;
 mod runtimes;
+mod servers;
 mod standalone;
 mod starts;
 
@@ -20,18 +23,26 @@ use runtimes::BenchSetup;
 
 type Group = fn(&BenchSetup) -> Vec<Row>;
 
-const GROUPS: [(&str, Group); 11] = [
+const GROUPS: [(&str, Group); 18] = [
     ("start", starts::small),
     ("large", starts::large),
     ("cold", starts::cold),
     ("burst", starts::burst),
     ("density", density::idle),
+    ("many", density::many),
     ("files", guests::files),
     ("compute", guests::compute),
     ("http", http::small),
     ("python", http::python),
+    ("p3", http::p3),
+    ("spin", http::spin),
+    ("nginx", servers::nginx),
+    ("redis", servers::redis),
+    ("cgroup", cgroup_programs::cost),
     ("run", standalone::published_workloads),
     ("growth", standalone::growth),
+    // This group comes last, because it leaves a control plane running.
+    ("cluster", cluster::many_policies),
 ];
 
 /// Compares wasmlsm with other runtimes, sampling each in turn.
@@ -44,7 +55,10 @@ struct Args {
     /// Another shim to measure, such as runwasi's containerd-shim-wasmtime-v1
     #[arg(long, value_name = "PATH")]
     peer: Option<PathBuf>,
-    /// The Wasmtime command, to compare with `wasmlsm run`
+    /// The shim of an older wasmlsm, to compare the start and the memory of a task with
+    #[arg(long, value_name = "PATH")]
+    older: Option<PathBuf>,
+    /// The Wasmtime command, to compare with `wasmlsm run` and with the HTTP server
     #[arg(long, value_name = "PATH")]
     wasmtime: Option<PathBuf>,
     /// Where to write bench.md, bench.json and bench.svg, instead of target/bench
@@ -56,10 +70,10 @@ struct Args {
 }
 
 fn main() -> std::io::Result<()> {
-    let Args { programs, peer, wasmtime, out, only } = Args::parse();
+    let Args { programs, peer, older, wasmtime, out, only } = Args::parse();
     let out = out.unwrap_or_else(|| wasmlsm_e2e::paths::programs().with_file_name("bench"));
     fs::create_dir_all(&out)?;
-    let setup = BenchSetup::install(&programs, peer.as_deref(), wasmtime)?;
+    let setup = BenchSetup::install(&programs, [peer, older], wasmtime)?;
     let mut rows = Vec::new();
     for (name, measure) in GROUPS {
         if only.is_empty() || only.iter().any(|group| group == name) {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, io};
 
 use wasmlsm_e2e::image::Image;
+use wasmlsm_e2e::spin::{SpinApp, SpinComponent};
 use wasmlsm_e2e::{RUNTIME, TempTree, node, paths, run_ok};
 
 use crate::row::{Sampler, sampler};
@@ -13,9 +14,11 @@ use crate::row::{Sampler, sampler};
 // layer instead of the image's root file system.
 pub const WASMLSM: &str = "wasmlsm";
 pub const WASMLSM_LAYER: &str = "wasmlsm, layer";
+/// wasmlsm with the native program that runc runs.
+pub const WASMLSM_NATIVE: &str = "wasmlsm, native";
+/// The shim given with `--older`.
+pub const OLDER: &str = "older wasmlsm";
 pub const RUNC: &str = "runc";
-/// The `stock` example shim of this workspace.
-pub const STOCK: &str = "stock";
 /// The shim given with `--peer`, usually runwasi's Wasmtime shim.
 pub const PEER: &str = "runwasi";
 pub const PEER_LAYER: &str = "runwasi, layer";
@@ -31,6 +34,8 @@ pub struct BenchSetup {
     pub data: TempTree,
     /// The path of the `restrict` example.
     pub restrict: String,
+    /// The path of `wasmlsm-agent`.
+    pub agent: PathBuf,
     /// The path of the Wasmtime command, if it is being measured.
     pub wasmtime: Option<String>,
 }
@@ -61,6 +66,17 @@ impl App {
         }
         Self(name)
     }
+
+    /// Imports `component` as a Spin application, which is the name's Wasm layer.
+    pub fn import_spin(name: &'static str, component: &Path) -> Self {
+        let application =
+            SpinApp::new(name).component(SpinComponent::new(name, component).route("/..."));
+        run_ok(&format!(
+            "ctr image tag {} test.example/{name}:layer",
+            application.build().import()
+        ));
+        Self(name)
+    }
 }
 
 /// Returns ten file rules for [`BenchSetup::data`] when it is mounted at `directory`.
@@ -72,7 +88,7 @@ impl BenchSetup {
     /// Copies every shim to the same file system, and starts containerd.
     pub fn install(
         programs: &Path,
-        peer: Option<&Path>,
+        [peer, older]: [Option<PathBuf>; 2],
         wasmtime: Option<PathBuf>,
     ) -> io::Result<Self> {
         node::use_empty_install_dir();
@@ -85,22 +101,20 @@ impl BenchSetup {
             install(programs.join(name), name)?;
         }
         install(paths::guests().join("probe"), "probe")?;
-        let stock = install(programs.join("examples/stock"), "containerd-shim-stock-v1")?;
         let restrict = install(programs.join("examples/restrict"), "restrict")?;
         let wasmtime = wasmtime.map(|path| install(path, "wasmtime")).transpose()?;
         let mut runtimes = vec![
             (WASMLSM, RUNTIME.into()),
             (WASMLSM_LAYER, RUNTIME.into()),
+            (WASMLSM_NATIVE, RUNTIME.into()),
             (RUNC, "io.containerd.runc.v2".into()),
-            (STOCK, stock),
         ];
         if let Some(peer) = peer {
-            let name = peer.file_name().unwrap_or_default().to_string_lossy();
-            // The other shim gets its own directory, because it may be another build of wasmlsm
-            // with the same file name.
-            fs::create_dir(format!("{BIN}/peer"))?;
-            let path = install(peer.into(), &format!("peer/{name}"))?;
+            let path = install(peer, "containerd-shim-peer-v1")?;
             runtimes.extend([(PEER, path.clone()), (PEER_LAYER, path)]);
+        }
+        if let Some(older) = older {
+            runtimes.push((OLDER, install(older, "containerd-shim-older-v1")?));
         }
 
         node::ensure_ready();
@@ -117,6 +131,7 @@ impl BenchSetup {
             runtimes: runtimes.into_iter().map(make_runtime).collect(),
             data,
             restrict,
+            agent: programs.join("wasmlsm-agent"),
             wasmtime,
         })
     }
@@ -124,10 +139,6 @@ impl BenchSetup {
     /// Returns the runtimes among `names` that are installed.
     pub fn pick(&self, names: &[&str]) -> Vec<Runtime> {
         self.runtimes.iter().filter(|runtime| names.contains(&runtime.name)).cloned().collect()
-    }
-
-    pub fn all(&self) -> Vec<Runtime> {
-        self.runtimes.clone()
     }
 
     pub fn wasmlsm(&self) -> Runtime {
@@ -145,9 +156,19 @@ pub fn samplers_for<'a>(
 
 impl Runtime {
     /// Returns this runtime under another `name`, with an annotation that only wasmlsm reads.
-    pub fn with(mut self, name: &'static str, key: &str, value: &str) -> Self {
-        self.flags.extend(["--annotation".into(), format!("wasmlsm.io/{key}={value}")]);
-        Self { name, ..self }
+    pub fn with(self, name: &'static str, key: &str, value: &str) -> Self {
+        Self { name, ..self.annotated(&format!("wasmlsm.io/{key}"), value) }
+    }
+
+    /// Adds an annotation with the full name `key`.
+    pub fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.flags.extend(["--annotation".into(), format!("{key}={value}")]);
+        self
+    }
+
+    /// Returns this runtime with the path of a shim that does not exist.
+    pub fn without_shim(self) -> Self {
+        Self { shim: format!("{BIN}/containerd-shim-missing-v1"), ..self }
     }
 
     /// Returns the `ctr run --rm` command line for `app`.
@@ -158,8 +179,7 @@ impl Runtime {
     /// Starts `app` in the background.
     pub fn detach(&self, app: App, argument: &str) -> RunningTask {
         let (id, args) = self.command_line("--detach --null-io", app, argument);
-        crate::row::timed(&args);
-        RunningTask(id)
+        RunningTask { id, start_time: crate::row::timed(&args).0 }
     }
 
     fn command_line(
@@ -171,7 +191,7 @@ impl Runtime {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let id = format!("task-{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let operands = match self.name {
-            RUNC => format!("test.example/{app}:native {id} /app"),
+            RUNC | WASMLSM_NATIVE => format!("test.example/{app}:native {id} /app"),
             name if name.ends_with("layer") => {
                 format!("--platform wasip1/wasm test.example/{app}:layer {id} /app.wasm")
             }
@@ -183,12 +203,16 @@ impl Runtime {
     }
 }
 
-/// The id of a running task. Dropping it deletes the task and its container.
-pub struct RunningTask(pub String);
+/// A running task. Dropping it deletes the task and its container.
+pub struct RunningTask {
+    pub id: String,
+    /// The milliseconds that `ctr run --detach` took.
+    pub start_time: f64,
+}
 
 impl Drop for RunningTask {
     fn drop(&mut self) {
-        wasmlsm_e2e::run(["ctr", "task", "delete", "--force", &self.0]);
-        wasmlsm_e2e::run(["ctr", "container", "delete", &self.0]);
+        wasmlsm_e2e::run(["ctr", "task", "delete", "--force", &self.id]);
+        wasmlsm_e2e::run(["ctr", "container", "delete", &self.id]);
     }
 }

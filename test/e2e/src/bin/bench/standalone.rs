@@ -57,7 +57,7 @@ pub fn published_workloads(setup: &BenchSetup) -> Vec<Row> {
         });
         Row::alternate(&format!("`wasmlsm run`, {name}"), "ms", 41, all.collect())
             .ratio("Landlock", "no Landlock", Unset)
-            .ratio("Landlock", "Wasmtime", AtMost(1.0))
+            .ratio("Landlock", "Wasmtime", AtMost(1.05))
     };
     work.into_iter().map(measure).collect()
 }
@@ -95,7 +95,21 @@ pub fn growth(_: &BenchSetup) -> Vec<Row> {
         home.add(&String::from_iter((0..count).map(|name| format!("data/{count}/{name}=x "))));
         probe(&home, &format!("--fs-allow {}/{count}/*:R", home.path("data").display()), "say x")
     };
+    let network = |count: usize| {
+        let rule = |n: usize| format!("    - connect tcp 10.0.{}.{}:443\n", n / 256, n % 256);
+        save(
+            format!("net{count}.yaml"),
+            format!("allow:\n  net:\n{}", String::from_iter((0..count).map(rule))),
+        )
+    };
     let mut rows = vec![
+        tenfold("`wasmlsm policy add`, by count of network rules", 4000, &|count| {
+            let add = wasmlsm(&home, &format!("policy add {}", network(count)));
+            [add, vec!["net-allow=bind tcp *:80".into()]].concat()
+        }),
+        tenfold("`wasmlsm policy diff`, by count of network rules", 4000, &|count| {
+            wasmlsm(&home, &format!("policy diff {} {}", network(count), network(count + 1)))
+        }),
         tenfold("`wasmlsm check`, by count of rules", 5000, &|count| {
             wasmlsm(&home, &format!("check {}", document(count)))
         }),

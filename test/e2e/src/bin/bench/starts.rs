@@ -17,14 +17,24 @@ fn time_hello(runtime: &Runtime) -> f64 {
 }
 
 pub fn small(setup: &BenchSetup) -> Vec<Row> {
+    const NO_SHIM: &str = "containerd alone";
     const LAYERS: &str = "Landlock and seccomp";
     let restrict = |rules: &str| timed(&[&setup.restrict, rules]).1.parse().expect("a number");
-    let start =
-        Row::warm("Start of a small guest", "ms", 41, samplers_for(setup.all(), time_hello))
-            .ratio(WASMLSM, PEER, AtMost(0.65))
-            .ratio(WASMLSM_LAYER, PEER_LAYER, AtMost(0.9))
-            .ratio(WASMLSM, RUNC, AtMost(0.6))
-            .ratio(WASMLSM, STOCK, Unset);
+    let all = setup.pick(&[WASMLSM, WASMLSM_LAYER, OLDER, RUNC, PEER, PEER_LAYER]);
+    let mut all = samplers_for(all, time_hello);
+    // `ctr` and containerd make and remove the container, and find no shim to run it.
+    let without_shim = setup.wasmlsm().without_shim();
+    all.push(sampler(NO_SHIM, move || {
+        let (elapsed, outcome) = try_timed(&without_shim.run(PROBE, "say hello"));
+        outcome.assert_fails_with("failed to start shim");
+        elapsed
+    }));
+    let start = Row::warm("Start of a small guest", "ms", 61, all)
+        .ratio(WASMLSM_LAYER, PEER_LAYER, AtMost(0.65))
+        .ratio(WASMLSM_LAYER, RUNC, AtMost(0.45))
+        .ratio(WASMLSM, PEER, AtMost(0.65))
+        .ratio(WASMLSM, OLDER, AtMost(1.0))
+        .ratio(NO_SHIM, PEER_LAYER, Unset);
 
     let ten = ten_rules(&setup.data.root().to_string_lossy());
     let mut both = samplers_for(setup.pick(&[WASMLSM]), time_hello);
@@ -61,7 +71,7 @@ pub fn large(setup: &BenchSetup) -> Vec<Row> {
     let row = Row::warm("Start of esbuild", "ms", 5, all).ratio(WASMLSM, PEER, AtMost(0.02)).ratio(
         WASMLSM_LAYER,
         PEER_LAYER,
-        AtMost(0.3),
+        AtMost(0.25),
     );
     vec![row.charted()]
 }
