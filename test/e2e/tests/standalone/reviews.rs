@@ -113,7 +113,9 @@ fn a_run_that_is_stopped_during_a_directory_rename_commits_no_partial_rename() {
             home.root().display()
         );
         let outcome = run(line.split(' ').chain(["rename data/old data/new"]));
-        assert_eq!(outcome.stdout, "");
+        // A killed process closes its sockets before its child gets the signal, so the guest may
+        // still learn that the rename has failed.
+        assert!(matches!(outcome.stdout.trim(), "" | "EXDEV"), "{outcome:?}");
         let commit = as_user(&home, "commit edit");
         if signal == "KILL" {
             commit.assert_fails_with("half renamed");
