@@ -91,21 +91,19 @@ pub fn status() -> Result<Vec<PinnedVersion>> {
 /// Detaches the programs of every version that has no tasks, and fails if any version still has
 /// some.
 pub fn unload() -> Result<()> {
-    if exists(Path::new(KEEP_ATTACHED))? {
-        fs::remove_file(KEEP_ATTACHED).path_context("remove", Path::new(KEEP_ATTACHED))?;
+    if !status()?.is_empty() {
+        let pins = lock()?;
+        if let tasks @ 1.. = pins.remove_idle(|_| true)? {
+            return Err(Error::refused(
+                "the BPF programs",
+                format!("{tasks} registered task(s) would lose their rules"),
+                "delete those tasks first",
+            ));
+        }
+        fs::remove_dir_all(ROOT).path_context("remove", Path::new(ROOT))?;
     }
-    if status()?.is_empty() {
-        return Ok(());
-    }
-    let pins = lock()?;
-    match pins.remove_idle(|_| true)? {
-        0 => fs::remove_dir_all(ROOT).path_context("remove", Path::new(ROOT)),
-        tasks => Err(Error::refused(
-            "the BPF programs",
-            format!("{tasks} registered task(s) would lose their rules"),
-            "delete those tasks first",
-        )),
-    }
+    let marker = Path::new(KEEP_ATTACHED);
+    if exists(marker)? { fs::remove_file(marker).path_context("remove", marker) } else { Ok(()) }
 }
 
 /// Opens the pinned map `name` of this build.

@@ -58,6 +58,7 @@ fn a_family_is_detached_with_its_last_task_and_attached_again_for_the_next() {
     let mut next = devices();
     next.expect("open /dev/urandom -> denied \n open /dev/zero -> ok");
     run_ok("wasmlsm bpf load");
+    run(["wasmlsm", "bpf", "unload"]).assert_fails_with("would lose their rules");
     next.finish().ok();
     assert_eq!(attached_families(), "file guard ipc net watch-file");
 }
