@@ -205,6 +205,17 @@ impl FileAccess {
             .collect()
     }
 
+    /// Those of `rights` that no active rule grants on `path`. This looks no further up than it must.
+    fn missing(&self, path: &Path, mut rights: Rights, is_active: IsActive<'_>) -> Rights {
+        for grant in self.grants_on(path).filter(|grant| is_active(grant.when)) {
+            rights -= grant.rights;
+            if rights.is_empty() {
+                break;
+            }
+        }
+        rights
+    }
+
     /// The nearest active rule that grants any of `rights` on `path`.
     pub fn rule_for(
         &self,
@@ -262,8 +273,9 @@ impl FileAccess {
 
     fn exceptions(&self, path: &Path) -> impl Iterator<Item = &(Rights, String)> {
         let matching = self.patterns.iter().filter(move |pattern| pattern.covers(path));
+        let ancestors = (!self.denies.is_empty()).then(|| path.ancestors()).into_iter().flatten();
         let listed =
-            path.ancestors().filter_map(|ancestor| self.denies.get(ancestor.as_os_str())).flatten();
+            ancestors.filter_map(|ancestor| self.denies.get(ancestor.as_os_str())).flatten();
         listed.chain(matching.map(|pattern| &pattern.exception))
     }
 
@@ -332,7 +344,7 @@ impl FileAccess {
             {
                 return FileVerdict::Excepted(reason.clone());
             }
-            let missing = rights - self.granted_when(path, is_active);
+            let missing = self.missing(path, rights, is_active);
             if !missing.is_empty() {
                 lacks.push((path.to_owned(), missing.with_implied()));
             }

@@ -42,7 +42,10 @@ impl FileGate {
         self.gate.sync_taint();
         let (fd, name) = self.choose_start(at, Purpose::Read);
         let base = self.descriptor(fd).ok().filter(|_| is_plain(name))?;
-        let read = PlainRead { fd, path: base.path.join(name) };
+        // `join` would allocate twice.
+        let mut path = PathBuf::with_capacity(base.path.as_os_str().len() + 1 + name.len());
+        path.extend([&*base.path, name.as_ref()]);
+        let read = PlainRead { fd, path };
         let decision = self.gate.evaluator.evaluate_file(read.operation(), &|_| true);
         let is_simply_allowed = !decision.is_notable() && decision.taint.is_none();
         // Another process may have moved a directory that the guest has opened away from its path.
