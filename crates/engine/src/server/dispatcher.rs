@@ -20,7 +20,7 @@ use super::failure_log::{FailureLog, empty_response};
 use super::handler::Handler;
 use super::limits::{self, Limits, MAX_BLOCKED_INSTANCES};
 use super::run::Run;
-use super::threads::RequestThreads;
+use super::threads::GuestThreads;
 use crate::application::Route;
 use crate::gate::Reporter;
 use crate::wasi::LocalServer;
@@ -50,7 +50,7 @@ pub(super) struct Dispatcher {
     limits: Limits,
     reporter: Reporter,
     failures: FailureLog,
-    threads: Arc<RequestThreads<wasmtime::Result<()>>>,
+    threads: Arc<GuestThreads>,
     /// Has one permit for each request of a client that may run at the same time.
     slots: Arc<Semaphore>,
     /// The same for the calls between components.
@@ -72,7 +72,7 @@ impl Dispatcher {
             handlers,
             local,
             failures: FailureLog::new(limits.clone()),
-            threads: RequestThreads::new(),
+            threads: GuestThreads::start(),
             slots: Arc::new(Semaphore::new(limits.concurrency as usize)),
             call_slots: Arc::new(Semaphore::new(
                 limits::concurrent_calls(limits.concurrency) as usize

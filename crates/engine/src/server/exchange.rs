@@ -16,7 +16,7 @@ use super::handler::{Call, Handler};
 use super::memory::MemoryInUse;
 use super::reuse::Attempt;
 use super::run::Run;
-use super::threads::RequestThreads;
+use super::threads::GuestThreads;
 use crate::wasi::LocalServer;
 
 /// Why a request got no complete response.
@@ -44,7 +44,7 @@ impl From<wasmtime::Error> for Failure {
 
 pub(super) struct Exchange<'a> {
     pub handler: &'a Arc<Handler>,
-    pub threads: &'a Arc<RequestThreads<wasmtime::Result<()>>>,
+    pub threads: &'a Arc<GuestThreads>,
     /// The server that the guest can call, in an application.
     pub local: Option<LocalServer>,
     /// Present until the client has been given a status.
@@ -176,7 +176,7 @@ impl Exchange<'_> {
                 Ok(Err(error)) => error,
                 Err(dropped) => dropped.into(),
             };
-            // If the guest has trapped, only its thread knows the cause.
+            // If the guest has trapped, only its result has the cause.
             drop(body_sent);
             run.wait().await?;
             Err(error.into())

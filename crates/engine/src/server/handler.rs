@@ -1,4 +1,4 @@
-//! Runs one request in an instance of a WASI 0.2 or 0.3 handler, on the request's own thread.
+//! Runs one request in an instance of a WASI 0.2 or 0.3 handler, on the guests' threads.
 //!
 //! Wasmtime's `handler` module instantiates and calls both versions, through `ProxyPre` and
 //! [`Prepared`]. Its `ProxyHandler`, which would also choose the instance, is not used:
@@ -11,6 +11,7 @@
 
 use std::any::Any;
 use std::num::NonZeroU32;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -28,7 +29,7 @@ use super::export::{Export, Instantiated};
 use super::limits::Limits;
 use super::memory::{MemoryCharge, MemoryLimiter, SharedMemory};
 use super::reuse::{self, Attempt, Idle, Reuse};
-use super::time_slices::TimeSlices;
+use super::time_slices::{self, TimeSlices};
 use super::whole_request;
 use crate::context::GuestContext;
 use crate::gate::Reporter;
@@ -118,7 +119,8 @@ impl Handler {
 
     /// Creates the instance that the first request will get.
     pub async fn instantiate_ahead(&self) -> wasmtime::Result<()> {
-        self.reuse.put(Idle { instance: self.instantiate().await?, served: 0 });
+        let instance = self.time_slices.run(pin!(self.instantiate())).await?;
+        self.reuse.put(Idle { instance, served: 0 });
         Ok(())
     }
 
@@ -139,6 +141,10 @@ impl Handler {
     /// Runs `call` until the guest has finished. Dropping the future drops the instance, which
     /// aborts the bodies that the guest has not finished.
     pub async fn run(&self, call: Call) -> wasmtime::Result<()> {
+        self.time_slices.run(pin!(self.handle(call))).await
+    }
+
+    async fn handle(&self, call: Call) -> wasmtime::Result<()> {
         let Call { request, attempt, response, mut body_sent, is_trial, local } = call;
         self.guest.gate.taint_by_request();
         let mut idle = match self.reuse.take(attempt) {
@@ -151,7 +157,7 @@ impl Handler {
         let Instance { store: AbortingStore(store), handler, .. } = &mut idle.instance;
         let is_p3 = matches!(handler, Instantiated::Wasi(Proxy::P3(_)));
         store.data_mut().set_local_server(local);
-        let _running = self.time_slices.apply_to(store);
+        time_slices::apply_to(store);
         match handler {
             Instantiated::Wasi(proxy) => {
                 call_wasi(store, proxy, request, response, &mut body_sent).await?;
@@ -190,7 +196,7 @@ impl Handler {
         host.limiter = Box::new(MemoryLimiter { charge: charge.clone(), limit, used: 0 });
         let mut store = AbortingStore(Store::new(self.export.component().engine(), host));
         store.0.limiter(|host| &mut *host.limiter);
-        let _running = self.time_slices.apply_to(&mut store.0);
+        time_slices::apply_to(&mut store.0);
         let handler = self.export.instantiate(&mut store.0).await?;
         Ok(Instance { store, handler, _charge: charge })
     }

@@ -11,8 +11,8 @@
 //! | `calls` | The runtime's | Receive the requests of other components, which need no connection |
 //! | `dispatcher`, `failure_log` | The runtime's | Route, answer the health check, limit the requests and their time |
 //! | `exchange`, `body`, `run` | The runtime's | Pass on the response, and notice a client that leaves |
-//! | `threads`, `handler`, `export`, `whole_request`, `reuse` | The request's own | Run the guest in a new or a used instance |
-//! | `memory`, `time_slices` | The request's own | Share the memory and the processors |
+//! | `threads`, `handler`, `export`, `whole_request`, `reuse` | The guests' | Run the guest in a new or a used instance |
+//! | `memory`, `time_slices` | The guests' | Share the memory and the processors |
 //!
 //! `limits` and `pool` size all of this before the server starts.
 

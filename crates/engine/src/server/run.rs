@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::threads::RequestThreads;
+use super::threads::GuestThreads;
 
 /// A guest that has been started. Dropping this stops it, as [`Self::cancel`] does.
 pub(super) struct Run {
@@ -15,10 +15,12 @@ pub(super) struct Run {
 
 impl Run {
     pub fn start(
-        threads: &Arc<RequestThreads<wasmtime::Result<()>>>,
+        threads: &Arc<GuestThreads>,
         guest: impl Future<Output = wasmtime::Result<()>> + Send + 'static,
     ) -> io::Result<Self> {
         let (cancel, cancelled) = oneshot::channel();
+        // The future is large, and each one around it would hold a copy.
+        let guest = Box::pin(guest);
         let result = threads.spawn(async {
             tokio::select! {
                 biased;
@@ -35,13 +37,13 @@ impl Run {
         self.cancel = None;
     }
 
-    /// Waits until the guest has ended and its thread is free. An error is returned only once.
+    /// Waits until the guest has ended and has been dropped. An error is returned only once.
     pub async fn wait(&mut self) -> wasmtime::Result<()> {
         if self.result.is_terminated() {
             return Ok(());
         }
         (&mut self.result)
             .await
-            .unwrap_or_else(|_| Err(wasmtime::format_err!("its thread panicked")))
+            .unwrap_or_else(|_| Err(wasmtime::format_err!("the engine panicked")))
     }
 }

@@ -3,13 +3,18 @@
 //! The kernel alone would share the processors equally among all threads. With a hundred busy
 //! guests, that would leave a hundredth for the connections and the health check.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::{Notify, Semaphore, oneshot};
-use wasmtime::{Engine, Store, UpdateDeadline};
+use wasmtime::{Engine, Store};
+
+use super::threads::LONG_POLL;
 
 /// The interval at which running guests are interrupted.
 const TIME_SLICE: Duration = Duration::from_millis(10);
@@ -26,7 +31,7 @@ pub(super) struct TimeSlices {
 }
 
 /// Keeps the interruptions going for as long as it exists.
-pub(super) struct Running<'a>(&'a TimeSlices);
+struct Running<'a>(&'a TimeSlices);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
@@ -36,6 +41,22 @@ impl Drop for Running<'_> {
 
 fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+async fn poll_once<T>(mut future: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
+    poll_fn(|context| Poll::Ready(future.as_mut().poll(context))).await
+}
+
+/// Returns when the current task is next polled, without asking for that.
+async fn suspend() {
+    let mut is_first = true;
+    poll_fn(|_| if std::mem::take(&mut is_first) { Poll::Pending } else { Poll::Ready(()) }).await
+}
+
+/// Makes the guest in `store` yield after each time slice, counted from now.
+pub(super) fn apply_to<T>(store: &mut Store<T>) {
+    store.set_epoch_deadline(1);
+    store.epoch_deadline_async_yield_and_update(1);
 }
 
 impl TimeSlices {
@@ -58,34 +79,43 @@ impl TimeSlices {
         slices
     }
 
-    /// Makes the guest in `store` yield after each time slice. The guest must run on this thread,
-    /// and only while the result exists.
-    pub fn apply_to<T>(&self, store: &mut Store<T>) -> Running<'_> {
+    /// Runs `guest`, each of whose stores must have been given to [`apply_to`].
+    pub async fn run<T>(&self, mut guest: Pin<&mut impl Future<Output = T>>) -> T {
         if self.running.fetch_add(1, Ordering::AcqRel) == 0 {
             self.started.notify_one();
         }
-        // Reading this clock is a system call, which a guest that is never interrupted is spared.
-        let (turns, mut last_turn, mut current_turn) = (self.turns.clone(), None, None);
-        store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(move |_| {
-            let now = thread_cpu_time();
-            if now.saturating_sub(*last_turn.get_or_insert(now)) < BUSY_TIME {
-                return Ok(UpdateDeadline::Yield(1));
+        let _running = Running(self);
+        // Reading the clock is a system call, which a guest that needs only one poll is spared.
+        if let Poll::Ready(output) = poll_once(guest.as_mut()).await {
+            return output;
+        }
+        let (mut used, mut turn) = (Duration::ZERO, None);
+        loop {
+            suspend().await;
+            if used >= BUSY_TIME {
+                drop(turn.take());
+                (used, turn) = (Duration::ZERO, Some(self.wait_for_turn().await));
             }
-            last_turn = Some(now);
-            // Dropping the previous sender ends the previous turn.
-            let (turn, turn_ended) = oneshot::channel::<()>();
-            drop(current_turn.replace(turn));
-            let turns = turns.clone();
-            let wait_for_turn = async move {
-                tokio::task::yield_now().await;
-                let permit = turns.acquire_owned().await;
-                tokio::spawn(async {
-                    (tokio::time::timeout(TURN_TIMEOUT, turn_ended).await, drop(permit))
-                });
-            };
-            Ok(UpdateDeadline::YieldCustom(1, Box::pin(wait_for_turn)))
+            // Each poll is timed by itself, because the next may be on another thread.
+            let start = thread_cpu_time();
+            if let Poll::Ready(output) = poll_once(guest.as_mut()).await {
+                return output;
+            }
+            // Short polls need no turns, because they share one thread for each processor.
+            let spent = thread_cpu_time().saturating_sub(start);
+            if spent >= LONG_POLL {
+                used += spent;
+            }
+        }
+    }
+
+    /// Dropping the result ends the turn.
+    async fn wait_for_turn(&self) -> oneshot::Sender<()> {
+        let (turn, turn_ended) = oneshot::channel();
+        let permit = self.turns.clone().acquire_owned().await;
+        tokio::spawn(async {
+            (tokio::time::timeout(TURN_TIMEOUT, turn_ended).await, drop(permit))
         });
-        Running(self)
+        turn
     }
 }

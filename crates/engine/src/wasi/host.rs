@@ -166,9 +166,9 @@ impl WasiHttpView for ComponentHost {
 /// Starts a WASI context with the guest's stdio, arguments and environment, but no preopens yet.
 fn wasi_builder(guest: &GuestContext, config: &InstanceConfig) -> WasiCtxBuilder {
     let mut wasi = WasiCtxBuilder::new();
-    // This must be set before the preopens are added, because each one copies the setting. Every
-    // running instance has a thread of its own. A call on another thread could outlive its request,
-    // or the gate's lock on file calls.
+    // This must be set before the preopens are added, because each one copies the setting. A
+    // guest that blocks its thread holds up no other. A call on another thread could outlive its
+    // request, or the gate's lock on file calls.
     wasi.allow_blocking_current_thread(true);
     wasi.inherit_stdio().args(&config.args).initial_cwd(&guest.cwd);
     for (name, value) in config.env.iter().filter_map(|pair| pair.split_once('=')) {

@@ -284,6 +284,42 @@ fn requests_that_are_blocked_in_the_host_stop_neither_other_requests_nor_the_dra
 }
 
 #[test]
+fn without_room_for_another_thread_requests_get_503_only_while_every_thread_is_blocked() {
+    let data = TempTree::new("stalled/");
+    let task = task(HANDLERS[0]).mount(data.root(), "/data").with("fs-allow", "/probe:R;/data:ro");
+    let mount = StalledMount::new(data.path("stalled"));
+    let server = Server::start(&task, PORT);
+    let pid = server.session.pid();
+    let hierarchy = if fs::exists("/sys/fs/cgroup/pids").unwrap() { "pids" } else { "." };
+    let cgroup = format!("/sys/fs/cgroup/{hierarchy}/default/{}", server.session.id);
+    assert_eq!(status_of("say+first"), 200);
+    fs::write(format!("{cgroup}/pids.max"), "1").unwrap();
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().count();
+
+    // A request that waits has no thread, so there can be more of them than the task has threads.
+    let mut sleeping = Vec::new();
+    eventually("they all run", || {
+        sleeping.push(Client::connect().send("holding+/probe+sleep+1000"));
+        instances(pid) > threads
+    });
+    drop(sleeping);
+    eventually("they have ended", || instances(pid) == 0);
+
+    let mut blocked = Vec::new();
+    let mut refused = None;
+    eventually("a request is refused beside a blocked one", || {
+        blocked.push(Client::connect().send("holding+/probe+read+/data/stalled/file"));
+        refused = blocked.iter().position(Client::is_readable);
+        refused.is_some() && instances(pid) > 0
+    });
+    assert_eq!([blocked[refused.unwrap()].status(), status_of("healthz")], [503, 200]);
+    drop(mount);
+    eventually("the threads are free again", || status_of("say+again") == 200);
+    drop(blocked);
+    server.stop().assert_stderr_has("cannot start another thread");
+}
+
+#[test]
 fn a_full_stderr_delays_no_denial_failure_or_exit_and_sigint_drains() {
     node::ensure_ready();
     let handler = paths::guests().join("server.wasm");
