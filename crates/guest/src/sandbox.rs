@@ -63,15 +63,12 @@ impl Sandbox<'_> {
             landlock::restrict(ruleset.as_fd())?;
         }
 
-        // 4. seccomp closes the system calls that would get round Landlock. When two filters both
-        //    return an error, the kernel uses that of the later one.
-        if let Some(newest) = self.newest_known_syscall {
-            seccomp::hide_calls_above(newest).context("cannot apply the seccomp profile")?;
-        }
-        let (plan, guard_truncation) = (self.plan, self.confinement.guard_truncation);
+        // 4. seccomp closes the system calls that would get round Landlock.
+        let denylist = seccomp::Denylist::new(self.plan, self.confinement.guard_truncation)
+            .hiding_calls_above(self.newest_known_syscall);
         let listener = match &self.observed_calls {
-            Some(observed) => seccomp::install_with_listener(plan, guard_truncation, observed)?,
-            None => seccomp::install(plan, guard_truncation).map(|()| None)?,
+            Some(observed) => denylist.install_with_listener(observed)?,
+            None => denylist.install().map(|()| None)?,
         };
 
         // A Wasm guest enters a second seccomp filter as it starts, in

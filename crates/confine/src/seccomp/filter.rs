@@ -59,19 +59,44 @@ pub type Calls = BTreeMap<c_long, Vec<Vec<Arg>>>;
 
 /// Installs, on every thread, a filter that takes the action `on_match` for `calls`.
 pub fn apply(calls: Calls, on_match: SeccompAction, otherwise: SeccompAction) -> Result<()> {
-    let program = compile(calls, on_match, otherwise)
-        .map_err(io::Error::other)
-        .context("build a seccomp filter")?;
-    install(&program)
+    install(&compile(calls, on_match, otherwise)?)
 }
 
-fn install(program: &[sock_filter]) -> Result<()> {
+/// Installs `program` on every thread.
+pub fn install(program: &[sock_filter]) -> Result<()> {
     seccompiler::apply_filter_all_threads(program)
         .map_err(io::Error::other)
         .context("install a seccomp filter (the container's profile must allow `seccomp`)")
 }
 
+/// Joins `programs` into one, in which the first that does not allow a call decides on it.
+///
+/// The kernel runs every filter for a call whose arguments any of them examines, and clears the
+/// processor's branch history after each. One filter is therefore faster than several.
+pub fn chain(programs: impl IntoIterator<Item = BpfProgram>) -> BpfProgram {
+    let mut joined = Vec::new();
+    for mut program in programs {
+        for (distance_to_next, instruction) in (0..).zip(program.iter_mut().rev()) {
+            if *instruction == ALLOW {
+                *instruction = sock_filter { code: JUMP, jt: 0, jf: 0, k: distance_to_next };
+            }
+        }
+        joined.extend(program);
+    }
+    joined.push(ALLOW);
+    joined
+}
+
 pub fn compile(
+    calls: Calls,
+    on_match: SeccompAction,
+    otherwise: SeccompAction,
+) -> Result<BpfProgram> {
+    let program = try_compile(calls, on_match, otherwise);
+    program.map_err(io::Error::other).context("build a seccomp filter")
+}
+
+fn try_compile(
     calls: Calls,
     on_match: SeccompAction,
     otherwise: SeccompAction,
@@ -116,6 +141,7 @@ const JUMP: u16 = 0x05;
 const JUMP_IF_EQUAL: u16 = 0x15;
 const JUMP_IF_AT_LEAST: u16 = 0x35;
 const RETURN: u16 = 0x06;
+const ALLOW: sock_filter = sock_filter { code: RETURN, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
 /// The most calls for [`return_for_each`], because a conditional jump has a distance of one byte.
 const MAX_JUMP: usize = 250;
 pub const AUDIT_ARCH: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
@@ -152,8 +178,14 @@ fn return_for_each(calls: &[u32], action: u32) -> Vec<sock_filter> {
     program
 }
 
+/// A program that fails every call with a higher number than `newest` with `ENOSYS`.
+pub fn enosys_above(newest: u32) -> BpfProgram {
+    enosys_from(newest.saturating_add(1)).into_iter().chain([ALLOW]).collect()
+}
+
 /// Makes every system call with a higher number than `newest` fail with `ENOSYS`, on every thread.
+///
+/// This installs a filter of its own, which [`super::Denylist::hiding_calls_above`] avoids.
 pub fn hide_calls_above(newest: u32) -> Result<()> {
-    let allow = sock_filter { code: RETURN, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
-    install(&Vec::from_iter(enosys_from(newest.saturating_add(1)).into_iter().chain([allow])))
+    install(&enosys_above(newest))
 }

@@ -13,10 +13,10 @@ use std::collections::BTreeMap;
 pub(crate) use allowed::allow_only_compiler;
 pub use allowed::allow_only_engine;
 pub use filter::hide_calls_above;
-use filter::{Arg, Calls, SOCK_TYPE_MASK, apply};
+use filter::{Arg, Calls, SOCK_TYPE_MASK};
 use libc::{c_int, c_long};
-pub use notify::{Denylist, UNOBSERVED_SEND, install_with_listener};
-use seccompiler::SeccompAction;
+pub use notify::UNOBSERVED_SEND;
+use seccompiler::{BpfProgram, SeccompAction};
 use wasmlsm_policy::rule::{Action, Protocol};
 use wasmlsm_policy::{NetAccess, Plan, Workload};
 
@@ -25,15 +25,46 @@ use crate::Result;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 const RWF_NOAPPEND: c_int = 0x20;
 
-/// The calls to deny, grouped by the errno that they fail with. Each group becomes one filter.
-#[derive(Default)]
+/// The calls to deny, grouped by the errno that they fail with. If a call is in several groups, it
+/// gets the highest errno whose conditions it meets.
+#[derive(Default, Clone)]
 struct Denials(BTreeMap<c_int, Calls>);
 
-/// Installs the denylist for `plan` on every thread of this process. Children inherit it.
-///
-/// Pass [`Confinement::guard_truncation`](crate::files::Confinement) as `guard_truncation`.
+/// The denylist of one process, which is installed as one filter.
+pub struct Denylist {
+    denials: Denials,
+    newest_known_call: Option<u32>,
+}
+
+impl Denylist {
+    /// Pass [`Confinement::guard_truncation`](crate::files::Confinement) as `guard_truncation`.
+    pub fn new(plan: &Plan, guard_truncation: bool) -> Self {
+        Self { denials: denials_for(plan, guard_truncation), newest_known_call: None }
+    }
+
+    /// Also makes every other call with a higher number than `newest` fail with `ENOSYS`.
+    pub fn hiding_calls_above(self, newest: Option<u32>) -> Self {
+        Self { newest_known_call: newest, ..self }
+    }
+
+    /// Installs the denylist on every thread of this process. Children inherit it.
+    pub fn install(&self) -> Result<()> {
+        filter::install(&self.compile()?)
+    }
+
+    fn compile(&self) -> Result<BpfProgram> {
+        let groups = self.denials.0.iter().rev().map(|(errno, calls)| {
+            let fail = SeccompAction::Errno(errno.cast_unsigned());
+            filter::compile(calls.clone(), fail, SeccompAction::Allow)
+        });
+        let hidden = self.newest_known_call.map(filter::enosys_above);
+        Ok(filter::chain(groups.chain(hidden.map(Ok)).collect::<Result<Vec<_>>>()?))
+    }
+}
+
+/// Installs the [`Denylist`] for `plan`.
 pub fn install(plan: &Plan, guard_truncation: bool) -> Result<()> {
-    denials_for(plan, guard_truncation).install()
+    Denylist::new(plan, guard_truncation).install()
 }
 
 fn denials_for(plan: &Plan, guard_truncation: bool) -> Denials {
@@ -67,12 +98,6 @@ fn denials_for(plan: &Plan, guard_truncation: bool) -> Denials {
 }
 
 impl Denials {
-    fn install(self) -> Result<()> {
-        let fail_with = |errno: c_int| SeccompAction::Errno(errno.cast_unsigned());
-        let mut filters = self.0.into_iter();
-        filters.try_for_each(|(errno, calls)| apply(calls, fail_with(errno), SeccompAction::Allow))
-    }
-
     fn deny(&mut self, errno: c_int, call: c_long, conditions: &[Arg]) {
         self.0.entry(errno).or_default().entry(call).or_default().push(conditions.into());
     }

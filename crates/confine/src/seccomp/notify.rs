@@ -7,11 +7,10 @@
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use libc::{c_int, c_long, c_ulong};
-use seccompiler::SeccompAction;
-use wasmlsm_policy::Plan;
+use seccompiler::{BpfProgram, SeccompAction};
 
-use super::filter::{Arg, Calls, compile};
-use super::{Denials, denials_for};
+use super::filter::{Arg, Calls, chain, compile};
+use super::{Denials, Denylist};
 use crate::Result;
 use crate::error::syscall_result;
 
@@ -23,47 +22,46 @@ pub const UNOBSERVED_SEND: c_int = libc::MSG_DONTROUTE;
 /// a report.
 const CALLS_WITH_FALLBACK: [c_long; 2] = [libc::SYS_clone3, libc::SYS_openat2];
 
-/// The denylist of one process, for the shim that answers its notifications.
-pub struct Denylist(Denials);
-
 impl Denylist {
-    /// The arguments are those that the process has passed to [`install_with_listener`].
-    pub fn new(plan: &Plan, guard_truncation: bool) -> Self {
-        Self(denials_for(plan, guard_truncation))
-    }
-
-    /// The errno with which the call must fail, if it is denied. The answer depends only on
+    /// The errno with which a notified call must fail, if it is denied. The answer depends only on
     /// registers, which the task cannot change while it waits.
     pub fn errno(&self, call: c_long, arguments: &[u64; 6]) -> Option<c_int> {
         let is_denied = |calls: &Calls| {
             let mut cases = calls.get(&call).into_iter().flatten();
             cases.any(|conditions| conditions.iter().all(|condition| condition.is_met(arguments)))
         };
-        // The filters are installed in this order, and the kernel uses the error of the last one.
-        self.0.0.iter().rev().find(|(_, calls)| is_denied(calls)).map(|(errno, _)| *errno)
+        self.denials.0.iter().rev().find(|(_, calls)| is_denied(calls)).map(|(errno, _)| *errno)
     }
-}
 
-/// Like [`install`](super::install), but the denied calls and the `observed` calls are sent to the
-/// listener that this returns. The process must have one thread, and must close the listener before
-/// it runs a workload.
-///
-/// A process can have only one listener. If it has one already, or the kernel refuses ours for
-/// another reason, the plain denylist is installed and the result is `None`.
-pub fn install_with_listener(
-    plan: &Plan,
-    guard_truncation: bool,
-    observed: &[c_long],
-) -> Result<Option<OwnedFd>> {
-    let (notified, silent) = split(denials_for(plan, guard_truncation), observed);
-    match install_notifying_filter(notified) {
-        Ok(listener) => silent.install().map(|()| Some(listener)),
-        Err(_) => super::install(plan, guard_truncation).map(|()| None),
+    /// Like [`Self::install`], but the denied calls and the `observed` calls are sent to the
+    /// listener that this returns. The process must have one thread, and must close the listener
+    /// before it runs a workload.
+    ///
+    /// A process can have only one listener. If it has one already, or the kernel refuses ours for
+    /// another reason, the plain denylist is installed and the result is `None`.
+    pub fn install_with_listener(&self, observed: &[c_long]) -> Result<Option<OwnedFd>> {
+        match install_notifying_filter(self.compile_notifying(observed)?) {
+            Ok(listener) => Ok(Some(listener)),
+            Err(_) => self.install().map(|()| None),
+        }
+    }
+
+    pub(super) fn compile_notifying(&self, observed: &[c_long]) -> Result<BpfProgram> {
+        let (notified, denials) = split(self.denials.clone(), observed);
+        // seccompiler has no action for a notification, so another one is compiled and then replaced.
+        let mut notifying = compile(notified, SeccompAction::Trace(0), SeccompAction::Allow)?;
+        for instruction in &mut notifying {
+            if (instruction.code.into(), instruction.k) == (libc::BPF_RET, libc::SECCOMP_RET_TRACE)
+            {
+                instruction.k = libc::SECCOMP_RET_USER_NOTIF;
+            }
+        }
+        Ok(chain([Self { denials, ..*self }.compile()?, notifying]))
     }
 }
 
 /// Returns the calls to send to the listener, and those that the kernel denies by itself.
-pub(super) fn split(denials: Denials, observed: &[c_long]) -> (Calls, Denials) {
+fn split(denials: Denials, observed: &[c_long]) -> (Calls, Denials) {
     let mut notified: Calls =
         observed.iter().map(|call| (*call, vec![conditions_to_observe(*call)])).collect();
     let mut silent = Denials::default();
@@ -101,20 +99,7 @@ fn low_bits(value: c_ulong) -> c_int {
     u32::try_from(value).unwrap_or_default().cast_signed()
 }
 
-pub(super) fn compile_notifying(calls: Calls) -> std::io::Result<seccompiler::BpfProgram> {
-    // seccompiler has no action for a notification, so another one is compiled and then replaced.
-    let program = compile(calls, SeccompAction::Trace(0), SeccompAction::Allow);
-    let mut program = program.map_err(std::io::Error::other)?;
-    for instruction in &mut program {
-        if (instruction.code.into(), instruction.k) == (libc::BPF_RET, libc::SECCOMP_RET_TRACE) {
-            instruction.k = libc::SECCOMP_RET_USER_NOTIF;
-        }
-    }
-    Ok(program)
-}
-
-fn install_notifying_filter(calls: Calls) -> std::io::Result<OwnedFd> {
-    let mut instructions = compile_notifying(calls)?;
+fn install_notifying_filter(mut instructions: BpfProgram) -> std::io::Result<OwnedFd> {
     let program = libc::sock_fprog {
         len: instructions.len().try_into().map_err(std::io::Error::other)?,
         filter: instructions.as_mut_ptr().cast(),
