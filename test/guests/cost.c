@@ -2,6 +2,7 @@
 #include "probe.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <time.h>
 #include <unistd.h>
@@ -15,7 +16,14 @@ static long now(void) {
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-// cost open|connect|send: outputs the nanoseconds per call in the fastest round.
+// Opens a TCP connection that nothing listens for.
+static int get_refused(struct sockaddr *peer, socklen_t size) {
+    int sock = socket(AF_INET, SOCK_STREAM, 0);
+    int is_refused = connect(sock, peer, size) < 0 && errno == ECONNREFUSED;
+    return close(sock) == 0 && is_refused ? 0 : -1;
+}
+
+// cost open|connect|send|tcp: outputs the nanoseconds per call in the fastest round.
 OPERATION(cost) {
     struct sockaddr_in address = {AF_INET, htons(9), {htonl(INADDR_LOOPBACK)}};
     struct sockaddr *peer = (void *)&address;
@@ -26,6 +34,7 @@ OPERATION(cost) {
         for (int call = 0; call < CALLS; call++) {
             int result = *first == 'o'   ? close_if_open(open("/etc/passwd", O_RDONLY))
                          : *first == 'c' ? connect(sock, peer, sizeof(address))
+                         : *first == 't' ? get_refused(peer, sizeof(address))
                                          : sendto(sock, "x", 1, 0, peer, sizeof(address));
             if (result < 0)
                 return -1;

@@ -8,6 +8,7 @@
 //! [`Task`], starts it to get a [`Session`], and checks the probe's answers with
 //! [`Session::expect`].
 
+pub mod cgroup_programs;
 mod client;
 pub mod cluster;
 pub mod debian;

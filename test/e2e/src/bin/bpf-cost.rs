@@ -1,4 +1,4 @@
-//! Prints the overhead that the BPF LSM adds to a system call. `hack/bpf-cost` runs this in a
+//! Prints the overhead that the BPF programs add to a system call. `hack/bpf-cost` runs this in a
 //! virtual machine whose clock counts instructions.
 
 use std::error::Error;
@@ -9,12 +9,15 @@ use std::time::{Duration, Instant};
 
 use wasmlsm_confine::bpf::{self, Registration};
 use wasmlsm_confine::files::MountLimits;
+use wasmlsm_e2e::cgroup_programs::AttachedElsewhere;
 use wasmlsm_e2e::{Session, node, paths};
 use wasmlsm_policy::{KernelSupport, Plan, Policy, Rights, Workload};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const CALLS: [&str; 3] = ["open", "connect", "send"];
+const CALLS: [&str; 4] = ["open", "connect", "send", "tcp"];
+/// The kernel detaches programs in the background.
+const DETACH_TIME: Duration = Duration::from_secs(20);
 
 /// Creates and registers a cgroup. Returns its path and the nanoseconds that registration took.
 fn register(
@@ -47,11 +50,18 @@ fn main() -> Result<()> {
             .map(|(cost, baseline)| format!("{cost} ({:+.1}%)", (cost / baseline - 1.0) * 100.0));
         println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
     };
-    println!("| Caller | open and close | connect | send |\n|---|---|---|---|");
+    println!(
+        "| Caller | open and close | UDP connect | UDP send | TCP connect |\n|---|---|---|---|---|"
+    );
     print_row("No program loaded");
 
     let rules: String = (1..=10).map(|host| format!("connect any 127.0.0.{host}:9;")).collect();
     let network = ("wasmlsm.io/net-allow", &*rules);
+    for (kind, rules) in [("TCP", "connect tcp 127.0.0.1:9"), ("TCP and UDP", &rules)] {
+        let _programs = AttachedElsewhere::new(rules);
+        print_row(&format!("Another task, while some task has cgroup programs for {kind}"));
+    }
+    std::thread::sleep(DETACH_TIME);
     register("network", &[network], &[])?;
     print_row("Another task, while some task has network rules");
     let files = [network, ("wasmlsm.io/dev-deny", "random")];
@@ -75,8 +85,7 @@ fn main() -> Result<()> {
     let start = Instant::now();
     bpf::remove_stale_entries()?;
     let detaching = start.elapsed().as_nanos();
-    // The kernel detaches the programs in the background.
-    std::thread::sleep(Duration::from_secs(20));
+    std::thread::sleep(DETACH_TIME);
     print_row("Another task, once the last of those has gone");
     let (_, loading) = register("again", &all, &[])?;
     println!("\nRegistering a task: {elapsed}");

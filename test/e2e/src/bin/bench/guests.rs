@@ -13,9 +13,13 @@ pub fn files(setup: &BenchSetup) -> Vec<Row> {
     let reads = milliseconds("reads /data/1 50000");
     let mut all = setup.pick(&[WASMLSM, WASMLSM_NATIVE, RUNC]);
     all.insert(1, setup.wasmlsm().with(AUDIT, "mode", "audit"));
+    let native = setup.pick(&[WASMLSM_NATIVE]).remove(0);
+    // Without BPF, the `sys_exit` tracepoint is not attached for the start of the task.
+    all.insert(3, native.with(NATIVE_WITHOUT_BPF, "bpf", "off"));
     let row = Row::alternate("50,000 × open, read, close", "ms", 41, samplers_for(all, reads))
         .ratio(WASMLSM, RUNC, AtMost(1.7))
         .ratio(WASMLSM_NATIVE, RUNC, AtMost(1.14))
+        .ratio(NATIVE_WITHOUT_BPF, RUNC, Unset)
         .ratio(AUDIT, WASMLSM, AtMost(1.3));
 
     setup.data.add("out/a/b/c/d=text");

@@ -13,7 +13,7 @@ pub type Sampler<'a> = (String, Box<dyn FnMut() -> f64 + 'a>);
 pub struct Row {
     pub work: String,
     pub unit: &'static str,
-    /// One series for each runtime. The samples of a series are in ascending order.
+    /// One series for each runtime.
     pub series: Vec<Series>,
     pub ratios: Vec<Ratio>,
     pub is_charted: bool,
@@ -21,10 +21,11 @@ pub struct Row {
 
 pub struct Series {
     pub name: String,
+    /// The samples, in the order in which they were taken.
     pub samples: Vec<f64>,
 }
 
-/// The median of the series `of`, divided by the median of the series `to`.
+/// The series `of`, divided by the series `to`.
 pub struct Ratio {
     pub of: String,
     pub to: String,
@@ -69,19 +70,32 @@ impl Row {
         Self::alternate(work, unit, rounds, samplers)
     }
 
+    fn find(&self, name: &str) -> Option<&Series> {
+        self.series.iter().find(|series| series.name == name)
+    }
+
     pub fn median(&self, name: &str) -> Option<f64> {
-        Some(self.series.iter().find(|series| series.name == name)?.quantile(2))
+        Some(self.find(name)?.quantile(2))
     }
 
     /// Adds the ratio of the two medians, if both series were measured.
-    pub fn ratio(mut self, of: &str, to: &str, target: Target) -> Self {
+    pub fn ratio(self, of: &str, to: &str, target: Target) -> Self {
         let value = self.median(of).zip(self.median(to)).map(|(of, to)| of / to);
-        self.ratios.extend(value.map(|value| Ratio {
-            of: of.into(),
-            to: to.into(),
-            value,
-            target,
-        }));
+        self.with_ratio(of, to, value, target)
+    }
+
+    /// Adds the median of the ratios of each round, for samples that were taken at the same time.
+    pub fn paired_ratio(self, of: &str, to: &str, target: Target) -> Self {
+        let value = self.find(of).zip(self.find(to)).map(|(of, to)| {
+            let ratios = of.samples.iter().zip(&to.samples).map(|(of, to)| of / to);
+            Series::new("", ratios.collect()).quantile(2)
+        });
+        self.with_ratio(of, to, value, target)
+    }
+
+    fn with_ratio(mut self, of: &str, to: &str, value: Option<f64>, target: Target) -> Self {
+        let ratio = |value| Ratio { of: of.into(), to: to.into(), value, target };
+        self.ratios.extend(value.map(ratio));
         self
     }
 
@@ -91,15 +105,16 @@ impl Row {
 }
 
 impl Series {
-    pub fn new(name: &str, mut samples: Vec<f64>) -> Self {
-        samples.sort_by(f64::total_cmp);
+    pub fn new(name: &str, samples: Vec<f64>) -> Self {
         Self { name: name.into(), samples }
     }
 
     /// Returns a quartile: 1 is the lower quartile, 2 the median and 3 the upper quartile.
     pub fn quantile(&self, quarters: usize) -> f64 {
-        let position = (self.samples.len() - 1) * quarters;
-        f64::midpoint(self.samples[position / 4], self.samples[position.div_ceil(4)])
+        let mut sorted = self.samples.clone();
+        sorted.sort_by(f64::total_cmp);
+        let position = (sorted.len() - 1) * quarters;
+        f64::midpoint(sorted[position / 4], sorted[position.div_ceil(4)])
     }
 }
 

@@ -16,6 +16,7 @@ pub const WASMLSM: &str = "wasmlsm";
 pub const WASMLSM_LAYER: &str = "wasmlsm, layer";
 /// wasmlsm with the native program that runc runs.
 pub const WASMLSM_NATIVE: &str = "wasmlsm, native";
+pub const NATIVE_WITHOUT_BPF: &str = "wasmlsm, native, bpf=off";
 /// The shim given with `--older`.
 pub const OLDER: &str = "older wasmlsm";
 pub const RUNC: &str = "runc";
@@ -191,7 +192,9 @@ impl Runtime {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let id = format!("task-{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let operands = match self.name {
-            RUNC | WASMLSM_NATIVE => format!("test.example/{app}:native {id} /app"),
+            RUNC | WASMLSM_NATIVE | NATIVE_WITHOUT_BPF => {
+                format!("test.example/{app}:native {id} /app")
+            }
             name if name.ends_with("layer") => {
                 format!("--platform wasip1/wasm test.example/{app}:layer {id} /app.wasm")
             }

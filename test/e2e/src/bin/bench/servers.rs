@@ -1,83 +1,125 @@
 //! Measures Debian's nginx and Redis under the policies that `wasmlsm learn` writes for them.
 //!
-//! Both runtimes' servers run at once and are loaded in turn, each for a moment. The machine's speed
-//! drifts by more within a minute than the two differ.
+//! The machine's speed drifts by more within a second than the two runtimes differ. Both servers
+//! therefore share one processor and are loaded at the same time from another, and each one's
+//! requests are divided by the processor time that it has had.
 
-use std::fs;
+use std::{fs, thread};
 
 use wasmlsm_e2e::debian::{self, Program, Service};
-use wasmlsm_e2e::{Session, run};
+use wasmlsm_e2e::{Session, run, run_ok};
 
-use crate::cgroup_programs::AttachedElsewhere;
-use crate::row::Target::AtLeast;
-use crate::row::{Row, sampler};
+use crate::row::Target::{self, AtLeast, Unset};
+use crate::row::{Row, Series};
 use crate::runtimes::{BenchSetup, RUNC, WASMLSM};
 
-const ROUNDS: usize = 31;
-const RUNC_BESIDE: &str = "runc, beside cgroup programs";
+/// Two starts of one server differ in where their memory lies, so the servers are started anew for
+/// each round.
+const ROUNDS: usize = 11;
+const UNDER_RUNC: &str = "--runtime io.containerd.runc.v2";
+const REDIS_REQUESTS: f64 = 50_000.0;
 
-/// Loads a running server for about a second, and returns its rate.
+/// Loads a running server for a moment, and returns the number of requests.
 type Load = fn(&Service) -> f64;
+
+fn run_client(args: &[&str]) -> String {
+    let on_second_processor = ["taskset", "--cpu-list", "1"].map(String::from);
+    run(on_second_processor.into_iter().chain(debian::command(args))).ok().into()
+}
 
 fn wrk(service: &Service, header: &str) -> f64 {
     let url = format!("http://127.0.0.1:{}/", service.port);
-    let outcome = run(debian::command(&["wrk", "-t1", "-c16", "-d1s", "-H", header, &url]));
-    // The log is in memory, and grows by a line for each request.
-    fs::write(service.path("/var/log/nginx/access.log"), "").expect("nginx has made its log");
-    let report = outcome.ok();
+    let report = run_client(&["wrk", "-t1", "-c16", "-d2s", "-H", header, &url]);
     assert!(!report.contains("Non-2xx") && !report.contains("Socket errors"), "{report}");
-    let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
-    rate.and_then(|rate| rate.trim().parse().ok()).expect(report)
+    let count = report.lines().find_map(|line| line.split_once(" requests in "));
+    count.and_then(|(count, _)| count.trim().parse().ok()).expect(&report)
 }
 
 fn redis_benchmark(service: &Service) -> f64 {
-    let line = format!("redis-benchmark -p {} -c 16 -n 50000 -t set --csv", service.port);
-    let outcome = run(debian::command(&Vec::from_iter(line.split(' '))));
-    let report = outcome.ok();
-    let rate = report.lines().find_map(|line| line.strip_prefix("\"SET\",\""));
-    rate.and_then(|rest| rest.split('"').next()?.parse().ok()).expect(report)
+    let line = format!("redis-benchmark -p {} -c 16 -n {REDIS_REQUESTS} -t set", service.port);
+    run_client(&Vec::from_iter(line.split(' ')));
+    REDIS_REQUESTS
 }
 
-fn start_under_runc(program: Program) -> (Service, Session) {
-    let service = Service::install(program).on_port(program.port() + 100);
-    let session = service.start(&service.task().flags("--runtime io.containerd.runc.v2"));
-    (service, session)
+/// A server whose threads all run on the first processor.
+struct Pinned<'a> {
+    service: &'a Service,
+    pids: Vec<String>,
 }
 
-/// Returns a row for each of `loads`.
-fn compare(program: Program, loads: &[(&str, Load)]) -> Vec<Row> {
-    let confined = Service::install(program);
-    let session = confined.start(&confined.task().with("policy-inline", &confined.learn()));
-    let (plain, plain_session) = start_under_runc(program);
-    let measure = |&(work, load): &(&str, Load)| {
-        let both = vec![sampler(WASMLSM, || load(&confined)), sampler(RUNC, || load(&plain))];
-        Row::warm(work, "a second", ROUNDS, both).ratio(WASMLSM, RUNC, AtLeast(0.97))
+impl<'a> Pinned<'a> {
+    /// Starts the server under wasmlsm with `policy`, or under runc if there is none.
+    fn start(service: &'a Service, policy: Option<&str>) -> (Self, Session) {
+        let task = match policy {
+            Some(policy) => service.task().with("policy-inline", policy),
+            None => service.task().flags(UNDER_RUNC),
+        };
+        let session = service.start(&task.flags("--cpuset-cpus 0"));
+        let processes = run_ok(&format!("ctr task ps {}", session.id));
+        let pids = processes.lines().skip(1).filter_map(|row| row.split(' ').next());
+        (Self { service, pids: pids.map(String::from).collect() }, session)
+    }
+
+    fn processor_seconds(&self) -> f64 {
+        let threads = |pid| fs::read_dir(format!("/proc/{pid}/task")).expect("the server runs");
+        let nanoseconds = self.pids.iter().flat_map(threads).flatten().map(|thread| {
+            let statistics = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            statistics.split(' ').next()?.parse::<f64>().ok()
+        });
+        nanoseconds.sum::<Option<f64>>().expect("the kernel has scheduler statistics") / 1e9
+    }
+
+    fn rate(&self, load: Load) -> f64 {
+        let before = self.processor_seconds();
+        load(self.service) / (self.processor_seconds() - before)
+    }
+}
+
+/// Returns a row for each of `loads`. Without a policy, runc is compared with itself, which shows
+/// the error of the method.
+fn compare(
+    program: Program,
+    is_confined: bool,
+    loads: &[(&str, Load)],
+    target: Target,
+) -> Vec<Row> {
+    let (first, second) = (Service::install(program), Service::install(program));
+    let policy = is_confined.then(|| first.learn());
+    let second = second.on_port(program.port() + 100);
+    let mut rates = vec![[const { Vec::new() }; 2]; loads.len()];
+    for _ in 0..ROUNDS {
+        let servers = [Pinned::start(&first, policy.as_deref()), Pinned::start(&second, None)];
+        let rates_of_both = |load: Load| {
+            thread::scope(|scope| {
+                let clients =
+                    servers.each_ref().map(|(server, _)| scope.spawn(move || server.rate(load)));
+                clients.map(|client| client.join().expect("the client succeeds"))
+            })
+        };
+        // This also outlasts the start of a task, in which the `sys_exit` tracepoint is attached.
+        rates_of_both(loads[0].1);
+        for ((_, load), rates) in loads.iter().zip(&mut rates) {
+            rates.iter_mut().zip(rates_of_both(*load)).for_each(|(all, rate)| all.push(rate));
+        }
+        servers.into_iter().for_each(|(server, session)| drop(server.service.stop(session)));
+    }
+    let name = if is_confined { WASMLSM } else { "another runc" };
+    let row = |((work, _), [own, plain]): (&(&str, Load), [Vec<f64>; 2])| {
+        let series = vec![Series::new(name, own), Series::new(RUNC, plain)];
+        Row::new(work, "a second of the server's time", series).paired_ratio(name, RUNC, target)
     };
-    let rows = loads.iter().map(measure).collect();
-    confined.stop(session);
-    plain.stop(plain_session);
-    rows
+    loads.iter().zip(rates).map(row).collect()
 }
 
 pub fn nginx(_: &BenchSetup) -> Vec<Row> {
     let kept: Load = |service| wrk(service, "Connection: keep-alive");
     let closed: Load = |service| wrk(service, "Connection: close");
     let loads = [("nginx", kept), ("nginx, a connection for each request", closed)];
-    let mut rows = compare(Program::Nginx, &loads);
-
-    // A new connection passes through more of the cgroup hooks than any other request.
-    let (service, session) = start_under_runc(Program::Nginx);
-    let beside = || {
-        let _programs = AttachedElsewhere::new();
-        closed(&service)
-    };
-    let both = vec![sampler(RUNC_BESIDE, beside), sampler(RUNC, || closed(&service))];
-    let row = Row::warm("The same, as another task of the node", "a second", 21, both);
-    rows.push(row.ratio(RUNC_BESIDE, RUNC, AtLeast(0.99)));
-    service.stop(session);
+    let mut rows = compare(Program::Nginx, true, &loads, AtLeast(0.97));
+    rows.extend(compare(Program::Nginx, false, &[("nginx under runc, twice", kept)], Unset));
     rows
 }
 
 pub fn redis(_: &BenchSetup) -> Vec<Row> {
-    compare(Program::Redis, &[("Redis", redis_benchmark)])
+    compare(Program::Redis, true, &[("Redis", redis_benchmark)], AtLeast(0.97))
 }
