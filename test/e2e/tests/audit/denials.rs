@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use wasmlsm_e2e::{Guest, Task, TempTree, eventually, learning, node, records, run};
+use wasmlsm_e2e::{Guest, Outcome, Task, TempTree, eventually, learning, node, records, run};
 
 use crate::{auditable_guests, task_with_data};
 
@@ -17,19 +17,34 @@ fn assert_logged(id: &str, stderr: &str, line: &str, mut fields: Value) {
     records::find(id, fields);
 }
 
+/// Runs `work` in a new task, and again if that prints fewer than `denials`. On a busy machine, a task
+/// that is slow to start loses the tracepoint with which some kernels see a mount's denials.
+fn run_until_logged(task: impl Fn() -> Task, work: &[&str], denials: usize) -> (Task, Outcome) {
+    let attempt = || {
+        let task = task();
+        let outcome = task.run(work);
+        (task, outcome)
+    };
+    let is_logged = |(_, outcome): &(Task, Outcome)| {
+        outcome.stderr.matches("wasmlsm: denied").count() >= denials
+    };
+    std::iter::repeat_with(attempt).take(2).find(is_logged).unwrap_or_else(attempt)
+}
+
 #[test]
 fn a_read_under_a_cover_is_logged_and_a_missing_file_is_not() {
     let data = TempTree::new("a=1 key=2 hidden/b=3 hidden/sub/c=4 link->hidden/d hidden/d=5");
     for &guest in auditable_guests() {
         for (user, error) in [("0:0", "ENOENT"), ("1000:1000", "EACCES")] {
-            let task = task_with_data(&data, guest).flags(&format!("--user {user}"));
-            let task =
-                task.with("fs-allow", "/data:ro").with("fs-deny", "/data/hidden:*; /data/key:*");
+            let task = || {
+                let task = task_with_data(&data, guest).flags(&format!("--user {user}"));
+                task.with("fs-allow", "/data:ro").with("fs-deny", "/data/hidden:*; /data/key:*")
+            };
             let work = ["a", "missing", "key", "hidden/b", "hidden/sub/c", "link"]
                 .map(|name| format!("read /data/{name}"));
-            let outcome = task.run(
-                &[&work.each_ref().map(String::as_str)[..], &["stat /data/hidden/e"]].concat(),
-            );
+            let work =
+                [&work.each_ref().map(String::as_str)[..], &["stat /data/hidden/e"]].concat();
+            let (task, outcome) = run_until_logged(task, &work, 5);
             assert_eq!(
                 outcome.ok(),
                 ["ok 1", "ENOENT", "EACCES", error, error, error, error].join("\n")
@@ -74,8 +89,11 @@ fn each_change_that_a_read_only_mount_refuses_is_logged_with_a_rule_that_allows_
     let data = TempTree::new("in/a=1 in/b=2 in/c=3 in/d=4 in/sub/ link->in/a out/");
     let work =
         [&["create /data/out/new x"][..], &changes.map(|(operation, ..)| operation)].concat();
-    let task = task_with_data(&data, Guest::Native).with("fs-allow", "/data/out:rw");
-    let outcome = task.run(&work);
+    let task = || {
+        let _ = fs::remove_file(data.path("out/new"));
+        task_with_data(&data, Guest::Native).with("fs-allow", "/data/out:rw")
+    };
+    let (task, outcome) = run_until_logged(task, &work, changes.len());
     assert_eq!(outcome.ok(), format!("ok{}", "\nEROFS".repeat(changes.len())));
     for (_, line, op) in changes {
         let line = format!("{line}; allow with fs-allow=");
@@ -231,16 +249,18 @@ fn the_denials_of_a_hook_are_logged_on_the_tasks_stderr() {
                 .rootfs(image.root())
                 .with("fs-allow", "/probe:read; /data/a:R")
         };
-        let hooked = with_start_hook(task());
-        assert_hook_is_logged(&hooked.id, &hooked.run(&["say ran"]).stderr);
+        let (hooked, outcome) = run_until_logged(|| with_start_hook(task()), &["say ran"], 3);
+        assert_hook_is_logged(&hooked.id, &outcome.stderr);
 
         let probe = task().start();
         let exec = ["ctr", "task", "exec", "--exec-id", "hook", &probe.id, "/probe"];
         // The tracepoint that some kernels need for EROFS rests while the machine is busy.
+        let mut writer = probe.exec("", "/probe");
         eventually("the write is logged", || {
-            assert_eq!(run([&exec[..], &[HOOK[2]]].concat()).ok(), "EROFS");
+            assert_eq!(writer.request(HOOK[2]), "EROFS");
             probe.stderr().contains("denied writing /data/a")
         });
+        writer.finish().ok();
         assert_eq!(run([&exec[..], &HOOK].concat()).ok(), "ok 1\nEACCES\nEROFS\nEACCES");
         let (id, stderr) = (probe.id.clone(), probe.finish().stderr);
         assert_logged(&id, &stderr, "reading /data/b; allow with", json!({ "path": "/data/b" }));

@@ -202,6 +202,7 @@ fn an_upgrade_from_the_released_chart_loses_no_request_and_no_stored_policy() {
     kubectl(&format!("delete -f {}", path("deploy/chart/crds"))).ok();
     fs::remove_dir_all(wasmlsm_e2e::cluster::agent::STATE).unwrap();
     helm_alone(&format!("install --wait wasmlsm {}", path(RELEASED)));
+    kubectl("rollout status -n kube-system --timeout 200s daemonset/wasmlsm-installer").ok();
     // The upgrade must replace the program that the running pods were started from.
     fs::File::options().append(true).open(SHIM).unwrap().write_all(b"released").unwrap();
     let _files =

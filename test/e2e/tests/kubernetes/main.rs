@@ -86,9 +86,13 @@ fn each_container_of_a_pod_has_its_own_rules_and_deletion_leaves_no_shim() {
             .join(", ")
     };
     // The denied file does not exist yet when this container starts, which earns it a warning.
-    let prepared = answers("prepare");
-    assert!(prepared.starts_with("wasmlsm: `fs-deny=?/shared/private:*` is not"), "{prepared}");
-    assert!(prepared.ends_with("directory, ok, ok, EACCES"), "{prepared}");
+    // The log has its stdout and stderr in no fixed order.
+    let prepared = kubectl("logs whole -c prepare");
+    let (notes, replies): (Vec<_>, Vec<_>) =
+        prepared.ok().lines().partition(|line| line.starts_with("wasmlsm: "));
+    let warning = "wasmlsm: `fs-deny=?/shared/private:*` is not";
+    assert!(notes.iter().any(|line| line.starts_with(warning)), "{prepared:#?}");
+    assert_eq!(replies, ["ok", "ok", "EACCES"]);
     assert_eq!(answers("sidecar"), "ok hidden, EACCES, EACCES");
     if node::reports_denials() {
         wait_for_log("whole -c sidecar", "allow with fs-allow=/config:R");

@@ -53,11 +53,14 @@ fn a_new_instance_finds_nothing_that_an_earlier_request_has_written() {
             assert_eq!(server.body(&format!("scribble+{mebibytes}")), "ok 0");
         }
 
-        let pid = run_ok("pgrep -x wasmlsm-guest");
-        let number = run_ok(&format!("find /proc/{pid}/fd -lname /proc/1/pagemap -printf %f"));
-        let pidfd = pidfd_open(Pid::from_raw(pid.parse().unwrap()).unwrap(), PidfdFlags::empty());
-        let pagemap =
-            pidfd_getfd(pidfd.unwrap(), number.parse().unwrap(), PidfdGetfdFlags::empty());
+        let pid = server.session.pid();
+        let is_pagemap = |number: &i32| {
+            std::fs::read_link(format!("/proc/{pid}/fd/{number}"))
+                .is_ok_and(|path| path == *"/proc/1/pagemap")
+        };
+        let number = (0..1024).find(is_pagemap).expect("the page map is open");
+        let pidfd = pidfd_open(Pid::from_raw(pid).unwrap(), PidfdFlags::empty());
+        let pagemap = pidfd_getfd(pidfd.unwrap(), number, PidfdGetfdFlags::empty());
         // The entry of the first page of the stack says that it is present, but not where.
         let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
         let stack: u64 = stat.split(' ').nth(27).unwrap().parse().unwrap();
@@ -80,7 +83,8 @@ fn a_new_instance_finds_nothing_that_an_earlier_request_has_written() {
 #[test]
 fn with_http_reuse_an_instance_serves_that_many_requests_unless_it_traps() {
     for handler in HANDLERS {
-        let server = Server::start(&Task::from_entrypoint(handler).with("http-reuse", "3"), 8080);
+        let task = Task::from_entrypoint(handler).with("http-reuse", "3");
+        let server = Server::start(&task.with("http-concurrency", "1"), 8080);
         // An instance becomes available again only shortly after its response.
         let count =
             || (std::thread::sleep(std::time::Duration::from_millis(100)), server.body("count")).1;

@@ -88,8 +88,14 @@ fn a_full_server_refuses_clients_stays_healthy_and_drains_its_calls() {
     let server = Server::start(&task.with("fs-allow", "/data:rw"), PORT);
     // The callee ends its body once the file exists.
     let waiting = "p2?do=call+back-p3.spin.internal+/+stream+-+/data/go+finish";
-    let request = server.start_request(waiting);
-    eventually("the only slot is taken", || server.get("p3?do=say+hi") == "|503|1.1");
+    let mut request = server.start_request(waiting);
+    eventually("the only slot is taken", || {
+        // The request below can take the slot first, and the waiting one is then refused.
+        if request.is_finished() {
+            request = server.start_request(waiting);
+        }
+        server.get("p3?do=say+hi") == "|503|1.1" && !request.is_finished()
+    });
     assert_eq!(server.body(".well-known/spin/health"), "OK");
 
     run_ok(&format!("ctr task kill {}", server.session.id));

@@ -38,7 +38,8 @@ fn while_running(archive: &str, flags: &[&str], check: impl FnOnce(&dyn Fn(&str)
 #[test]
 fn an_archive_that_ctr_exports_runs_without_root() {
     let name = two_components("exported").bundled().build().import();
-    run_ok(&format!("ctr image export /run/exported.tar {name}"));
+    // Without `--local`, ctr 2 can exit before it has written the end of the archive.
+    run_ok(&format!("ctr image export --local /run/exported.tar {name}"));
     assert_eq!(run_ok("wasmlsm check /run/exported.tar").matches("asks for").count(), 1);
     let flags = ["--env", "SPIN_HTTP_LISTEN_ADDR=127.0.0.1:3000", "--env", "OF_TASK=1"];
     while_running("/run/exported.tar", &flags, |get| check_two_components(get));

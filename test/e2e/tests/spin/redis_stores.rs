@@ -19,13 +19,19 @@ fn on_node(files: &TempTree) -> Task {
 /// Whether `text` is anywhere in the writable memory of a process.
 fn has_in_memory(pid: &str, text: &str) -> bool {
     let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    maps.lines().filter_map(|line| line.split_once(" rw")?.0.split_once('-')).any(|(start, end)| {
-        let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
-        let mut bytes = vec![0; usize::try_from(end - start).unwrap()];
-        memory.read_exact_at(&mut bytes, start).unwrap();
-        String::from_utf8_lossy(&bytes).contains(text)
-    })
+    let scan = || {
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let mut ranges = maps.lines().filter_map(|line| line.split_once(" rw")?.0.split_once('-'));
+        ranges.try_fold(false, |is_found, (start, end)| {
+            let [start, end] =
+                [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
+            let mut bytes = vec![0; usize::try_from(end - start).unwrap()];
+            memory.read_exact_at(&mut bytes, start).ok()?;
+            Some(is_found || String::from_utf8_lossy(&bytes).contains(text))
+        })
+    };
+    // A range can be unmapped during the scan.
+    (0..10).find_map(|_| scan()).expect("the memory can be read")
 }
 
 /// The pid of the only process called `name`.
