@@ -57,10 +57,9 @@ fn main() -> Result<()> {
 
     let rules: String = (1..=10).map(|host| format!("connect any 127.0.0.{host}:9;")).collect();
     let network = ("wasmlsm.io/net-allow", &*rules);
-    for (kind, rules) in [("TCP", "connect tcp 127.0.0.1:9"), ("TCP and UDP", &rules)] {
-        let _programs = AttachedElsewhere::new(rules);
-        print_row(&format!("Another task, while some task has cgroup programs for {kind}"));
-    }
+    let programs = AttachedElsewhere::new(&rules);
+    print_row("Another task, while some task has cgroup programs");
+    drop(programs);
     std::thread::sleep(DETACH_TIME);
     register("network", &[network], &[])?;
     print_row("Another task, while some task has network rules");
