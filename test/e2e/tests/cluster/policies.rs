@@ -173,6 +173,5 @@ fn many_agents_write_a_status_about_once_and_do_not_fight_one_that_disagrees() {
         other.wait().unwrap();
     }
     assert_eq!(status["conditions"][0]["message"], "another opinion");
-    // On a slow machine the agents overlap, and each tries some writes that another has made.
-    assert!((POLICIES..AGENTS * POLICIES).contains(&requests), "{requests} requests");
+    assert!((POLICIES..AGENTS * POLICIES / 2).contains(&requests), "{requests} requests");
 }

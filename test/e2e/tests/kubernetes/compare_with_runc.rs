@@ -51,9 +51,8 @@ fn logs_of(pod: &Value) -> Vec<String> {
     apply(pod).ok();
     let status = || get(&format!("pod {name}"))["status"].take();
     eventually("the pod has ended", || {
-        // The kubelet retries after the other failures, such as `FailedMount`.
-        let selector = format!("involvedObject.name={name},reason=Failed");
-        let events = kubectl(&format!("get events --field-selector {selector}")).stdout;
+        let events =
+            kubectl(&format!("get events --field-selector involvedObject.name={name}")).stdout;
         assert!(!events.contains("Failed"), "{events}");
         matches!(status()["phase"].as_str(), Some("Succeeded" | "Failed"))
     });

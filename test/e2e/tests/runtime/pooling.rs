@@ -151,9 +151,10 @@ fn the_instances_of_a_server_share_their_connections() {
     for _ in 0..5 {
         let answer = server.body(&format!("get+http+127.0.0.2:{}+all", upstream.port));
         assert_eq!(answer.trim_end(), "ok 200 hello");
+        // A connection returns to the pool only shortly after its response.
+        std::thread::sleep(std::time::Duration::from_millis(100));
     }
-    // A connection returns to the pool only shortly after its response, so one request may miss it.
-    assert!(upstream.connections() <= 2, "{}", upstream.connections());
+    assert_eq!(upstream.connections(), 1);
     server.stop();
 }
 
