@@ -71,8 +71,8 @@ pub fn install(program: &[sock_filter]) -> Result<()> {
 
 /// Joins `programs` into one, in which the first that does not allow a call decides on it.
 ///
-/// The kernel runs every filter for a call whose arguments any of them examines, and clears the
-/// processor's branch history after each. One filter is therefore faster than several.
+/// The kernel runs every filter for a call whose arguments any of them examines, and on some
+/// processors it clears the branch history after each. One filter is therefore faster than several.
 pub fn chain(programs: impl IntoIterator<Item = BpfProgram>) -> BpfProgram {
     let mut joined = Vec::new();
     for mut program in programs {

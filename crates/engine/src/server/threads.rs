@@ -1,9 +1,9 @@
 //! Runs guests on threads other than those that serve the connections.
 //!
 //! A guest's calls can block their thread for any length of time: on a stalled mount, or on a pipe
-//! that nobody reads. Most requests are short, however, and waking a thread for each would take a
-//! large part of their time. So one thread for each processor polls the guests in turn, and a thread
-//! whose poll takes long is replaced with another.
+//! that nobody reads. Most requests are short, however, and with a thread for each, the kernel lets
+//! some of them wait several times as long as the others. So one thread for each processor polls the
+//! guests in order, and a thread whose poll takes long is replaced with another.
 
 use std::collections::VecDeque;
 use std::io;
